@@ -1,0 +1,5 @@
+"""`python -m meshwright` is `mw`."""
+
+from meshwright.cli import main
+
+main()

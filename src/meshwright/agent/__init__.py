@@ -1,0 +1,1 @@
+"""The supervisor of one node's ranks, and device leases."""

@@ -1,0 +1,1 @@
+"""Staging of models, repositories and code snapshots."""

@@ -1,0 +1,1 @@
+"""One file per backend: render a submission, send it, ask about it."""

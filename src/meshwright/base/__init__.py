@@ -1,0 +1,1 @@
+"""Errors, units and files. Standard library only, so that the agent can import it anywhere."""

@@ -1,0 +1,91 @@
+"""Reading users' files, and storing ours so that no reader sees half of one."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import InputError
+from meshwright.base.units import MIB, format_bytes
+
+MAX_FILE_BYTES = 64 * MIB
+
+
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+    """Return a UTF-8 file's text, without a byte-order mark and with Unix line ends."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            too_large = os.fstat(file.fileno()).st_size > max_bytes
+            # A pipe has no size, so the read is bounded too.
+            text = "" if too_large else file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}", file=path) from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"not UTF-8 text (it holds the byte {error.object[error.start]:#04x})",
+            file=path,
+            remedy="Save it as UTF-8.",
+        ) from None
+    if too_large or len(text) > max_bytes:
+        raise InputError(f"larger than the limit of {format_bytes(max_bytes)}", file=path)
+    return text
+
+
+def read_json(path: Path, max_bytes: int = MAX_FILE_BYTES) -> dict[str, Any]:
+    """Return the object that a JSON file holds."""
+    try:
+        value = json.loads(read_text(path, max_bytes))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"not valid JSON: {error.msg} at column {error.colno}", file=path, line=error.lineno
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError("JSON nested too deeply, or with an endless number", file=path) from None
+    if not isinstance(value, dict):
+        raise InputError("expected a JSON object, {...}", file=path)
+    return value
+
+
+def write_atomic(path: Path, text: str, mode: int = 0o666) -> None:
+    """Write beside `path` and rename, so that it holds either the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
+    try:
+        descriptor = os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with os.fdopen(descriptor, "w", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(text)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def write_document(path: Path, format: str, body: Mapping[str, Any]) -> None:
+    """Store a JSON document under its format and version, such as `plan/1`."""
+    write_atomic(path, json.dumps({"format": format, **body}, indent=1) + "\n")
+
+
+def read_document(path: Path, format: str) -> dict[str, Any]:
+    """Return the body of a stored document, refusing another kind or version."""
+    body = read_json(path)
+    found = body.pop("format", None)
+    if found != format:
+        same_kind = str(found).partition("/")[0] == format.partition("/")[0]
+        raise InputError(
+            f'expected "format": "{format}", found {json.dumps(found)}',
+            file=path,
+            remedy="A newer meshwright may have written it; upgrade." if same_kind else "",
+        )
+    return body
+
+
+def user_cache() -> Path:
+    """Return the folder in which this user's programs keep their caches."""
+    default = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or default)
+
+
+def cache_root() -> Path:
+    """Return the folder of cached plans and assets."""
+    return Path(os.environ.get("MESHWRIGHT_CACHE") or user_cache() / "meshwright").absolute()

@@ -1,0 +1,1 @@
+"""Preflight: everything that can be found wrong before a device is taken."""

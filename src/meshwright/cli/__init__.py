@@ -1,0 +1,50 @@
+"""The `mw` command. Each subcommand is a module here, imported only when it is called."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from meshwright import __version__
+from meshwright.base.errors import MeshwrightError, nearest
+
+# The summaries stand here so that `mw --help` imports no command.
+COMMANDS = {
+    "plan": "Find the best placement of a job that fits.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"no such command {cmd_name!r}. {nearest(cmd_name, COMMANDS)}")
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MeshwrightError as error:
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(error.exit_status)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            click.echo(f"error: {place}{error.strerror or error}", err=True)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="meshwright")
+def main() -> None:
+    """Plan, launch and measure distributed LLM training and RL jobs."""

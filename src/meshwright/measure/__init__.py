@@ -1,0 +1,1 @@
+"""Log dialects, metrics, the failure classifier and gates."""

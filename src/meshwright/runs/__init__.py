@@ -1,0 +1,1 @@
+"""Compile a recipe, submit it, read its state."""

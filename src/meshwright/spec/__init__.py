@@ -1,0 +1,1 @@
+"""Frozen domain types and their catalogues."""

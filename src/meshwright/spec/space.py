@@ -1,0 +1,29 @@
+"""What an engine can execute, in the terms that the planner searches."""
+
+from dataclasses import dataclass
+
+from meshwright.spec.rules import Rule
+
+Group = tuple[str, ...]
+"""Names of calls."""
+
+
+@dataclass(frozen=True)
+class Space:
+    """The layouts and placements open to one flow. The default restricts nothing."""
+
+    engine: str = ""
+    framework: str = ""
+    """Whose constants the cost model uses; empty for the generic ones."""
+    rules: tuple[Rule, ...] = ()
+    """Every call's layout obeys these, besides the rules that bind all engines."""
+    arrangements: tuple[tuple[Group, ...], ...] = ()
+    """The placements to choose from; none means any.
+
+    An arrangement puts every call in one group. The calls of a group share one span exactly,
+    and the groups' spans follow each other from GPU 0, in the order written.
+    """
+    same_degrees: tuple[Group, ...] = ()
+    """Calls that share one copy of a model, so have equal dp, tp, pp, cp and ep."""
+    sequential: bool = False
+    """Whether the engine runs one call at a time, in the flow's order, even on separate GPUs."""

@@ -67,6 +67,8 @@ class Job:
     flow: str | tuple[WrittenCall, ...] = "train"
     models: Mapping[str, Model] = field(default_factory=dict)
     """Models that differ from `model`, by the flow's name for them: critic, reward..."""
+    without: tuple[str, ...] = ()
+    """Models of a built-in flow that the job lacks: `reward` or `reference`."""
     batch: Batch = field(default_factory=Batch)
     dtype: Dtype | None = None
     """By default bf16, or fp32 on a CPU."""

@@ -1,0 +1,149 @@
+"""What every engine offers. Nothing here imports numpy, which a plain command never needs."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import write_atomic
+
+if TYPE_CHECKING:
+    from meshwright.spec.cluster import Cluster
+    from meshwright.spec.flow import Flow
+    from meshwright.spec.placement import Plan
+    from meshwright.spec.space import Space
+
+Per = Literal["gpu", "node", "job"]
+Settings = Mapping[str, Any]
+
+
+class SettingError(InputError):
+    """A fault in one key of a role, for the compiler to point at its line in the recipe."""
+
+    def __init__(self, key: tuple[str, ...], message: str, *, remedy: str = "") -> None:
+        super().__init__(message, remedy=remedy)
+        self.key = key
+        """Its path inside the role, such as `("settings", "lr")` or `("run",)`."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """A plan in an engine's own words."""
+
+    engine: str
+    version: str
+    """The release of the engine whose names these are."""
+    args: tuple[str, ...] = ()
+    """What to append to the engine's program."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Text by file name. `args` expects them in the folder that `Engine.export` was given."""
+    notes: tuple[str, ...] = ()
+    """What the plan assumes and no setting can enforce."""
+
+    def text(self) -> str:
+        """Return all of it, ready to paste: variables, arguments, then each file."""
+        lines = [f"# {self.engine} {self.version}".rstrip()]
+        lines += [f"# {line}" for note in self.notes for line in note.splitlines()]
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in self.env.items()]
+        groups: list[str] = []
+        for before, arg in zip(("", *self.args), self.args, strict=False):
+            if before.startswith("--") and not arg.startswith("--"):
+                groups[-1] += f" {shlex.quote(arg)}"
+            else:
+                groups.append(shlex.quote(arg))
+        lines += [" \\\n".join(groups)] if groups else []
+        for name, content in self.files.items():
+            lines += ["", f"# {name}", content.rstrip("\n")]
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "engine": self.engine,
+            "version": self.version,
+            "args": list(self.args),
+            "env": dict(self.env),
+            "files": dict(self.files),
+            "notes": list(self.notes),
+        }
+
+    def write(self, folder: Path) -> list[Path]:
+        """Write the files into `folder`, and return their paths."""
+        for name, content in self.files.items():
+            write_atomic(folder / name, content)
+        return [folder / name for name in self.files]
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an engine needs to know of a role to start it."""
+
+    name: str
+    run: tuple[str, ...] = ()
+    """The recipe's `run`. Most engines have a usual program for when it is empty."""
+    args: tuple[str, ...] = ()
+    """The command line's arguments after `--`, which go last and untouched."""
+    per: Per | None = None
+    """None unless the recipe states it."""
+    settings: Settings = field(default_factory=dict)
+    plan: Plan | None = None
+    """For a `planned` engine: the plan on the role's own GPUs, numbered from 0."""
+    folder: Path = Path()
+    """The role's own folder in the run, the same in every attempt. It may not exist yet."""
+    workdir: Path = Path()
+    """Where the ranks start, and so what the recipe's relative paths mean."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """How to start a role's processes."""
+
+    argv: tuple[str, ...]
+    per: Per = "gpu"
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Below the recipe's own `env`, which wins."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Variables that copy one that is known only at start: `{"NODE_RANK": "GROUP_RANK"}`."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Text by file name, to write into the role's folder."""
+    ray: bool = False
+    """Whether `argv` runs once, as the driver of a Ray cluster over the role's devices."""
+    notes: tuple[str, ...] = ()
+    """What to tell the user before the start."""
+
+
+class Engine:
+    """A program that can execute plans. Subclasses hold no state."""
+
+    name: str
+    version: str = ""
+    """The release whose settings it exports."""
+    planned: bool = True
+    """Whether its roles need a model and a plan."""
+    flows: tuple[str, ...] = ()
+    """The built-in flows that it runs, the usual one first."""
+
+    def space(self, flow: Flow, cluster: Cluster) -> Space:
+        """Return the layouts and placements that it can execute.
+
+        Raises `InputError` if it cannot run this flow, one of its models or an option.
+        """
+        from meshwright.spec.space import Space
+
+        return Space(engine=self.name)
+
+    def export(self, plan: Plan, settings: Settings | None = None, folder: Path = Path()) -> Export:
+        """Return `plan`, with the user's own `settings`, for files that will lie in `folder`."""
+        raise InputError(f"the {self.name} engine has no settings to export")
+
+    def command(self, role: Role) -> Command:
+        """Return how to start `role`, touching no file. Raises `SettingError` for a bad key."""
+        raise SettingError(
+            ("engine",),
+            f"the {self.name} engine exports plans, and cannot be started",
+            remedy=f"Use `mw plan --engine {self.name}`.",
+        )

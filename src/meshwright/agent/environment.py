@@ -1,0 +1,219 @@
+"""A rank's environment: what it inherits, what the launch sets, and where it stands in the job."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.launch import Launch, Pool, Rank, Role, resolve_late, role_variable
+from meshwright.base.rundir import RunDir
+
+# Per vendor, innermost first: a mask counts within what the masks after it have left visible.
+MASKS = {
+    "nvidia": ("CUDA_VISIBLE_DEVICES",),
+    "amd": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "ascend": ("ASCEND_RT_VISIBLE_DEVICES",),
+    "cpu": (),
+}
+
+# LD_PRELOAD is set on purpose or not at all; the rest would describe the job that started us.
+_NOT_INHERITED = re.compile(
+    r"LD_PRELOAD|TORCHELASTIC_\w+|MESHWRIGHT_(ROLE_\w+|POOLS|LEASE|LEASED|DEVICES)"
+)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a role's first node listens."""
+
+    host: str
+    port: str
+    master_port: str
+    jax_port: str
+
+
+@dataclass(frozen=True)
+class Devices:
+    """A node's devices. Their ids are opaque text, and `variable` is the mask that takes them."""
+
+    variable: str
+    ids: Sequence[str]
+
+    def mask(self, ids: Sequence[str]) -> dict[str, str]:
+        return {self.variable: ",".join(ids)} if self.variable else {}
+
+
+def visible_devices(vendor: str, env: Mapping[str, str]) -> Devices | None:
+    """Return the devices that an inherited mask allows, or None where there is no mask."""
+    masks = {
+        name: [entry.strip() for entry in env[name].split(",") if entry.strip() not in ("", "-1")]
+        for name in MASKS[vendor]
+        if name in env
+    }
+    if not masks:
+        return None
+    if "ROCR_VISIBLE_DEVICES" in masks and len(masks) > 1:
+        # Slurm sets every vendor's mask to the same physical ids, which HIP would apply twice.
+        outer = masks.pop("ROCR_VISIBLE_DEVICES")
+        inner = next(iter(masks.values()))
+        if inner != outer:
+            outer = [outer[int(i)] for i in inner if i.isdecimal() and int(i) < len(outer)]
+        return Devices("ROCR_VISIBLE_DEVICES", outer)
+    return Devices(*next(iter(masks.items())))
+
+
+def node_devices(launch: Launch, node: int, env: Mapping[str, str]) -> Devices:
+    """Return a node's devices, or say that the inherited mask has too few."""
+    # Local nodes are simulated on one machine, so each takes its own part of it.
+    first = node * launch.gpus_per_node if launch.target.backend == "local" else 0
+    spans: list[Role | Pool] = [*launch.roles, *launch.pools]
+    end = first + max(slots.stop if (slots := launch.slots(s, node)) else 0 for s in spans)
+    found = visible_devices(launch.vendor, env)
+    if found is None:
+        variable = "".join(MASKS[launch.vendor][-1:])
+        return Devices(variable, [str(index) for index in range(first, end)])
+    if end > max(len(found.ids), first):
+        raise MeshwrightError(
+            f"the job needs {end} devices on this node, "
+            f"but {found.variable}={env[found.variable]!r} allows {len(found.ids)}"
+        )
+    return Devices(found.variable, found.ids[first:end])
+
+
+def inherit(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the part of our own environment that ranks start from."""
+    return {name: value for name, value in env.items() if not _NOT_INHERITED.fullmatch(name)}
+
+
+def source_scripts(scripts: Sequence[str], env: Mapping[str, str], cwd: str) -> dict[str, str]:
+    """Return `env` as bash leaves it after sourcing each script."""
+    import subprocess
+
+    for script in scripts:
+        code = '__script=$1; shift; . "$__script" >&2 && exec /usr/bin/env -0'
+        done = subprocess.run(
+            ["/bin/bash", "-c", code, "bash", Path(cwd, script)],
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        if done.returncode or not done.stdout:
+            said = os.fsdecode(done.stderr[-2000:]).strip()
+            raise MeshwrightError(
+                f"sourcing it ended with status {done.returncode}", file=script, remedy=said
+            )
+        entries = os.fsdecode(done.stdout).split("\0")[:-1]
+        env = dict(entry.split("=", 1) for entry in entries)
+    return dict(env)
+
+
+def placement_variables(
+    launch: Launch,
+    run: RunDir,
+    attempt: int,
+    rank: Rank,
+    devices: Devices,
+    endpoints: Mapping[str, Endpoint],
+) -> dict[str, str]:
+    """Return the variables that tell a rank where it stands. A recipe cannot replace them."""
+    role, own = rank.role, endpoints[rank.role.name]
+    ids = [devices.ids[slot] for slot in launch.slots(role, rank.node)]
+    variables: dict[str, object] = {
+        **devices.mask(ids),
+        "RANK": rank.rank,
+        "WORLD_SIZE": rank.world_size,
+        "LOCAL_RANK": rank.local_rank,
+        "LOCAL_WORLD_SIZE": rank.local_world_size,
+        "GROUP_RANK": rank.role_node,
+        "GROUP_WORLD_SIZE": rank.role_nodes,
+        "ROLE_NAME": role.name,
+        "ROLE_RANK": rank.rank,
+        "ROLE_WORLD_SIZE": rank.world_size,
+        "MASTER_ADDR": own.host,
+        "MASTER_PORT": own.master_port,
+        "NODE_RANK": rank.role_node,
+        "NNODES": rank.role_nodes,
+        "TORCHELASTIC_RUN_ID": run.id,
+        "TORCHELASTIC_RESTART_COUNT": attempt - 1,
+        "TORCHELASTIC_MAX_RESTARTS": launch.restarts,
+        "JAX_COORDINATOR_ADDRESS": f"{own.host}:{own.jax_port}",
+        "JAX_NUM_PROCESSES": rank.world_size,
+        "JAX_PROCESS_ID": rank.rank,
+        "MESHWRIGHT_RUN_DIR": run.path,
+        "MESHWRIGHT_CHECKPOINT_DIR": run.checkpoints,
+        "MESHWRIGHT_CHECKPOINT_SIGNAL": role.checkpoint_signal,
+        "MESHWRIGHT_ATTEMPT": attempt,
+        "MESHWRIGHT_ROLE": role.name,
+        "MESHWRIGHT_PORT": own.port,
+        "MESHWRIGHT_VENDOR": launch.vendor,
+        "MESHWRIGHT_DEVICES": ",".join(ids),
+    }
+    if devices.variable and ids:
+        mine = [rank.local_rank] if role.per == "gpu" else range(len(ids))
+        variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, mine))
+    if launch.pools:
+        variables["MESHWRIGHT_POOLS"] = json.dumps(node_pools(launch, run, rank.node, devices))
+    for name, endpoint in endpoints.items():
+        variables[role_variable(name, "HOST")] = endpoint.host
+        variables[role_variable(name, "PORT")] = endpoint.port
+        variables[role_variable(name, "ADDRESS")] = f"{endpoint.host}:{endpoint.port}"
+    return {name: str(value) for name, value in variables.items()}
+
+
+def node_pools(
+    launch: Launch, run: RunDir, node: int, devices: Devices
+) -> dict[str, dict[str, object]]:
+    """Return each pool's share of a node, as the fields of `leases.Lender`."""
+    return {
+        pool.name: {
+            "ids": [devices.ids[slot] for slot in launch.slots(pool, node)],
+            "vendor": launch.vendor,
+            "variable": devices.variable,
+            "concurrency": pool.concurrency,
+            "owner": f"{run.id}.{node}",
+        }
+        for pool in launch.pools
+    }
+
+
+def rank_environment(
+    launch: Launch, rank: Rank, base: Mapping[str, str], placement: Mapping[str, str]
+) -> dict[str, str]:
+    """Return a rank's whole environment, given what it inherits and where it stands."""
+    env = {"PYTHONUNBUFFERED": "1"}
+    if rank.local_world_size > 1:
+        env["OMP_NUM_THREADS"] = "1"
+    if launch.vendor == "nvidia":
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    env |= {name: value for name, value in base.items() if name not in MASKS[launch.vendor]}
+    for layer in (launch.env, rank.role.env):
+        for name, value in layer.items():
+            env[name] = resolve_late(value, lambda key: placement.get(key, env.get(key, "")))
+    return env | dict(placement)
+
+
+def preview_environment(
+    launch: Launch, run: RunDir, role: Role, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the environment of a role's first rank, less what scripts set. Secrets are in it."""
+    rank = launch.ranks(role, launch.nodes_of(role).start)[0]
+    endpoints = {
+        r.name: Endpoint("HOST", str(r.port or "PORT"), "PORT", "PORT") for r in launch.roles
+    }
+    devices = node_devices(launch, rank.node, inherited if launch.target.backend == "local" else {})
+    placement = placement_variables(launch, run, 1, rank, devices, endpoints)
+    return rank_environment(launch, rank, inherit(inherited), placement)
+
+
+def is_reserved(name: str) -> bool:
+    """Say whether a variable is ours to set, so that a recipe that sets it can be told."""
+    return name in _RESERVED or name.startswith("MESHWRIGHT_ROLE_")
+
+
+_RESERVED = frozenset(
+    ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NNODES", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID", "JAX_LOCAL_DEVICE_IDS", "MESHWRIGHT_RUN_DIR", "MESHWRIGHT_CHECKPOINT_DIR", "MESHWRIGHT_CHECKPOINT_SIGNAL", "MESHWRIGHT_ATTEMPT", "MESHWRIGHT_ROLE", "MESHWRIGHT_PORT", "MESHWRIGHT_VENDOR", "MESHWRIGHT_DEVICES", "MESHWRIGHT_POOLS"]
+)

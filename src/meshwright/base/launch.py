@@ -1,0 +1,243 @@
+"""The frozen launch: what compiling a recipe produces, and all that an agent needs to run it.
+
+Devices are numbered across the job, node after node, so a role or a pool is a span of numbers.
+The agent maps them to its node's real ids when it starts.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import read_document, write_document
+
+FORMAT = "launch/1"
+
+# No argument or variable can hold a NUL, so no text of a user's is ever taken for a reference.
+_LATE = re.compile("\0([^\0]*)\0")
+
+
+def late(variable: str) -> str:
+    """Return a reference, for an argument or a value, to a variable of the rank's environment.
+
+    It serves what is unknown until the rank starts (addresses, ports) and what must not be
+    stored (secrets). In the value of the variable itself, it means the inherited value.
+    """
+    return f"\0{variable}\0"
+
+
+def resolve_late(text: str, lookup: Callable[[str], str]) -> str:
+    return _LATE.sub(lambda match: lookup(match[1]), text) if "\0" in text else text
+
+
+def show_late(text: str) -> str:
+    """Return `text` for display, with each late reference as `${NAME}`."""
+    return resolve_late(text, lambda name: f"${{{name}}}")
+
+
+def role_variable(role: str, part: Literal["HOST", "PORT", "ADDRESS"]) -> str:
+    """Return the variable that tells where a role's first node listens. ADDRESS is HOST:PORT."""
+    return f"MESHWRIGHT_ROLE_{re.sub('[^A-Z0-9]', '_', role.upper())}_{part}"
+
+
+@dataclass(frozen=True)
+class Ready:
+    """How to tell that a role is up. It is tried on the role's first node."""
+
+    kind: Literal["port", "http", "log"]
+    value: str = ""
+    """For http a path or a URL; for log a regular expression."""
+    timeout_s: float = 600
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    argv: tuple[str, ...]
+    first_gpu: int = 0
+    gpus: int = 1
+    """With none, `per: node` means every node, and otherwise there is one process, on the first."""
+    per: Literal["gpu", "node", "job"] = "gpu"
+    env: Mapping[str, str] = field(default_factory=dict)
+    after: tuple[str, ...] = ()
+    """Roles to wait for: until ready where they have a test, else until started if they are
+    services, else until they have succeeded."""
+    ready: Ready | None = None
+    service: bool = False
+    """Stopped when all other roles have ended."""
+    port: int | None = None
+    """The role's own port, for a server. None picks a free one. Rendezvous ports are apart."""
+    stall_s: float | None = None
+    progress: str = ""
+    """A regular expression. Once a line has matched it, only such lines put off a stall."""
+    checkpoint_signal: str = "SIGTERM"
+    ray: bool = False
+    """Start a Ray cluster over the role's devices, and give its one process RAY_ADDRESS."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    name: str
+    first_gpu: int
+    gpus: int
+    concurrency: int | None = None
+    """The most leases at once on a node."""
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    min_nodes: int = 1
+    max_nodes: int | None = None
+    min_walltime_s: float = 0
+    max_walltime_s: float | None = None
+    max_jobs: int | None = None
+    """Per user, queued and running together."""
+    by_request: bool = False
+    """Used only when the recipe names it."""
+
+
+@dataclass(frozen=True)
+class Container:
+    runtime: Literal["apptainer", "pyxis", "docker", "podman"]
+    image: str
+    mounts: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    python: str = "python3"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a launch runs, and what it asks of the scheduler."""
+
+    backend: str = "local"
+    walltime_s: float | None = None
+    warning_s: float = 120
+    """How long before the time limit ranks are asked to checkpoint; a quarter of it at most."""
+    account: str = ""
+    queue: str = ""
+    """Empty means the first of `queues` that the job fits."""
+    queues: tuple[Queue, ...] = ()
+    cpus_per_node: int | None = None
+    gres: str = "gpu"
+    """Slurm's name for the devices, such as `gpu:h100` or `npu`; empty to ask for none."""
+    select: str = ""
+    """What follows the node count in PBS's `select`, such as `system=polaris`."""
+    resources: Mapping[str, str] = field(default_factory=dict)
+    """PBS's other `-l` resources."""
+    options: tuple[str, ...] = ()
+    """Further options of sbatch or qsub, one directive each."""
+    launcher: tuple[str, ...] = ()
+    """Replaces srun or mpiexec. It must start one process per node; `{nodes}` is their count."""
+    allocation: Literal["auto", "new"] = "auto"
+    """`auto` uses the allocation that we are inside, if it is large enough."""
+    modules: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    """Shell lines, run on each node before its agent."""
+    container: Container | None = None
+    ray: bool = False
+    """Under Slurm or PBS: start Ray across the allocation, and the agents through it."""
+    ray_address: str = ""
+    """An existing cluster. Empty means a private one."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process of a role."""
+
+    role: Role
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node: int
+    role_node: int
+    """The node's place among the role's nodes."""
+    role_nodes: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    cwd: str
+    roles: tuple[Role, ...]
+    pools: tuple[Pool, ...] = ()
+    vendor: str = "cpu"
+    """nvidia, amd, ascend or cpu."""
+    nodes: int = 1
+    gpus_per_node: int = 1
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Over the inherited environment and the sourced scripts, under each role's own."""
+    source: tuple[str, ...] = ()
+    """Vendor scripts, sourced by bash on each node."""
+    secrets: tuple[str, ...] = ()
+    """Declared names. Values are never part of a launch."""
+    grace_s: float = 10
+    restarts: int = 0
+    """New attempts after a rank fails or stalls."""
+    preemption_requeues: int = 3
+    time_limit_requeues: int = 0
+    target: Target = Target()
+
+    def slots(self, span: Role | Pool, node: int) -> range:
+        """Return which of a node's devices belong to a role or a pool."""
+        start = span.first_gpu - node * self.gpus_per_node
+        return range(max(start, 0), min(start + span.gpus, self.gpus_per_node))
+
+    def nodes_of(self, role: Role) -> range:
+        """Return the nodes on which a role has processes."""
+        if not role.gpus:
+            return range(self.nodes if role.per == "node" else 1)
+        first = role.first_gpu // self.gpus_per_node
+        last = (role.first_gpu + role.gpus - 1) // self.gpus_per_node
+        return range(first, (first if role.per == "job" else last) + 1)
+
+    def world_size(self, role: Role) -> int:
+        return role.gpus if role.per == "gpu" and role.gpus else len(self.nodes_of(role))
+
+    def ranks(self, role: Role, node: int) -> list[Rank]:
+        nodes = self.nodes_of(role)
+        if node not in nodes:
+            return []
+        first, count = nodes.index(node), 1
+        if role.per == "gpu" and role.gpus:
+            slots = self.slots(role, node)
+            first, count = node * self.gpus_per_node + slots.start - role.first_gpu, len(slots)
+        size = self.world_size(role)
+        return [
+            Rank(role, first + local, size, local, count, node, nodes.index(node), len(nodes))
+            for local in range(count)
+        ]
+
+
+def save_launch(launch: Launch, path: Path) -> None:
+    write_document(path, FORMAT, asdict(launch))
+
+
+def load_launch(path: Path) -> Launch:
+    body = read_document(path, FORMAT)
+    try:
+        launch: Launch = _build(Launch, body)
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"not a launch that we wrote: {error}", file=path) from None
+    return launch
+
+
+_NESTED: dict[str, type] = {
+    "roles": Role,
+    "pools": Pool,
+    "ready": Ready,
+    "target": Target,
+    "queues": Queue,
+    "container": Container,
+}
+
+
+def _build(kind: type | None, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_build(kind, item) for item in value)
+    if kind is None or value is None:
+        return value
+    return kind(**{key: _build(_NESTED.get(key), item) for key, item in value.items()})

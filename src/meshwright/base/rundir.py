@@ -1,0 +1,194 @@
+"""Every path of a run, and how runs are found.
+
+Run directories live on network file systems, so each file has one writer and nothing is locked.
+"""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshwright.base.errors import InputError, unknown
+
+
+def runs_root() -> Path:
+    """Return the folder in which runs are made and looked for, unless another is named."""
+    return Path(os.environ.get("MESHWRIGHT_RUNS") or "runs").absolute()
+
+
+def _numbers(folder: Path) -> list[int]:
+    try:
+        return sorted(int(entry.name) for entry in os.scandir(folder) if entry.name.isdecimal())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of all ranks. Restarts, requeues and resumes each make another, from 1."""
+
+    path: Path
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
+    def launch(self) -> Path:
+        return self.path / "launch.json"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def orders(self) -> Path:
+        return self.path / "orders.jsonl"
+
+    def events(self, node: int) -> Path:
+        return self.path / "events" / f"{node}.jsonl"
+
+    def log(self, role: str, rank: int) -> Path:
+        return self.path / "logs" / f"{role}.{rank}.log"
+
+    def logs(self) -> dict[tuple[str, int], Path]:
+        """Return the logs that exist, by role and rank, in that order."""
+        found = {}
+        for path in (self.path / "logs").glob("*.log"):
+            role, _, rank = path.stem.rpartition(".")
+            if rank.isdecimal():
+                found[role, int(rank)] = path
+        return dict(sorted(found.items()))
+
+
+@dataclass(frozen=True)
+class SubmissionDir:
+    """One hand-over of the run to a backend. Each resume makes another, from 1."""
+
+    path: Path
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
+    def record(self) -> Path:
+        return self.path / "submission.json"
+
+    @property
+    def claim(self) -> Path:
+        """Written by the job when it starts."""
+        return self.path / "claim.json"
+
+    @property
+    def cancel(self) -> Path:
+        return self.path / "cancel.json"
+
+    @property
+    def outcome(self) -> Path:
+        """Written by the job when it will make no further attempt."""
+        return self.path / "outcome.json"
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @classmethod
+    def fresh(cls, name: str, root: Path | None = None) -> "RunDir":
+        """Return a run with a new id. Nothing exists on disk before `create`."""
+        slug = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:60] or "run"
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        return cls((root or runs_root()).absolute() / f"{slug}-{stamp}-{os.urandom(3).hex()}")
+
+    def create(self) -> None:
+        """Make the directory, which must be new: no run overwrites another."""
+        self.path.mkdir(parents=True)
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.json"
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def launch(self) -> Path:
+        return self.path / "launch.json"
+
+    @property
+    def script(self) -> Path:
+        return self.path / "job.sh"
+
+    @property
+    def job_log(self) -> Path:
+        """What the scheduler, the set-up lines and our own supervisors print."""
+        return self.path / "job.log"
+
+    @property
+    def files(self) -> Path:
+        """The folder of generated inputs, such as an engine's configuration."""
+        return self.path / "files"
+
+    @property
+    def checkpoints(self) -> Path:
+        """Shared by all attempts."""
+        return self.path / "checkpoints"
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.path / "attempts" / str(number))
+
+    def attempts(self) -> list[Attempt]:
+        return [self.attempt(number) for number in _numbers(self.path / "attempts")]
+
+    def submission(self, number: int) -> SubmissionDir:
+        return SubmissionDir(self.path / "submissions" / str(number))
+
+    def submissions(self) -> list[SubmissionDir]:
+        return [self.submission(number) for number in _numbers(self.path / "submissions")]
+
+
+def list_runs(root: Path | None = None) -> list[RunDir]:
+    """Return the runs in a folder, oldest first."""
+    launches = (root or runs_root()).absolute().glob("*/launch.json")
+    return [RunDir(path.parent) for _, path in sorted((p.stat().st_mtime_ns, p) for p in launches)]
+
+
+def find_run(name: str | Path | None = None, root: Path | None = None) -> RunDir:
+    """Return the run with this path or id.
+
+    A recipe's name or a folder of runs gives its newest run, and nothing or `latest` the newest of
+    all. Any part of an id will do if it is part of no other.
+    """
+    root = root or runs_root()
+    text = "" if name in (None, "latest") else str(name)
+    if text:
+        for path in (Path(text), root / text):
+            if (path / "launch.json").is_file():
+                return RunDir(path.absolute())
+        if Path(text).is_dir() and (inside := list_runs(Path(text))):
+            return inside[-1]
+    runs = list_runs(root)
+    if not runs:
+        missing = f"{text!r} is not a run, and there" if text else "there"
+        raise InputError(
+            f"{missing} are no runs in {root}",
+            remedy="Give a run's path, or start one with `mw run RECIPE`.",
+        )
+    if named := [run for run in runs if not text or run.id.rsplit("-", 3)[0] == text]:
+        return named[-1]
+    matches = [run for run in runs if text in run.id]
+    if len(matches) > 1:
+        raise InputError(
+            f"{text!r} is part of {len(matches)} run ids",
+            remedy=f"The newest is {matches[-1].id}.",
+        )
+    if not matches:
+        raise unknown("run", text, [run.id for run in runs[-200:]])
+    return matches[0]

@@ -17,6 +17,18 @@ class Device:
     """Inside a node, per device, one direction."""
     gpus_per_node: int
     """The usual node."""
+    fp32_tflops: float = 0.0
+    """With TF32 off, as PyTorch has it by default."""
+    network_gbps: float = 200.0
+    """The usual network adapter per device, one direction."""
+    host_gb_per_s: float = 25.0
+    """To and from host memory, one direction."""
+    domain: int = 0
+    """Devices that the link joins where that is more than a node, as in an NVL72 rack."""
+    mesh: bool = False
+    """Whether each pair has a link of its own, so that a small group gets part of the total."""
+    cores: int = 108
+    """Multiprocessors, over which a matrix product's tiles are spread."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,101 @@
+"""Finding a model: by catalogue name, by size, in a folder, on the Hub, or written inline."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import InputError, nearest
+from meshwright.base.files import read_json
+from meshwright.base.units import MIB
+from meshwright.spec.hf_config import model_from_config
+from meshwright.spec.model import Model
+from meshwright.spec.shapes import model_from_shape, reshape
+from meshwright.spec.sizes import sized_model
+
+MAX_CONFIG_BYTES = 4 * MIB
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@cache
+def _entries() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_name("models.toml").read_text())
+
+
+def model_names() -> list[str]:
+    return list(_entries())
+
+
+def resolve_model(value: str | Mapping[str, Any], base: Path | None = None) -> Model:
+    """Return the model that a name, Hub id, folder, `config.json` or inline shape describes.
+
+    Relative paths start at `base`. An inline shape may name another model as its `base`.
+    """
+    if isinstance(value, Mapping):
+        shape = dict(value)
+        parent = shape.pop("base", None)
+        if parent is None:
+            return model_from_shape(shape)
+        return reshape(resolve_model(str(parent), base), shape)
+    name = value.strip()
+    path = (base or Path()) / Path(name).expanduser()
+    if name and (path / "config.json").is_file():
+        return _read(path / "config.json", path.resolve().name, str(path.resolve()))
+    if name.endswith(".json"):
+        source = str(path.resolve().parent) if path.name == "config.json" else ""
+        return _read(path, Path(source).name or path.stem, source)
+    if model := _listed(name) or sized_model(name.lower()):
+        return model
+    if name and path.is_dir():
+        raise InputError("this folder has no config.json", file=path)
+    if _HUB_ID.fullmatch(name):
+        return _read(_download_config(name), name, name)
+    if "/" in name:
+        raise InputError("no such model folder", file=path)
+    raise InputError(
+        f"unknown model {name!r}",
+        remedy=f"{nearest(name, _entries())} A model is a catalogue name, a size such as "
+        "llama-22b, a Hub id, a folder or a shape.",
+    )
+
+
+def _plain(name: str) -> str:
+    """Drop what people vary in a name: `Llama3-8B` is `llama-3-8b`."""
+    return re.sub(r"(?<=[a-z])[-_ ]", "", name.lower()).replace("_", "-")
+
+
+def _listed(name: str) -> Model | None:
+    wanted = _plain(name)
+    for key, entry in _entries().items():
+        on_hub = name in entry.get("hub", ())
+        if on_hub or _plain(key) == wanted:
+            shape = {k: v for k, v in entry.items() if k != "hub"}
+            return model_from_shape(
+                shape | ({"name": name, "source": name} if on_hub else {"name": key})
+            )
+    return None
+
+
+def _read(path: Path, name: str, source: str) -> Model:
+    config = read_json(path, MAX_CONFIG_BYTES)
+    try:
+        return model_from_config(config, name, source)
+    except InputError as error:
+        raise InputError(error.message, file=path, remedy=error.remedy) from None
+
+
+def _download_config(hub_id: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(hub_id, "config.json")
+        return Path(cached if isinstance(cached, str) else hf_hub_download(hub_id, "config.json"))
+    except Exception as error:  # The client raises its own errors and those of its HTTP library.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"{hub_id!r} is not a folder here, and the Hub gave no config.json for it: {cause}",
+            remedy="Check the id, set HF_TOKEN for a gated model, or give a folder or a catalogue "
+            f"name. {nearest(hub_id.partition('/')[2], _entries())}",
+        ) from None

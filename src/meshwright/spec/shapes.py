@@ -1,0 +1,169 @@
+"""Models from shapes as people write them: checked, with what is left out filled in."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+from meshwright.base.errors import InputError, unknown
+from meshwright.spec.architectures import ARCHITECTURES
+from meshwright.spec.model import Model, Tower
+
+LARGEST_DIMENSION = 2**24
+MOST_LAYERS = 4096
+_TEXT = ("name", "family", "source")
+_FLAGS = ("gated", "tied_embeddings", "attention_bias")
+_MLA = ("mla_kv_rank", "mla_nope_dim", "mla_rope_dim", "mla_v_dim")
+_MOE = ("top_k", "expert_ffn", "shared_experts", "dense_layers")
+
+
+def model_from_shape(shape: Mapping[str, Any]) -> Model:
+    """Return the model of an inline shape, or of `dataclasses.asdict(model)`."""
+    given = _typed(shape, [field.name for field in fields(Model)])
+    _require(given, ("layers", "hidden", "heads"), "a model's shape")
+    family = given.setdefault("family", _family_for(given))
+    if family not in ARCHITECTURES:
+        raise unknown("model family", family, ARCHITECTURES)
+    if given.get("vision"):
+        tower = _typed(given["vision"], [field.name for field in fields(Tower)])
+        _require(tower, ("layers", "hidden", "heads", "ffn"), "a vision tower")
+        given["vision"] = Tower(**tower)
+    values = _defaults(given) | given
+    _require(values, ("kv_heads", "head_dim", "vocab"), "a model's shape")
+    model = Model(**values)
+    _check(model)
+    return model
+
+
+def reshape(model: Model, changes: Mapping[str, Any]) -> Model:
+    """Return `model` with some dimensions changed. Its pretrained weights no longer apply."""
+    shape = asdict(model)
+    changed = _typed(changes, list(shape))
+    if model.vision and "vision" in changed:
+        changed["vision"] = shape["vision"] | dict(changed["vision"])
+    if changed.keys() - {"name", "source"}:
+        shape["source"] = ""
+    if layers := changed.get("layers"):
+        shape["window_layers"] = model.window_layers * layers // model.layers
+        shape["dense_layers"] = min(model.dense_layers, layers)
+    if changed.keys() & {"hidden", "heads"} and model.heads * model.head_dim == model.hidden:
+        del shape["head_dim"]
+    if "heads" in changed and model.kv_heads == model.heads:
+        del shape["kv_heads"]
+    return model_from_shape(shape | changed)
+
+
+def _typed(shape: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
+    typed: dict[str, Any] = {}
+    for key, value in shape.items():
+        if key not in keys:
+            raise unknown("model key", str(key), keys)
+        if value is None:
+            continue
+        if key == "vision":
+            if not isinstance(value, Mapping):
+                raise InputError(f"the model's vision must be a shape, not {value!r}")
+            typed[key] = value
+        elif key in _TEXT:
+            typed[key] = str(value)
+        elif key in _FLAGS:
+            if value not in (0, 1):
+                raise InputError(f"the model's {key} must be true or false, not {value!r}")
+            typed[key] = bool(value)
+        else:
+            typed[key] = _dimension(key, value)
+    return typed
+
+
+def _dimension(key: str, value: object) -> int:
+    limit = {"layers": MOST_LAYERS, "other_parameters": 2**40}.get(key, LARGEST_DIMENSION)
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        value = int(value)
+
+    if isinstance(value, bool) or not (
+        isinstance(value, int | float) and 0 <= value <= limit and value % 1 == 0
+    ):
+        raise InputError(f"the model's {key} must be a whole number up to {limit}, not {value!r}")
+    return int(value)
+
+
+def _require(values: Mapping[str, Any], keys: tuple[str, ...], what: str) -> None:
+    if missing := [key for key in keys if not values.get(key)]:
+        raise InputError(f"{what} needs {' and '.join(missing)}, above zero")
+
+
+def _family_for(given: Mapping[str, Any]) -> str:
+    if given.get("patch_size") or given.get("image_size"):
+        return "vit"
+    if given.get("mla_kv_rank"):
+        return "deepseek_v3"
+    if given.get("experts"):
+        plain = not (given.get("shared_experts") or given.get("dense_layers"))
+        return "mixtral" if plain else "glm4_moe"
+    return "llama" if given.get("gated", True) else "gpt2"
+
+
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    kind = ARCHITECTURES[given["family"]]
+    hidden, heads = given["hidden"], given["heads"]
+    if hidden % heads and not (given.get("head_dim") or given.get("mla_kv_rank")):
+        raise InputError(
+            f"the model's {heads} heads do not divide its hidden size of {hidden}",
+            remedy="Change one of them, or give head_dim.",
+        )
+    gated = given.get("gated", kind.gated)
+    ffn = given.get("ffn", 16 * math.ceil(hidden / 6) if gated else 4 * hidden)
+    defaults = {
+        "name": f"{given['family']}-{given['layers']}x{hidden}",
+        "kv_heads": heads,
+        "head_dim": given.get("mla_v_dim") or hidden // heads,
+        "ffn": ffn,
+        "vocab": 1000 if kind.encoder else 32000,
+        "gated": gated,
+        "tied_embeddings": kind.tied,
+    }
+    if given.get("experts"):
+        defaults |= {"top_k": min(2, given["experts"]), "expert_ffn": ffn}
+    if given.get("window"):
+        defaults |= {"window_layers": given["layers"]}
+    if kind.encoder:
+        defaults |= {"image_size": 224, "patch_size": 16}
+    if given["family"] == "gpt2":
+        defaults |= {"positions": 2048}
+    return defaults
+
+
+def _check(model: Model) -> None:
+    values, kind = vars(model), model.architecture
+    if model.heads % model.kv_heads:
+        raise InputError(f"{model.kv_heads} KV heads do not divide {model.heads} attention heads")
+    if model.moe_layers < model.layers:
+        _require(values, ("ffn",), "a model with dense layers")
+    if model.experts:
+        _require(values, ("top_k", "expert_ffn"), "a model with experts")
+    elif stray := [key for key in _MOE if values[key]]:
+        raise InputError(f"the model has {stray[0]} but no experts")
+    if kind.mla or model.mla_q_rank or any(values[key] for key in _MLA):
+        _require(values, _MLA, "latent attention")
+    if kind.encoder:
+        _require(values, ("image_size", "patch_size", "channels"), "a ViT")
+    for part, whole in (
+        ("top_k", "experts"),
+        ("dense_layers", "layers"),
+        ("window_layers", "layers"),
+        ("patch_size", "image_size"),
+    ):
+        if values[part] > values[whole]:
+            raise InputError(
+                f"the model's {part} of {values[part]} exceeds its {whole} of {values[whole]}"
+            )
+    for has, allowed, what in (
+        (model.experts, kind.moe, "experts"),
+        (model.mla_kv_rank, kind.mla, "latent attention"),
+        (model.patch_size, kind.encoder, "image patches"),
+    ):
+        if has and not allowed:
+            raise InputError(
+                f"the {model.family} family has no {what}",
+                remedy="Leave `family` out, and one is chosen that suits the shape.",
+            )

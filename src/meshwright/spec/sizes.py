@@ -1,0 +1,51 @@
+"""Families by size: `llama-22b` is a Llama of 22 billion parameters in the usual proportions."""
+
+import re
+from dataclasses import replace
+
+from meshwright.base.errors import InputError
+from meshwright.spec.model import Model
+from meshwright.spec.shapes import model_from_shape
+
+SIZED_FAMILIES = {"llama": "llama", "gpt": "gpt2", "vit": "vit"}
+SMALLEST, LARGEST = 1e5, 1e13
+_NAME = re.compile(rf"({'|'.join(SIZED_FAMILIES)})-(\d{{1,9}}(?:\.\d{{1,9}})?)([kmbt])")
+_SCALE = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+# From 1,024 up, each has a head count that tp 8 divides.
+_WIDTHS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, *range(2048, 45057, 1024))
+
+
+def sized_model(name: str) -> Model | None:
+    """Return the model that a name such as `vit-22b` asks for; None for any other name."""
+    match = _NAME.fullmatch(name)
+    if not match:
+        return None
+    family, target = SIZED_FAMILIES[match[1]], float(match[2]) * _SCALE[match[3]]
+    if not SMALLEST <= target <= LARGEST:
+        raise InputError(f"{name} is outside the sizes that a family has, 100k to 10t")
+    usual = [_usual(family, hidden) for hidden in _WIDTHS]
+    model = min(usual, key=lambda m: max(m.parameters / target, target / m.parameters))
+    # Depth takes up most of the difference and the MLP's width the rest.
+    layers = model.layers + round((target - model.parameters) / model.dense_layer_parameters)
+    model = replace(model, name=name, layers=max(1, layers))
+    step = min(128, model.hidden // 16)
+    steps = round((target - model.parameters) / (model.layers * model.mlp_matrices(step)))
+    return replace(model, ffn=max(model.hidden, model.ffn + steps * step))
+
+
+def _usual(family: str, hidden: int) -> Model:
+    head_dim = 128 if hidden >= 2048 else 64 if hidden >= 128 else 16
+    heads = hidden // head_dim
+    layers = max(2, min(hidden // 48, 24), min(hidden // 128, 128), hidden // 200)
+    shape = {"family": family, "hidden": hidden, "heads": heads, "layers": layers}
+    # A small model cannot afford a whole vocabulary.
+    affordable = 2 * layers * hidden
+    if family == "llama":
+        vocab = 128256 if hidden >= 3072 else min(32000, affordable)
+        kv_heads = 8 if heads % 8 == 0 else heads
+        shape |= {"ffn": hidden * 7 // 2, "vocab": vocab, "kv_heads": kv_heads}
+    elif family == "gpt2":
+        shape |= {"vocab": min(50304, 2 * affordable), "positions": min(2048, 8 * hidden)}
+    else:
+        shape |= {"vocab": min(1000, affordable)}
+    return model_from_shape(shape)

@@ -14,6 +14,7 @@ from meshwright.base.files import write_atomic
 if TYPE_CHECKING:
     from meshwright.spec.cluster import Cluster
     from meshwright.spec.flow import Flow
+    from meshwright.spec.job import Job
     from meshwright.spec.placement import Plan
     from meshwright.spec.space import Space
 
@@ -126,6 +127,13 @@ class Engine:
     """Whether its roles need a model and a plan."""
     flows: tuple[str, ...] = ()
     """The built-in flows that it runs, the usual one first."""
+
+    def prepare(self, job: Job) -> Job:
+        """Return `job` as this engine would run it, such as with rewards from a function.
+
+        It fills in only what the user left open, and the export's notes say what it did.
+        """
+        return job
 
     def space(self, flow: Flow, cluster: Cluster) -> Space:
         """Return the layouts and placements that it can execute.

@@ -5,6 +5,8 @@ from typing import Literal
 
 from meshwright.spec.model import Model
 
+MAX_CALLS = 32
+
 Kind = Literal["generate", "inference", "train"]
 Dtype = Literal["fp32", "fp16", "bf16", "fp8"]
 

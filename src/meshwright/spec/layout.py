@@ -70,6 +70,11 @@ class Layouts:
     def gpus(self) -> Ints:
         return self.dp * self.tp * self.pp * self.cp
 
+    @property
+    def weight_keys(self) -> Ints:
+        """A column per layout, equal where two layouts cut a model's weights in the same way."""
+        return np.stack((self.gpus, self.tp, self.pp, self.cp, self.ep, self.zero == 3))
+
     def __len__(self) -> int:
         return len(self.dp)
 

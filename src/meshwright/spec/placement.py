@@ -1,6 +1,7 @@
 """A plan: where each call runs, in what order, and how good that is. Stored as `plan.json`."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -25,6 +26,18 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Event:
+    """A stretch of the timeline: a call running, or weights moving to it."""
+
+    call: str
+    iteration: int
+    start_us: int
+    end_us: int
+    moved_from: str | None = None
+    """For a move, the training call whose GPUs it also holds."""
+
+
+@dataclass(frozen=True)
 class Plan:
     calls: dict[str, Placement]
     order: tuple[str, ...]
@@ -37,6 +50,13 @@ class Plan:
     cluster: Cluster | None = None
     engine: str = ""
     calibrated: bool = False
+    gpus: int = 0
+    gpus_per_node: int = 0
+    memory_bytes: int = 0
+    """What the calls on one GPU may use together."""
+    all_gpus_us: int | None = None
+    """The best makespan with every call on all GPUs; None where that cannot run."""
+    timeline: tuple[Event, ...] = ()
 
     @property
     def optimal(self) -> bool:
@@ -45,3 +65,18 @@ class Plan:
     @property
     def iteration_s(self) -> float:
         return self.makespan_us / self.iterations / 1e6
+
+    @property
+    def gap(self) -> float:
+        """The most that a better plan could save, as a share of this one's time."""
+        return 1 - self.lower_bound_us / self.makespan_us if self.makespan_us else 0.0
+
+    def peak_bytes(self, gpu: int) -> int:
+        here = [call for call in self.calls.values() if gpu in call.span]
+        active = max((call.active_bytes for call in here), default=0)
+        return sum(call.static_bytes for call in here) + active
+
+    def stretches(self) -> list[range]:
+        """Cut the GPUs into runs that host the same calls."""
+        edges = {edge for call in self.calls.values() for edge in (call.span.start, call.span.stop)}
+        return [range(a, b) for a, b in pairwise(sorted(edges | {0, self.gpus}))]

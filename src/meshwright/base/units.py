@@ -1,5 +1,7 @@
 """Sizes and durations, as people read and write them."""
 
+import re
+
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
 
@@ -16,3 +18,30 @@ def format_seconds(seconds: float) -> str:
     if seconds < 1000:
         return f"{seconds:.2f} s" if seconds < 100 else f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+_NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
+_UNIT_S = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def parse_duration(text: str) -> float:
+    """Return the seconds in `90`, `10m`, `1h30m`, `01:30:00` or `2-00:00:00`, else ValueError."""
+    text = text.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-5][0-9]):([0-5][0-9])", text):
+        days, hours, minutes, seconds = map(int, clock.groups("0"))
+        return ((days * 24 + hours) * 60 + minutes) * 60.0 + seconds
+    part = rf"({_NUMBER}) ?(ms|sec|s|min|m|h|d|w) ?"
+    if re.fullmatch(f"(?:{part})+", text):
+        return sum(float(count) * _UNIT_S[unit] for count, unit in re.findall(part, text))
+    raise ValueError("expected a duration such as 90s, 10m, 1h30m or 01:30:00")
+
+
+def parse_bytes(text: str) -> int:
+    """Return the bytes in `1024`, `200MiB` or `1.5 GB`, else ValueError. A bare `G` means GiB."""
+    found = re.fullmatch(rf"({_NUMBER}) ?([kmgt]?)(ib|b|)", text.strip().lower())
+    if not found:
+        raise ValueError("expected a size such as 200MiB or 1.5GB")
+    base = 1000 if found[3] == "b" else 1024
+    return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))

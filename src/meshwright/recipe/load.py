@@ -1,0 +1,195 @@
+"""Reading a recipe once, and resolving it for any number of sweep points."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any, cast
+
+from meshwright.base.errors import nearest
+from meshwright.recipe.findings import Findings
+from meshwright.recipe.layers import find_site, read_chain, with_model_layers, written_path
+from meshwright.recipe.overrides import command_line_layer, point_layer, split_arguments
+from meshwright.recipe.references import Resolver, escape, fill
+from meshwright.recipe.schema import Recipe
+from meshwright.recipe.secrecy import Secrets, find_secrets
+from meshwright.recipe.tree import (
+    COMMAND_LINE,
+    DEFAULTS,
+    Key,
+    Map,
+    Node,
+    Origin,
+    Text,
+    find,
+    is_null,
+    merge,
+    new_map,
+    origin_of,
+)
+from meshwright.recipe.validate import default_at, validate
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A recipe after all its layers, with the place that each value came from."""
+
+    recipe: Recipe
+    source: "Source"
+    layers: Sequence[Map]
+    """Lowest first, as written."""
+    tree: Map
+    """The layers merged, with references replaced. It holds secrets' values, as `recipe` does."""
+    secrets: Secrets
+    late: Mapping[str, Origin]
+    """References that wait for `filled`, and where each is first used."""
+    read: Mapping[str, str]
+    """The variables that `${env:...}` read."""
+    outer_env: frozenset[str] = frozenset()
+    """Variables from the sweep point or the command line, which win over a role's own."""
+
+    @property
+    def folder(self) -> Path:
+        """The recipe file's folder."""
+        return self.source.path.parent
+
+    def origin(self, *key: str | int) -> Origin:
+        return origin_of(self.tree, key)
+
+    def path(self, text: str, *key: str | int) -> Path:
+        """Return what a path means that was written at `key`, in whichever file that was."""
+        return written_path(text, self.origin(*key))
+
+    def filled(self, values: Mapping[str, str]) -> "Resolved":
+        """Return the recipe with values that are known only at launch, such as assets' paths."""
+        if not any(name in values for name in self.late):
+            return self
+        tree = cast(Map, fill(self.tree, values))
+        late = {name: origin for name, origin in self.late.items() if name not in values}
+        recipe = validate(tree, Findings(self.secrets.redact))
+        return replace(self, recipe=recipe, tree=tree, late=late)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A recipe's files and command line, parsed but not yet merged."""
+
+    path: Path
+    files: Sequence[Map]
+    command_line: Map
+    environ: Mapping[str, str]
+    """This process's variables, and over them those of `-e`."""
+    args: tuple[str, ...] = ()
+    """What follows `--`, for the role named `role`."""
+    role: str | None = None
+    _sites: dict[Path, list[Map]] = field(default_factory=dict, repr=False)
+
+    def resolve(self, point: Mapping[str, Any] | None = None) -> Resolved:
+        """Merge and validate the layers, with a sweep point's dotted keys among them.
+
+        Given a point, the recipe has no `sweep`. Without one, `sweep` is left as written.
+        """
+        outer = [point_layer(merged(self.files), point or {}), self.command_line]
+        files = [*self._site(merged([*self.files, *outer])), *self.files]
+        defaults = new_map(DEFAULTS, {"name": Text(escape(self.path.stem), plain=False)})
+        model = None
+        if any("per_model" in file for file in files):
+            model = self._early(merged([defaults, *files, *outer]), "model")
+        layers = [defaults, *with_model_layers(files, model), *outer]
+        written = merged(layers)
+        sweep = written.pop("sweep", None)
+        resolver = Resolver(written, self.environ, default_at)
+        findings = Findings()
+        tree = new_map(Origin(self.files[-1].origin.source))
+        for name, node in written.items():
+            with findings.at():
+                tree[name] = resolver.resolve(node)
+        findings.raise_errors()
+        if point is None and sweep is not None:
+            tree["sweep"] = sweep
+        secrets = find_secrets(tree, self.environ)
+        findings = Findings(secrets.redact)
+        _check_new_vars(merged(layers[:-2]), outer, resolver.used, findings)
+        recipe = validate(tree, findings)
+        findings.raise_errors()
+        outer_env = frozenset(
+            name for x in outer if isinstance(env := x.get("env"), Map) for name in env
+        )
+        return Resolved(
+            recipe, self, layers, tree, secrets, resolver.late, resolver.read, outer_env
+        )
+
+    def _early(self, tree: Map, name: str) -> Node | None:
+        """Return a key that decides which layers there are."""
+        node = tree.get(name)
+        return None if node is None else Resolver(tree, self.environ, default_at).resolve(node)
+
+    def _site(self, tree: Map) -> list[Map]:
+        name = self._early(tree, "site")
+        if not isinstance(name, Text) or is_null(name) or not name:
+            return []
+        where = name.origin.folder / name
+        if where not in self._sites:
+            self._sites[where] = _read_files(find_site(name), self.environ, self.command_line)
+        return self._sites[where]
+
+
+def read_recipe(
+    path: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    env: Mapping[str, str] | None = None,
+    args: Iterable[str] = (),
+    role: str | None = None,
+    site: str | None = None,
+) -> Source:
+    """Parse a recipe and the files that it extends.
+
+    `overrides` are `key=value` items, `env` is what `-e` sets, and `args` is what follows `--`.
+    """
+    passed, variables = split_arguments(args)
+    variables = {**(env or {}), **variables}
+    if any("\0" in text for text in (*overrides, *passed, *variables.values())):
+        raise COMMAND_LINE.error("a NUL character, which no argument or variable can hold")
+    environ = {**os.environ, **variables}
+    overrides = [*overrides, *([f"site={escape(site)}"] if site else [])]
+    own_vars = [
+        item
+        for item in overrides
+        if item.startswith("vars.") and "=[" not in item and "={" not in item
+    ]
+    files = _read_files(Path(path), environ, command_line_layer(Map(), own_vars, {}))
+    command_line = command_line_layer(merged(files), overrides, variables)
+    return Source(Path(path).absolute(), files, command_line, environ, passed, role)
+
+
+def load_recipe(path: str | Path, overrides: Sequence[str] = (), **options: Any) -> Resolved:
+    """Read and resolve a recipe. The options are those of `read_recipe`."""
+    return read_recipe(path, overrides, **options).resolve()
+
+
+def merged(layers: Iterable[Map]) -> Map:
+    return cast(Map, reduce(merge, layers, cast(Node, Map())))
+
+
+def _read_files(path: Path, environ: Mapping[str, str], command_line: Map) -> list[Map]:
+    def resolve(file: Map, extends: Node) -> Node:
+        return Resolver(merged([file, command_line]), environ, default_at).resolve(extends)
+
+    return read_chain(path, resolve)
+
+
+def _check_new_vars(below: Map, outer: list[Map], used: set[Key], findings: Findings) -> None:
+    """Refuse `vars.szie=4`, which would leave `size` as it was without a word."""
+    declared = below.get("vars")
+    if not isinstance(declared, Map) or ("vars",) in used:
+        return
+    known = {*declared, *(key[1] for key in used if key[0] == "vars")}
+    for layer in outer:
+        given = find(layer, ("vars",))
+        for name, node in given.items() if isinstance(given, Map) else ():
+            if name not in known:
+                remedy = nearest(f"vars.{name}", [f"vars.{other}" for other in declared])
+                message = f"unknown key 'vars.{name}': the recipe neither sets nor uses it"
+                findings.add(node.origin.error(message, remedy))

@@ -1,0 +1,156 @@
+"""YAML to a tree of text, within limits that are checked as the file is read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import read_text
+from meshwright.base.units import KIB
+from meshwright.recipe.tree import Map, Node, Origin, Seq, Text, is_null, moved, new_map, new_seq
+
+MAX_BYTES = 256 * KIB
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+"""With every alias counted as the values that it stands for."""
+
+
+def read_layer(path: Path) -> Map:
+    """Return the keys of one recipe or site file."""
+    tree = parse_yaml(read_text(path, MAX_BYTES), path)
+    if is_null(tree):
+        return new_map(Origin(path, 1))
+    if not isinstance(tree, Map):
+        raise tree.origin.error(
+            "expected keys and their values, such as `roles:`",
+            "`mw init` writes a recipe to start from.",
+        )
+    return tree
+
+
+def parse_yaml(text: str, source: Path | str) -> Node:
+    try:
+        return _Reader(YAML(typ="base", pure=True).parse(text), source).document()
+    except YAMLError as error:
+        raise syntax_error(error, text, source) from None
+    except (AssertionError, ValueError, OverflowError) as error:
+        # How the scanner reports an unknown %YAML version or an impossible \U escape.
+        raise InputError(f"not valid YAML: {error}", file=source) from None
+
+
+def syntax_error(error: YAMLError, text: str, source: Path | str) -> InputError:
+    """Return the parser's complaint without its excerpt, which could hold a secret."""
+    if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        return InputError(f"not valid YAML: {str(error).splitlines()[0]}", file=source, line=line)
+    mark, start = error.problem_mark, error.context_mark or error.problem_mark
+    lines = [*text.split("\n"), ""]
+    remedy = ""
+    if "\t" in lines[mark.line]:
+        remedy = "Use spaces: YAML does not allow a tab here."
+    elif "flow" in str(error.context) and "${" in lines[mark.line]:
+        remedy = 'Inside [...] or {...}, put quotes around a value with ${...}: "--lr=${vars.lr}".'
+    elif "mapping values" in str(error.problem):
+        remedy = "Check the indentation, and put quotes around a value that holds `: `."
+    context = f" ({error.context} from line {start.line + 1})" if start.line < mark.line else ""
+    return InputError(
+        f"not valid YAML at column {mark.column + 1}: {error.problem}{context}",
+        file=source,
+        line=mark.line + 1 if isinstance(source, Path) else None,
+        remedy=remedy,
+    )
+
+
+class _Reader:
+    """Builds from the parser's events, since its own composer has no limits and types scalars."""
+
+    def __init__(self, stream: Iterator[Any], source: Path | str) -> None:
+        self.stream, self.source = stream, source
+        self.anchors: dict[str, tuple[Node, int, int]] = {}
+        """Each anchor's node, how many values it holds, and how deep they nest."""
+        self.values = self.deepest = 0
+
+    def document(self) -> Node:
+        tree: Node | None = None
+        for event in self.stream:
+            if isinstance(event, events.NodeEvent):
+                node = self.node(event, self.origin(event), 0)
+                if tree is not None and not is_null(tree) and not is_null(node):
+                    raise node.origin.error("a second YAML document", "Remove the `---` above it.")
+                tree = node if tree is None or is_null(tree) else tree
+        return Text("", Origin(self.source)) if tree is None else tree
+
+    def origin(self, event: Any) -> Origin:
+        in_file = isinstance(self.source, Path)
+        return Origin(self.source, event.start_mark.line + 1 if in_file else None)
+
+    def count(self, values: int, depth: int, origin: Origin) -> None:
+        self.values += values
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise origin.error(f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if self.values > MAX_VALUES:
+            raise origin.error(f"more than the limit of {MAX_VALUES:,} values, aliases expanded")
+
+    def node(self, event: Any, origin: Origin, depth: int) -> Node:
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise origin.error(
+                    f"the alias *{event.anchor} has no complete anchor before it",
+                    "If it is text that starts with *, put quotes around it.",
+                )
+            target, values, height = self.anchors[event.anchor]
+            self.count(values, depth + height, origin)
+            return moved(target, origin)
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise origin.error(
+                f"YAML tags such as {event.tag} are not supported",
+                "If it is text that starts with !, put quotes around it.",
+            )
+        before, deepest, self.deepest = self.values, self.deepest, depth
+        self.count(1, depth, origin)
+        node: Node
+        if isinstance(event, events.ScalarEvent):
+            if "\0" in event.value:
+                raise origin.error("a NUL character, which no argument or variable can hold")
+            node = Text(event.value, origin, plain=not event.style and event.tag is None)
+        elif isinstance(event, events.SequenceStartEvent):
+            items = [self.node(item, self.origin(item), depth + 1) for item in self.children()]
+            node = new_seq(origin, items)
+        else:
+            node = self.mapping(origin, depth)
+        if event.anchor:
+            self.anchors[event.anchor] = node, self.values - before, self.deepest - depth
+        self.deepest = max(self.deepest, deepest)
+        return node
+
+    def children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.stream), events.CollectionEndEvent):
+            yield event
+
+    def mapping(self, origin: Origin, depth: int) -> Map:
+        own, inherited = new_map(origin), new_map(origin)
+        for event in self.children():
+            here = self.origin(event)
+            key = self.node(event, here, depth + 1)
+            if not isinstance(key, Text):
+                raise here.error("a key must be text", "Put quotes around text that holds { or [.")
+            value = self.node(next(self.stream), here, depth + 1)
+            if key == "<<" and key.plain:
+                for other in value if isinstance(value, Seq) else [value]:
+                    if not isinstance(other, Map):
+                        raise here.error("`<<` merges maps only")
+                    inherited.update({k: v for k, v in other.items() if k not in inherited})
+            elif key in own:
+                first = own[key].origin.line
+                raise here.error(
+                    f"the key {str(key)!r} is written twice",
+                    f"It is also on line {first}." if first else "",
+                )
+            else:
+                own[str(key)] = value
+        inherited.update(own)
+        return inherited

@@ -1,0 +1,226 @@
+"""`${...}`: looking a key up, and nothing else.
+
+Some values exist only once a launch is being made: an asset's path, the run's folder, the number
+of devices. A reference to one becomes a mark (`launch.late`) that `fill` replaces, so no text is
+ever searched for `${` twice. Marks that name a variable are left for the agent.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from meshwright.base.errors import nearest
+from meshwright.base.launch import late, resolve_late, role_variable
+from meshwright.base.units import MIB, format_bytes
+from meshwright.recipe.parse import MAX_VALUES
+from meshwright.recipe.tree import (
+    Key,
+    Map,
+    Node,
+    Origin,
+    Seq,
+    Text,
+    dotted,
+    find,
+    is_null,
+    moved,
+    new_map,
+    new_seq,
+    rewrite,
+    split_key,
+)
+
+MAX_CHAIN = 100
+"""References, and the levels of what they name, that may lead one to the next."""
+MAX_EXPANDED_BYTES = 8 * MIB
+_TOKEN = re.compile(r"\$\$\{|\$\{|\}")
+_ENVIRONMENT = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)(:-.*)?", re.DOTALL)
+_RANK = re.compile(r"rank:([A-Za-z_][A-Za-z0-9_]*)")
+_ENDPOINT = re.compile(r"roles\.([^.]+)\.(host|port|address)")
+_ESCAPE = "Write $${ for a literal ${."
+# Marked whatever the recipe says, and marked unless the recipe states them.
+_LATE = re.compile(r"assets\.[^.]+|run\.(dir|id)|out")
+_DERIVED = re.compile(
+    r"cluster\.(gpus|gpus_per_node|nodes|device)|batch\.global_batch"
+    r"|roles\.[^.]+\.(gpus|nodes|layout\.\w+)"
+)
+
+
+def escape(text: str) -> str:
+    """Return what to write for `text` to arrive as it is."""
+    return text.replace("${", "$${")
+
+
+def marks(text: str) -> list[str]:
+    return text.split("\0")[1::2]
+
+
+def fill_text(text: str, values: Mapping[str, str]) -> str:
+    return resolve_late(text, lambda name: values[name] if name in values else late(name))
+
+
+def fill(node: Node, values: Mapping[str, str]) -> Node:
+    """Return `node` with those of its marks replaced that `values` names."""
+    return rewrite(node, lambda _, text: fill_text(text, values))
+
+
+class Resolver:
+    """Replaces the references in one merged recipe."""
+
+    def __init__(
+        self, tree: Map, environ: Mapping[str, str], default: Callable[[Key], Node | None]
+    ) -> None:
+        self.tree, self.environ, self.default = tree, environ, default
+        self.used: set[Key] = set()
+        """The keys that some reference names."""
+        self.late: dict[str, Origin] = {}
+        """The marks made, and where each is first used."""
+        self.read: dict[str, str] = {}
+        """The variables read through `${env:...}`."""
+        self._known: dict[Key, tuple[Node, int]] = {}
+        self._open: list[Key] = []
+        self._values = self._bytes = self._depth = 0
+
+    def resolve(self, node: Node) -> Node:
+        self._values += 1
+        if isinstance(node, Text) and "${" not in node:
+            return node
+        self._depth += 1
+        if self._depth > MAX_CHAIN:
+            raise node.origin.error(f"references lead on past the limit of {MAX_CHAIN} steps")
+        result: Node
+        if isinstance(node, Text):
+            result = self._text(node)
+        elif isinstance(node, Map):
+            result = new_map(
+                node.origin, {k: self.resolve(_extending(k, v)) for k, v in node.items()}
+            )
+        else:
+            result = new_seq(node.origin)
+            for item in node:
+                value = self.resolve(item)
+                spliced = isinstance(item, Text) and isinstance(value, Seq)
+                result.extend(value if spliced else [value])  # type: ignore[arg-type]
+        self._depth -= 1
+        return result
+
+    def _text(self, text: Text) -> Node:
+        parts = list(_split(text))
+        if len(parts) == 1 and parts[0][1]:
+            return moved(self._reference(parts[0][0], text.origin), text.origin)
+        pieces = []
+        for part, is_reference in parts:
+            value = self._reference(part, text.origin) if is_reference else part
+            if not isinstance(value, str):
+                raise text.origin.error(
+                    f"${{{part}}} is a {'map' if isinstance(value, Map) else 'list'}, "
+                    "so it cannot be part of a longer text",
+                    "Make it a whole value, or put quotes around its definition.",
+                )
+            pieces.append(value)
+            self._bytes += len(value)
+            if self._bytes > MAX_EXPANDED_BYTES:
+                limit = format_bytes(MAX_EXPANDED_BYTES)
+                raise text.origin.error(f"references expand past the limit of {limit}")
+        return Text("".join(pieces), text.origin, text.plain)
+
+    def _reference(self, name: str, origin: Origin) -> Node:
+        if name.startswith("env:"):
+            return self._variable(name, origin)
+        if found := _RANK.fullmatch(name):
+            return Text(late(found[1]), origin)
+        key = split_key(self.tree, name.strip())
+        self.used.add(key)
+        if key in self._open:
+            loop = [*self._open[self._open.index(key) :], key]
+            raise origin.error(f"references form a loop: {' -> '.join(map(dotted, loop))}")
+        if key in self._known:
+            self._values += self._known[key][1]
+        else:
+            before = self._values
+            self._open.append(key)
+            value = self._look_up(key, origin)
+            self._known[self._open.pop()] = value, self._values - before
+        if self._values > 2 * MAX_VALUES:
+            raise origin.error(f"references expand past the limit of {MAX_VALUES:,} values")
+        return self._known[key][0]
+
+    def _look_up(self, key: Key, origin: Origin) -> Node:
+        name, node = dotted(key), find(self.tree, key)
+        unstated = node is None or is_null(node) or node == "all"
+        endpoint = _ENDPOINT.fullmatch(name) if unstated else None
+        if endpoint or _LATE.fullmatch(name) or (unstated and _DERIVED.fullmatch(name)):
+            if key[0] in ("assets", "roles") and find(self.tree, key[:2]) is None:
+                raise self._missing(key[:2], origin)
+            if endpoint:
+                return Text(late(role_variable(endpoint[1], endpoint[2].upper())), origin)  # type: ignore[arg-type]
+            self.late.setdefault(name, origin)
+            return Text(late(name), origin)
+        if node is not None:
+            return self.resolve(node)
+        for length in range(len(key) - 1, 0, -1):
+            # The way may lead through another reference.
+            parent = find(self.tree, key[:length])
+            if isinstance(parent, Text) and "${" in parent:
+                node = find(self.resolve(parent), key[length:])
+        if node is None and (node := self.default(key)) is None:
+            raise self._missing(key, origin)
+        return node
+
+    def _missing(self, key: Key, origin: Origin) -> Exception:
+        name = dotted(key)
+        if re.match(r"[A-Z_0-9#@!]+\b|\w+:", name):
+            remedy = (
+                "Write ${env:NAME} for a variable of this shell, ${rank:NAME} for one of the "
+                f"rank's, or $${{{name}}} for that very text."
+            )
+        else:
+            known = next(n for n in range(len(key), -1, -1) if find(self.tree, key[:n]) is not None)
+            parent = find(self.tree, key[:known])
+            names = [dotted((*key[:known], k)) for k in parent] if isinstance(parent, Map) else []
+            remedy = f"{nearest(name, names)} {_ESCAPE}" if names else _ESCAPE
+        return origin.error(f"${{{name}}} names no key of the recipe", remedy)
+
+    def _variable(self, reference: str, origin: Origin) -> Node:
+        found = _ENVIRONMENT.fullmatch(reference)
+        if not found:
+            raise origin.error(
+                f"${{{reference}}} is not understood", "Write ${env:NAME} or ${env:NAME:-default}."
+            )
+        name, default = found.groups()
+        value = self.environ.get(name)
+        if default and not value:
+            return self.resolve(Text(default[2:], origin))
+        if value is None:
+            raise origin.error(
+                f"the variable {name} is not set",
+                f"Export it, pass -e {name}=VALUE, or write ${{env:{name}:-default}}.",
+            )
+        self.read[name] = value
+        return Text(value, origin)
+
+
+def _extending(name: str, value: Node) -> Node:
+    """Let a search path extend the node's own, which modules and vendor scripts have changed."""
+    if not (name.endswith("PATH") and isinstance(value, Text) and ":" in value):
+        return value
+    own = rf"(?<=:)\$\{{env:{re.escape(name)}(:-)?\}}|^\$\{{env:{re.escape(name)}(:-)?\}}(?=:)"
+    return Text(re.sub(own, late(name), value), value.origin, value.plain)
+
+
+def _split(text: Text) -> Iterator[tuple[str, bool]]:
+    """Yield the literal runs of `text` and the insides of its outermost references."""
+    start = depth = 0
+    for token in _TOKEN.finditer(text):
+        if depth:
+            depth += -1 if token[0] == "}" else 1
+            if not depth:
+                yield text[start : token.start()], True
+                start = token.end()
+        elif token[0] != "}":
+            if literal := text[start : token.start()] + ("${" if token[0] == "$${" else ""):
+                yield literal, False
+            start, depth = token.end(), int(token[0] == "${")
+    if depth:
+        raise text.origin.error("a ${ has no closing }", _ESCAPE)
+    if start < len(text):
+        yield text[start:], False

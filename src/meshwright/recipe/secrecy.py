@@ -1,0 +1,109 @@
+"""The secrets of one recipe, and how each is kept out of a launch, a record and a message."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from meshwright.base.launch import late, show_late
+from meshwright.base.secrets import MASK, MIN_UNDECLARED_LENGTH, Redactor, is_secret, secrets_in
+from meshwright.recipe.overrides import is_variable
+from meshwright.recipe.tree import Key, Map, Node, Seq, Text, leaves, rewrite
+
+_USER_IN_URL = re.compile(r"(?<=://)[^/\s\0]+@")
+_SECRET_IN_QUERY = re.compile(
+    r"([?&][\w-]*(?:token|key|secret|password|sig|signature)=)[^&\s]+", re.I
+)
+
+
+def without_credentials(text: str) -> str:
+    """Return text whose URLs name no user, password or token."""
+    if "://" not in text:
+        return text
+    return _SECRET_IN_QUERY.sub(rf"\1{MASK}", _USER_IN_URL.sub("", text))
+
+
+def carrier(key: Key) -> str:
+    """Return the variable that takes the secret written at `key` to the agent."""
+    if len(key) == 2:
+        return str(key[1])
+    owner = re.sub("[^A-Za-z0-9]", "_", "_".join(map(str, key[1:-2])))
+    return f"MESHWRIGHT_{owner}_{key[-1]}".upper() + "_SECRET"
+
+
+@dataclass(frozen=True)
+class Secrets:
+    declared: tuple[str, ...]
+    values: Mapping[str, str]
+    """By variable: those of our own environment, and those that the recipe sets."""
+    given: Mapping[str, str]
+    """The part of `values` that the recipe or its command line sets."""
+
+    @cached_property
+    def _redactor(self) -> Redactor:
+        return Redactor(self.values, self.declared)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """By value, longest first, the secrets that are looked for inside other text."""
+        pairs = sorted(self.values.items(), key=lambda pair: (-len(pair[1]), len(pair[0])))
+        names: dict[str, str] = {}
+        for name, value in pairs:
+            if len(value) >= (1 if name in self.declared else MIN_UNDECLARED_LENGTH):
+                names.setdefault(value, name)
+        return names
+
+    def inside(self, text: str) -> list[str]:
+        """Return the names of the secrets whose values `text` holds."""
+        return [name for value, name in self._names.items() if value in text]
+
+    def defer(self, text: str) -> str:
+        """Return `text` with each secret in it left for the agent to put back."""
+        for value, name in self._names.items():
+            if value in text:
+                parts = text.split("\0")
+                parts[::2] = [part.replace(value, late(name)) for part in parts[::2]]
+                text = "\0".join(parts)
+        return text
+
+    def defer_at(self, key: Key, text: str) -> str:
+        """Return the same for a value of the recipe, which its name alone may make a secret."""
+        if self._is_secret_at(key) and self.values.get(carrier(key)) == text and text:
+            return late(carrier(key))
+        return self.defer(text)
+
+    def redact(self, text: str) -> str:
+        """Return `text` fit to print."""
+        return without_credentials(self._redactor.text(show_late(text)))
+
+    def public(self, node: Node, key: Key = ()) -> Node:
+        """Return a part of a recipe, resolved or as written, fit to print."""
+        return rewrite(node, self._public, key)
+
+    def _public(self, key: Key, text: Text) -> str:
+        only_reference = re.fullmatch(r"\$\{[\w.:]+\}", text)
+        return (
+            MASK if self._is_secret_at(key) and text and not only_reference else self.redact(text)
+        )
+
+    def _is_secret_at(self, key: Key) -> bool:
+        return is_variable(key) and is_secret(str(key[-1]), self.declared)
+
+
+def find_secrets(tree: Map, environ: Mapping[str, str]) -> Secrets:
+    names = tree.get("secrets", Seq())
+    declared = tuple(
+        str(x) for x in (names if isinstance(names, Seq) else [names]) if isinstance(x, Text)
+    )
+    given = {
+        carrier(key): str(node)
+        for name in ("env", "roles", "assets")
+        if name in tree
+        for key, node in leaves(tree[name], (name,))
+        if is_variable(key)
+        and is_secret(str(key[-1]), declared)
+        and isinstance(node, Text)
+        and "\0" not in node
+    }
+    inherited = secrets_in(environ, declared)
+    return Secrets(declared, inherited | given, given)

@@ -1,0 +1,120 @@
+"""From a tree of text to a `Recipe`, or to errors that give file, line, value and remedy."""
+
+from collections.abc import Iterator
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from meshwright.base.errors import InputError, nearest
+from meshwright.base.launch import show_late
+from meshwright.base.secrets import is_secret
+from meshwright.recipe.findings import Findings
+from meshwright.recipe.schema import Recipe
+from meshwright.recipe.tree import DEFAULTS, Key, Map, Node, dotted, find, origin_of, to_node
+
+_EXPECTED = {
+    "string_type": "expected text",
+    "dict_type": "expected keys and their values",
+    "model_type": "expected keys and their values",
+    "tuple_type": "expected a list",
+    "list_type": "expected a list",
+    "int_parsing": "expected a whole number",
+    "int_type": "expected a whole number",
+    "float_parsing": "expected a number",
+    "float_type": "expected a number",
+    "bool_parsing": "expected true or false",
+    "bool_type": "expected true or false",
+    "too_short": "it cannot be empty",
+}
+
+
+def validate(tree: Map, findings: Findings) -> Recipe:
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        for detail in error.errors(include_url=False)[:100]:
+            findings.add(_explain(tree, detail))
+    findings.raise_errors()
+    raise AssertionError("a failed validation names its errors")
+
+
+def unknown_keys(layer: Map) -> Iterator[InputError]:
+    """Yield the errors that a part of a recipe has whatever the other parts say."""
+    try:
+        Recipe.model_validate(layer)
+    except ValidationError as error:
+        for detail in error.errors(include_url=False):
+            if detail["type"] == "extra_forbidden":
+                yield _explain(layer, detail)
+
+
+def default_at(key: Key) -> Node | None:
+    """Return the value that a key has when no layer sets it."""
+    for section in _sections(Recipe, key[:-1]):
+        field = section.model_fields.get(str(key[-1]))
+        if field and isinstance(field.default, str | int | float):
+            whole = isinstance(field.default, float) and field.default.is_integer()
+            return to_node(int(field.default) if whole else field.default, DEFAULTS)
+    return None
+
+
+def _sections(kind: Any, key: Key) -> Iterator[type[BaseModel]]:
+    """Yield the sections that may stand at `key` inside a value of this type."""
+    if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+        if not key:
+            yield kind
+        for name, field in kind.model_fields.items():
+            if key[:1] == (field.alias or name,):
+                yield from _sections(field.annotation, key[1:])
+    elif get_origin(kind) in (dict, list, tuple):
+        # An only item may stand in the place of its list.
+        inner = key if get_origin(kind) is not dict and not _indexed(key) else key[1:]
+        for item in get_args(kind):
+            yield from _sections(item, inner)
+    else:
+        for choice in get_args(kind):
+            yield from _sections(choice, key)
+
+
+def _indexed(key: Key) -> bool:
+    return bool(key) and isinstance(key[0], int)
+
+
+def _written(tree: Map, location: Key) -> Key:
+    """Return pydantic's location without the steps that only it takes, such as a union's tags."""
+    key: Key = ()
+    for part in location:
+        if find(tree, (*key, part)) is not None:
+            key = (*key, part)
+    return key
+
+
+def _explain(tree: Map, detail: Any) -> InputError:
+    key, kind = _written(tree, detail["loc"]), detail["type"]
+    origin, value = origin_of(tree, key), detail["input"]
+    if kind == "extra_forbidden":
+        valid = [
+            f.alias or n for s in _sections(Recipe, key[:-1]) for n, f in s.model_fields.items()
+        ]
+        remedy = nearest(str(key[-1]), valid)
+        if "." in str(key[-1]):
+            remedy = "In a file, write each part of a dotted key on its own level."
+        elif key[-1] in Recipe.model_fields:
+            remedy = f"It is a key of the top level: check the indentation. {remedy}"
+        return origin.error(f"unknown key {dotted(key)!r}", remedy)
+    if kind == "missing":
+        return origin.error(f"{dotted(key) or 'the recipe'} needs `{detail['loc'][-1]}`")
+    problem = _EXPECTED.get(kind) or detail["msg"].removeprefix("Value error, ")
+    problem = problem.replace("Input should be", "expected").replace(
+        "expected greater", "expected more"
+    )
+    remedy = ""
+    if isinstance(value, str) and "\0" in value:
+        remedy = "That value is known only at launch, which is too late for this key."
+    elif kind == "string_type":
+        remedy = "If it is text, put quotes around it."
+    if "[key]" in detail["loc"] or not isinstance(value, str) or is_secret(str(key[-1])):
+        return origin.error(f"{dotted(key) or 'the recipe'}: {problem}", remedy)
+    shown = show_late(value)
+    shown = repr(shown if len(shown) <= 200 else "a long text")
+    return origin.error(f"{dotted(key)} is {shown}: {problem}", remedy)

@@ -1,0 +1,172 @@
+"""The failure classifier: which of a log's error messages is the cause, and what to do next."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from meshwright.measure.signs import ADVICE, EXCEPTION, FALLOUT, FALLOUT_PATTERN, SIGNS, Kind, Sign
+from meshwright.measure.text import plain, rank_span
+
+CLUES = tuple(dict.fromkeys(clue for sign in (*SIGNS, EXCEPTION) for clue in sign.clues))
+TRACEBACK = "Traceback (most recent call last)"
+TRACEBACK_LINES = 400
+MAX_LINE_CHARS = 4000
+MAX_QUOTE_CHARS = 500
+
+# Source code in a traceback, a setting and a model's own output can all name an error.
+_QUOTED = (
+    r"""\braise \w|\bexcept [\w(]|File ".*", line \d|\.{6,} \S|^\+ |\bassert .*, f?["']"""
+    r"""|\b(?:print|logger\.\w+|logging\.\w+)\(|^\s*(?:if|elif) .*:$|^\s*#"""
+)
+_PREFIX = r"(?:\s*(?:\[[^\]]*\]:?|\([^)]*pid=[^)]*\)|[a-z0-9][\w.-]*(?: \d+)?:(?= )))*"
+_RAISED = rf"{_PREFIX} ?(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\(\w+\))?: "
+_TRACEBACK_END = r"(?:\w+\.)*_?[A-Za-z]\w*(?:\(\w+\))?(?::|$)"
+_HARMLESS = r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|\w+Warning\b|\bDEBUG\b"
+_SIGKILL = r"exitcode\W+-9\b|return code = -9\b|Signal 9 \(SIGKILL\)|signal: Killed|exit code 137"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    position: int
+    """Orders the evidence of one log: a line's number or its offset."""
+    sign: Sign
+    text: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: Kind
+    evidence: str
+    """The line that shows it."""
+    advice: str
+    rank: int | None = None
+    role: str | None = None
+
+
+def classify(lines: Iterable[str], exit_status: int | None = None) -> Diagnosis | None:
+    """Return why the process or job that printed `lines` failed, or None if nothing shows that.
+
+    An `exit_status` other than zero always gives a diagnosis; a negative one is a signal.
+    """
+    texts = [part for line in lines for part in line.splitlines()]
+    found = []
+    for number, text in enumerate(texts):
+        if TRACEBACK in text:
+            before = texts[number - 1] if number else ""
+            item = read_traceback(number, before, texts[number : number + TRACEBACK_LINES])
+        else:
+            item = read_line(number, text)
+        found += [item] if item else []
+    diagnosis = decide(found)
+    if diagnosis is None and exit_status:
+        last = next((plain(text) for text in reversed(texts) if text.strip()), "")
+        killed = exit_status in (-9, 137)
+        advice = _KILLED if killed else ADVICE["error"]
+        return Diagnosis("error", last[:MAX_QUOTE_CHARS] or f"exit status {exit_status}", advice)
+    return diagnosis
+
+
+_KILLED = (
+    "The process was killed from outside, most often because the host ran out of memory: "
+    "see `dmesg` or the scheduler's accounting."
+)
+
+
+def read_line(position: int, line: str) -> Evidence | None:
+    """Return what one line proves, if anything."""
+    text = plain(line[:MAX_LINE_CHARS])
+    if re.search(_QUOTED, text) and not re.match(_RAISED, text):
+        return None
+    if sign := _sign(text):
+        return Evidence(position, sign, text)
+    if "rror: " in text and re.match(_RAISED, text) and not re.search(_HARMLESS, text):
+        return Evidence(position, _weigh(EXCEPTION, text), text)
+    return None
+
+
+def read_traceback(position: int, before: str, lines: Sequence[str]) -> Evidence | None:
+    """Return the exception that ends the traceback which `lines` start with."""
+    head = plain(lines[0])
+    if re.search(_HARMLESS, head) or re.search(r"Exception ignored|--- Logging error", before):
+        return Evidence(position, HARMLESS, _exception_line(head, lines[1:]) or head)
+    text = _exception_line(head, lines[1:])
+    if text is None:
+        return Evidence(position, FALLOUT, head)
+    return Evidence(position, _sign(text) or _weigh(EXCEPTION, text), text)
+
+
+HARMLESS = Sign("error", "aftermath", ("exception ignored",))
+"""An exception that Python only reports, as at exit. Its text is no evidence anywhere."""
+
+
+def _exception_line(head: str, lines: Sequence[str]) -> str | None:
+    indent = head.find(TRACEBACK)
+    prefix = re.sub(r"\d", "0", head[:indent])
+    for line in lines:
+        text = plain(line[:MAX_LINE_CHARS])
+        same_source = re.sub(r"\d", "0", text[:indent]) == prefix
+        if same_source and re.match(_TRACEBACK_END, text[indent:]):
+            return text
+    return None
+
+
+def _sign(text: str) -> Sign | None:
+    lower = text.lower()
+    for sign in SIGNS:
+        if (
+            any(clue in lower for clue in sign.clues)
+            and re.search(sign.pattern, text, re.IGNORECASE)
+            and not (sign.unless and re.search(sign.unless, text, re.IGNORECASE))
+        ):
+            return _weigh(sign, text)
+    return None
+
+
+def _weigh(sign: Sign, text: str) -> Sign:
+    fallout = sign.weight == "exception" and re.search(FALLOUT_PATTERN, text, re.IGNORECASE)
+    return FALLOUT if fallout else sign
+
+
+def decide(evidence: Iterable[Evidence]) -> Diagnosis | None:
+    """Return the cause among the evidence of one failure."""
+    items = sorted(evidence, key=lambda item: item.position)
+    harmless = {item.text for item in items if item.sign is HARMLESS}
+    items = [item for item in items if item.text not in harmless]
+    if not items:
+        return None
+    chosen = _cause(items)
+    span = rank_span(chosen.text)
+    killed = chosen.sign.weight == "aftermath" and any(re.search(_SIGKILL, i.text) for i in items)
+    return Diagnosis(
+        chosen.sign.kind,
+        chosen.text.strip()[:MAX_QUOTE_CHARS],
+        _KILLED if killed else ADVICE[chosen.sign.kind],
+        int(chosen.text[slice(*span)]) if span else None,
+    )
+
+
+def _cause(items: list[Evidence]) -> Evidence:
+    """Choose by weight before order, since buffered ranks and merged streams print out of turn."""
+
+    def first(*weights: str) -> Evidence | None:
+        return next((item for item in items if item.sign.weight in weights), None)
+
+    cause, ending = first("cause"), first("ending")
+    if ending is not None and ending.sign.kind == "error":
+        # A plain cancel is how srun stops the other tasks after one has failed.
+        told = (i for i in items if i.sign.weight == "ending" and i.sign.kind != "error")
+        ending = next(told, None)
+    if cause is not None and (ending is None or cause.position < ending.position):
+        faulty = (i for i in items if i.sign.weight == "cause" and i.sign.kind == "hardware")
+        return next(faulty, cause)
+    before = [item for item in items if ending is None or item.position < ending.position]
+    own = next((item for item in before if item.sign.weight in ("exception", "symptom")), None)
+    if own is not None and (ending is None or own.sign.weight == "symptom" or _died(before)):
+        return own
+    specific = (item for item in items if item.sign.kind != "error")
+    return ending or first("ending") or next(specific, items[0])
+
+
+def _died(items: list[Evidence]) -> bool:
+    """Whether an exception ended a process, and was not just logged on the way."""
+    return any(item.sign.weight in ("symptom", "aftermath") for item in items)

@@ -1,0 +1,296 @@
+"""The messages by which failures are known, on each vendor's stack and from the schedulers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal[
+    "device_oom",
+    "host_oom",
+    "collective_timeout",
+    "nan_loss",
+    "hardware",
+    "address_in_use",
+    "time_limit",
+    "preempted",
+    "stalled",
+    "error",
+]
+Weight = Literal["cause", "ending", "exception", "symptom", "aftermath"]
+"""How much a message proves.
+
+A cause explains a failure by itself. An ending comes from outside the job. An exception is any
+other error of the program. A symptom is what the healthy ranks see when one is lost, and the
+aftermath says only that something died.
+"""
+
+
+@dataclass(frozen=True)
+class Sign:
+    kind: Kind
+    weight: Weight
+    clues: tuple[str, ...]
+    """Lower-case text, of which the line holds one. Large logs are searched for these alone."""
+    pattern: str = ""
+    """What such a line must match besides, in any letter case."""
+    unless: str = ""
+
+
+# Xids 13, 31 and 43 are faults of the program, and 45 is only the clean-up after another.
+_HARDWARE_XIDS = "48|6[1-4]|74|79|9[245]|109|11[09]|12[0-3]|14[03-9]|15[04-9]|17[12]"
+_DEVICES = "cuda|hip|npu|xpu|musa|mps backend|gpu|nccl|rccl|triton|device|mlu"
+
+SIGNS = (
+    Sign(
+        "device_oom",
+        "cause",
+        ("out of memory", "outofmemory", "out_of_memory"),
+        rf"\b(?:{_DEVICES})\b.{{0,60}}out of memory|out of memory.{{0,40}}\b(?:{_DEVICES}|hbm|vmem)"
+        r"|(?:torch|cuda|npu|cupy)[\w.]*\.OutOfMemoryError(?::|$)|^OutOfMemoryError:"
+        r"|hipErrorOutOfMemory|CUDA_ERROR_OUT_OF_MEMORY|RESOURCE.?EXHAUSTED"
+        r"|out of memory while trying to allocate",
+        unless=r"ray\.exceptions\.OutOfMemory|out of host memory|device=cpu",
+    ),
+    Sign(
+        "device_oom",
+        "cause",
+        ("resource_exhausted", "resourceexhausted"),
+        r"allocat|\bhbm\b|\boom\b|attempting to reserve",
+        unless=r"quota|host memory",
+    ),
+    Sign(
+        "device_oom",
+        "cause",
+        (
+            "cudaerrormemoryallocation",
+            "_status_alloc_failed",
+            "hsa_status_error_out_of_resources",
+            "out_of_device_memory",
+            "acl_error_rt_memory_allocation",
+            "error code is 207001",
+            "el0004:",
+            "failed to cuda calloc",
+            "no available memory for the cache blocks",
+            "not enough memory. please try to increase",
+            "is less than desired gpu memory utilization",
+            # On the cpu device, torch's allocator is the device's.
+            "defaultcpuallocator: can't allocate memory",
+            "defaultcpuallocator: not enough memory",
+        ),
+    ),
+    Sign(
+        "host_oom",
+        "cause",
+        ("oom-kill", "oom_kill", "oom kill", "oomkill", "out of memory", "out_of_memory"),
+        r"detected \d+ oom.kill|invoked oom-killer|oom-kill:|OOMKilled|task \S+ OOM Killed"
+        r"|tasks? [\d,-]+: Out Of Memory|out of memory: kill|State\W+OUT_OF_MEMORY"
+        r"|out of host memory|\|OUT_OF_MEMORY\b",
+    ),
+    Sign(
+        "host_oom",
+        "cause",
+        ("memoryerror", "cannot allocate memory"),
+        r"(?<![a-z])(?:_Array)?MemoryError(?::|$)|ray\.exceptions\.OutOfMemoryError"
+        r"|errno.{0,4}12\b|fork|mmap",
+        unless=r"static TLS|ibv_|DefaultCPUAllocator",
+    ),
+    Sign(
+        "host_oom",
+        "cause",
+        (
+            "std::bad_alloc",
+            "exceeded job memory limit",
+            "exceeded step memory limit",
+            "exceeded memory limit",
+            "pbs: job killed: mem",
+            "pbs: job killed: vmem",
+            "cgroup/oom: killed",
+            "term_memlimit",
+            "due to the node running low on memory",
+            "killed due to memory pressure",
+            "insufficient shared memory (shm)",
+        ),
+    ),
+    Sign("hardware", "cause", ("xid (", "xid "), rf"\bXid\b(?: \(.*?\):)? (?:{_HARDWARE_XIDS})\b"),
+    Sign(
+        "hardware",
+        "cause",
+        ("uncorrectable", "ecc error", "ecc_error"),
+        r"uncorrectable (?:\w+ ){0,2}errors? (?:encountered|detected)|ECC_?Uncorrectable"
+        r"|Nvlink_?Uncorrectable|(?:multi|double).bit ECC|hbm.{0,20}ecc|\bECC error",
+        unless=r"\b(?:0|no) (?:\w+ ){0,3}errors?|errors?\W*(?:0|N/A|none)\b|\bcorrectable"
+        r"|ECC Errors\s*$|ecc error check",
+    ),
+    Sign(
+        "hardware",
+        "cause",
+        (
+            "fallen off the bus",
+            "gpu is lost",
+            "gpu requires reset",
+            "unable to determine the device handle",
+            "invalid access of peer gpu memory over nvlink or a hardware error",
+            "hiperroreccnotcorrectable",
+            "hw exception by gpu node",
+            "amdgpu: gpu reset begin",
+            "gpu hang",
+            "uce error",
+            "acl_error_rt_device_mem_error",
+            "error code is 507053",
+            "error code is 507054",
+            "due to node failure",
+            "node failure on",
+            "ibv_event_port_err",
+            "got async event : port error",
+            "ici link failure",
+        ),
+        unless=r"[a-z]uce error",
+    ),
+    Sign(
+        "nan_loss",
+        "cause",
+        (
+            "found nan",
+            "found inf",
+            "nan loss",
+            "inf loss",
+            "loss is nan",
+            "loss is inf",
+            "loss is not finite",
+            "non-finite loss",
+            "loss became nan",
+            "nan detected",
+            "nan in loss",
+            "returned nan values",
+            "loss scale already at minimum",
+        ),
+        unless=r"skip|ignor|warn|check_for|\bno nan|found inf[a-z]{3}",
+    ),
+    Sign(
+        "address_in_use",
+        "cause",
+        ("address already in use", "eaddrinuse", "ej0003:", "have been bound already"),
+        # Servers that look for a free port say this too.
+        unless=r"retry|trying|another port|next port|\[W(?:\d+ [\d:.]+)? socket",
+    ),
+    Sign(
+        "time_limit",
+        "ending",
+        (
+            "due to time limit",
+            "pbs: job killed: walltime",
+            "pbs: job killed: cput",
+            "term_runlimit",
+            "job was active longer than specified deadline",
+            "has exceeded its time limit",
+        ),
+    ),
+    Sign(
+        "preempted",
+        "ending",
+        ("preempt", "due to job requeue"),
+        r"due to preemption|due to job requeue|TERM_PREEMPT|\b(?:job|pod|node|instance)\b.{0,40}"
+        r"\bpreempted\b|received (?:a )?preemption (?:notice|signal)",
+        unless=r"sequence group|request",
+    ),
+    Sign("error", "ending", ("cancelled at",), r"\*\*\* (?:JOB|STEP) .* CANCELLED AT \S+ \*\*\*"),
+    Sign(
+        "stalled",
+        "symptom",
+        ("stalled", "no progress", "hang detected", "training hang"),
+        r"(?:rank|job|training|role)\b.{0,40}\bstalled\b|no progress (?:for|in) \d|hang detected",
+    ),
+    Sign(
+        "collective_timeout",
+        "symptom",
+        (
+            "collective operation timeout",
+            "hccl watchdog thread terminated",
+            "ei0002:",
+            "ei0006:",
+            "notify register times out",
+            "watchdog got stuck",
+            "heartbeat monitor timed out",
+            "timeout at nccl work",
+            "failed to pass monitoredbarrier",
+            "stopped sending heartbeats",
+            "rendezvoustimeouterror",
+            "collective timeout",
+            "may be deadlocked",
+        ),
+    ),
+    Sign(
+        "collective_timeout",
+        "symptom",
+        ("timed out", "timeout", "deadline_exceeded"),
+        r"Timed out waiting \d+ms for (?:send|recv)|Work[NH]CCL.{0,200} before timing out"
+        r"|\b[NHR]CCL\b.{0,40}(?:timed out|timeout error|operation timeout)|Socket Timeout"
+        r"|wait timeout after \d+|Timed out initializing process group|client socket has timed out"
+        r"|Timed out after \d+ seconds waiting for clients|Barrier timed out"
+        r"|DEADLINE_EXCEEDED.{0,200}(?:barrier|coordinat|GetKeyValue|RegisterTask)"
+        r"|heartbeat timeout|Termination timeout for .{0,200}exceeded",
+        unless=r"NCCL INFO|heartbeat timeout\W+\d",
+    ),
+    Sign(
+        "error",
+        "exception",
+        (
+            "segmentation fault",
+            "fatal python error",
+            "terminate called after throwing",
+            "memory access fault by gpu",
+            "illegal instruction",
+            "bus error",
+            ": command not found",
+            "can't open file",
+            "error: unrecognized arguments",
+            "error: the following arguments are required",
+            "error while loading shared libraries",
+            "no module named",
+        ),
+        unless=r"warn|fall(?:ing)? ?back|skip|optional|not (?:installed|available)",
+    ),
+    Sign("hardware", "aftermath", ("previous xid",), rf"previous Xid (?:{_HARDWARE_XIDS})\b"),
+    Sign("device_oom", "aftermath", ("ran out of memory",), r"Allocator \(.*\) ran out of memory"),
+    Sign("address_in_use", "aftermath", ("address already in use",), r"failed to bind"),
+    Sign(
+        "error",
+        "aftermath",
+        ("exitcode", "exit code", "exited with", "return code", "died from signal", "(core dumped"),
+        r"failed \(exitcode: -?[1-9]|Exited with exit code [1-9]|exits with return code = -?[1-9]"
+        r"|rank \d+ (?:exited with code [1-9]|died from signal)|\(core dumped\)"
+        r"|command failed with exit code [1-9]",
+    ),
+    Sign("error", "aftermath", ("xid (",), r"NVRM: Xid"),
+)
+
+EXCEPTION = Sign("error", "exception", ("traceback (most recent call last)", "error: "))
+"""A Python exception: the line that ends a traceback, or one like it that stands alone."""
+
+FALLOUT = Sign("error", "aftermath", ())
+"""An exception that only tells of another process's end."""
+
+FALLOUT_PATTERN = (
+    r"ChildFailedError|SignalException|CalledProcessError|ProcessExitedException|KeyboardInterrupt"
+    r"|ProcessRaisedException|Connection (?:reset|closed) by|Broken ?pipe|ncclRemoteError"
+    r"|remote process exited|communicator was aborted|Actor(?:Died|Unavailable)Error|RayActorError"
+    r"|RendezvousConnectionError|failed to recv|killed by signal|DistBackendError'|SystemExit"
+    r"|instance of '(?:std::runtime_error|c10::\w+)'|Fatal Python error: Aborted"
+)
+
+ADVICE: dict[Kind, str] = {
+    "device_oom": "Lower the micro-batch, recompute activations or shard further; "
+    "`mw plan` lists the layouts that fit.",
+    "host_oom": "Ask for more host memory, or use fewer data-loader workers and less offload.",
+    "collective_timeout": "A rank stopped or fell behind. Read the last lines of the rank that "
+    "logged no timeout; if every rank is healthy, check the network between the nodes.",
+    "nan_loss": "Resume from an earlier checkpoint with a lower learning rate or a longer warm-up, "
+    "prefer bf16 to fp16, and look at the data of that step.",
+    "hardware": "Exclude that node, report it to the cluster's operators and resume.",
+    "address_in_use": "Another job or a leftover process holds the port. Take a free one; "
+    "`mw run` puts one in MASTER_PORT.",
+    "time_limit": "Ask for more walltime, or resume from the last checkpoint.",
+    "preempted": "Resume from the last checkpoint, or use a queue that is not preempted.",
+    "stalled": "Compare the ranks' stack dumps to see who waits for whom; "
+    "raise `stall` if the pause was expected.",
+    "error": "Fix the quoted error and run again.",
+}

@@ -1,0 +1,30 @@
+"""What surrounds the words of a log line: colours, and the prefixes that launchers add."""
+
+import re
+
+# The escape byte is often lost or spelled out when a log is copied.
+COLOUR = re.compile(
+    r"(?:\x1b|\^\[|\\033|\\x1b|\\u001b|#033)\[[0-9;?]*[A-Za-z]|\[\d{1,2}(?:;\d{1,3})*m(?![a-z]*\])"
+)
+
+_RANK = re.compile(
+    r"""\[(?:rank|default)\ ?(\d+)\]      # torchrun, and torch's own traceback prefix
+    | ^\s*(\d+):\                         # srun --label
+    | ^\[\d+,(\d+)\]<std                  # mpirun --tag-output
+    | ^\[[\w-]+[.:](\d+)\]\               # ours
+    | ^[\w.-]+\ (\d+):\                   # PALS mpiexec --label
+    | \brank=(\d+),\ pid=                 # Ray Train and SkyPilot
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def plain(line: str) -> str:
+    """Return a line without colours and control characters."""
+    return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", "", COLOUR.sub("", line)).rstrip()
+
+
+def rank_span(line: str) -> tuple[int, int] | None:
+    """Return where a line's prefix gives the rank. The innermost prefix is the most exact."""
+    matches = list(_RANK.finditer(line, 0, 120))
+    return matches[-1].span(matches[-1].lastindex or 0) if matches else None

@@ -128,7 +128,7 @@ class Engine:
     flows: tuple[str, ...] = ()
     """The built-in flows that it runs, the usual one first."""
 
-    def prepare(self, job: Job) -> Job:
+    def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         """Return `job` as this engine would run it, such as with rewards from a function.
 
         It fills in only what the user left open, and the export's notes say what it did.

@@ -52,6 +52,8 @@ class Flow:
     name: str
     calls: tuple[Call, ...]
     samples_per_prompt: int = 1
+    prompts: int = 0
+    """The batch as users state it: prompts, or pairs in DPO, or else sequences."""
 
     def call(self, name: str) -> Call:
         return next(call for call in self.calls if call.name == name)

@@ -105,7 +105,8 @@ def build_flow(job: Job) -> Flow:
             lora_rank=job.lora_rank if call.model in trainers else 0,
         )
     order = dependency_order({call.name: call.after for call in calls.values()})
-    return Flow(name, tuple(calls[name] for name in order), batch.samples_per_prompt or 1)
+    ordered = tuple(calls[name] for name in order)
+    return Flow(name, ordered, batch.samples_per_prompt or 1, batch.global_batch or 0)
 
 
 def dependency_order(after: dict[str, tuple[str, ...]]) -> list[str]:
@@ -130,9 +131,7 @@ def _without(calls: Sequence[WrittenCall], models: tuple[str, ...]) -> list[Writ
                 f"a flow cannot do without {model!r}", remedy=nearest(model, OPTIONAL_MODELS)
             )
     # What a dropped call read stays a dependency: ReMax still waits for its greedy samples.
-    instead = {
-        key: call.reads for call in calls if call.model in models for key in call.writes
-    }
+    instead = {key: call.reads for call in calls if call.model in models for key in call.writes}
 
     def kept(keys: tuple[str, ...]) -> tuple[str, ...]:
         each = (instead.get(key, (key,)) for key in keys)
@@ -238,15 +237,21 @@ def _response_lengths(batch: Batch) -> Batch:
 def _sequence_length(batch: Batch, job: Job, flow: str) -> Batch:
     if batch.prompt_len or batch.response_len:
         return _response_lengths(batch)
-    return replace(batch, seq_len=batch.seq_len or (4096 if flow == "train" else 2048))
+    usual = job.model.fixed_seq_len or job.model.positions or (4096 if flow == "train" else 2048)
+    return replace(batch, seq_len=batch.seq_len or usual)
 
 
 def _sized(call: WrittenCall, job: Job, batch: Batch) -> Call:
     each = call.sequences_per_prompt or batch.samples_per_prompt or 1
+    model = job.models.get(call.model, job.model)
+    if call.kind == "generate" and model.fixed_seq_len:
+        raise InputError(f"{call.name} generates text, and {model.name} is an image classifier")
+    if each < 1:
+        raise InputError(f"{call.name} has {each} sequences per prompt")
     return Call(
         name=call.name,
         kind=call.kind,
-        model=job.models.get(call.model, job.model),
+        model=model,
         global_batch=(batch.global_batch or 0) * each,
         seq_len=batch.seq_len or 0,
         response_len=batch.response_len or 0,

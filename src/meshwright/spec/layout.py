@@ -66,6 +66,10 @@ class Layouts:
         columns["recompute"] = [RECOMPUTE.index(name) for name in columns["recompute"]]
         return cls(**{key: np.array(values, np.int64) for key, values in columns.items()})
 
+    @classmethod
+    def joined(cls, parts: Sequence["Layouts"]) -> "Layouts":
+        return cls(*(np.concatenate([getattr(part, key) for part in parts]) for key in LAYOUT_KEYS))
+
     @property
     def gpus(self) -> Ints:
         return self.dp * self.tp * self.pp * self.cp

@@ -38,6 +38,15 @@ class Event:
 
 
 @dataclass(frozen=True)
+class RunnerUp:
+    """Another layout for a flow of one call, and why it lost."""
+
+    placement: Placement
+    fits: bool
+    reason: str
+
+
+@dataclass(frozen=True)
 class Plan:
     calls: dict[str, Placement]
     order: tuple[str, ...]
@@ -57,6 +66,7 @@ class Plan:
     all_gpus_us: int | None = None
     """The best makespan with every call on all GPUs; None where that cannot run."""
     timeline: tuple[Event, ...] = ()
+    runners_up: tuple[RunnerUp, ...] = ()
 
     @property
     def optimal(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_document, write_document
 from meshwright.spec.layout import LAYOUT_KEYS
-from meshwright.spec.placement import Plan
+from meshwright.spec.placement import Placement, Plan
 
 FORMAT = "plan/1"
 
@@ -18,11 +18,15 @@ _hints = cache(get_type_hints)
 
 def plan_as_json(plan: Plan) -> dict[str, Any]:
     """Return the document that `mw plan --json` prints and `plan.json` stores."""
-    body = asdict(plan)
-    for name, call in body["calls"].items():
-        layout = call.pop("layout")
-        body["calls"][name] = {"gpus": plan.calls[name].layout.gpus, **layout, **call}
-    return {"format": FORMAT, "optimal": plan.optimal, **body}
+    calls = {name: placement_as_json(call) for name, call in plan.calls.items()}
+    derived = {"optimal": plan.optimal, "gap": plan.gap, "iteration_s": plan.iteration_s}
+    return {"format": FORMAT, **derived, **asdict(plan), "calls": calls}
+
+
+def placement_as_json(placement: Placement) -> dict[str, Any]:
+    body = dict(vars(placement))
+    layout = body.pop("layout")
+    return {"gpus": layout.gpus, **vars(layout), **body}
 
 
 def save_plan(plan: Plan, path: Path) -> None:

@@ -36,13 +36,13 @@ def broken(rules: Iterable[Rule], call: Call, cluster: Cluster, layout: Layout) 
 
 
 def _experts_divide(call: Call, _: Cluster, x: Layouts) -> Mask:
-    return max(call.model.experts, 1) % x.ep == 0
+    return np.equal(max(call.model.experts, 1) % x.ep, 0)
 
 
 def _batch_divides(call: Call, _: Cluster, x: Layouts) -> Mask:
     if call.kind != "train":
         return x.dp <= call.global_batch
-    return call.global_batch % (call.minibatches * x.dp * x.micro_batch) == 0
+    return np.equal(call.global_batch % (call.minibatches * x.dp * x.micro_batch), 0)
 
 
 def _explain_batch(call: Call, _: Cluster, x: Layout) -> str:

@@ -24,6 +24,9 @@ class Space:
     and the groups' spans follow each other from GPU 0, in the order written.
     """
     same_degrees: tuple[Group, ...] = ()
-    """Calls that share one copy of a model, so have equal dp, tp, pp, cp and ep."""
+    """Calls that share one copy of a model, so one span and equal dp, tp, pp, cp and ep; and
+    either all have ZeRO 3 or none has."""
     sequential: bool = False
     """Whether the engine runs one call at a time, in the flow's order, even on separate GPUs."""
+    barrier: bool = False
+    """Whether an iteration ends on all GPUs before the next begins."""

@@ -1,0 +1,166 @@
+"""`mw plan`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.base.files import write_atomic
+from meshwright.cli.job_options import COUNT, job_options, read_request
+from meshwright.cli.output import json_option, notice, print_json
+from meshwright.plan.planner import plan_table
+from meshwright.plan.ranking import candidates
+from meshwright.plan.table import CostTable
+from meshwright.plan.table_file import read_table
+from meshwright.report import plan_text
+from meshwright.runs.planning import Request, compare_sizes, export_plan
+from meshwright.spec.placement import Plan
+from meshwright.spec.plan_file import load_plan, placement_as_json, plan_as_json, save_plan
+
+FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+def _counts(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
+    parts = text.split(",") if text is not None else []
+    if any(part.startswith("0") and len(part) == 3 for part in parts[1:]):
+        raise click.BadParameter("commas separate sizes, so write 1024, not 1,024")
+    return list(dict.fromkeys(COUNT(part, option, context) for part in parts))
+
+
+@click.command("plan")
+@job_options
+@click.option(
+    "--gpus", callback=_counts, metavar="N[,N...]", help="Several counts compare sizes [one node]."
+)
+@click.option("--price", type=click.FloatRange(0, 10**9), metavar="X", help="Of one GPU hour.")
+@click.option("--table", type=FILE, help="Plan from your own cost table.")
+@click.option("--load", type=FILE, help="Show a stored plan, without searching.")
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Of the search [a fixed amount of work, about 2 s].",
+)
+@click.option(
+    "--candidates",
+    "listed",
+    is_flag=True,
+    help="List each call's feasible layouts too: the fastest 20, or all with --json.",
+)
+@click.option("--out", type=FILE, help="Store the plan.")
+@click.option("--html", type=FILE, help="Write the timeline and memory as one page.")
+@click.option(
+    "--export",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Write the engine's files into this folder.",
+)
+@click.option("--no-cache", is_flag=True, help="Search even if this plan is cached.")
+@json_option
+def command(
+    gpus: list[int],
+    price: float | None,
+    table: Path | None,
+    load: Path | None,
+    time_limit: float | None,
+    listed: bool,
+    out: Path | None,
+    html: Path | None,
+    export: Path | None,
+    no_cache: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Find the best placement of a job that fits.
+
+    \b
+    mw plan --model llama-3-70b --flow ppo --device h100 --gpus 128
+    mw plan --model qwen3-8b --engine megatron --gpus 8,16,32 --price 2.5
+    mw plan recipe.yaml cluster.nodes=4
+    """
+    costs: CostTable | None = None
+    request: Request | None = None
+    if table:
+        _refuse("--table", **flags, gpus=gpus, load=load, export=export)
+        costs = read_table(table)
+        plan = plan_table(costs, time_limit_s=time_limit, use_cache=not no_cache)
+    elif load:
+        _refuse("--load", **flags, gpus=gpus, candidates=listed)
+        plan = load_plan(load)
+    else:
+        request = read_request(flags, gpus[0] if gpus else None)
+        limit = request.time_limit_s if time_limit is None else time_limit
+        request = replace(request, time_limit_s=limit, use_cache=not no_cache)
+        if len(gpus) > 1:
+            _refuse("several counts of GPUs", out=out, export=export, candidates=listed)
+            _compare(request, gpus, price, html, as_json)
+            return
+        plan = request.plan()
+        costs = request.table() if listed else None
+    if out:
+        save_plan(plan, out)
+    _show(plan, request, costs if listed else None, price, html, export, as_json)
+
+
+def _refuse(mode: str, **others: object) -> None:
+    for name, value in others.items():
+        if value:
+            flag = "a recipe" if name == "recipe" else f"--{name.replace('_', '-')}"
+            raise InputError(f"{flag} has no meaning with {mode}", remedy="Leave one of them out.")
+
+
+def _show(
+    plan: Plan,
+    request: Request | None,
+    costs: CostTable | None,
+    price: float | None,
+    html: Path | None,
+    folder: Path | None,
+    as_json: bool,
+) -> None:
+    free = request.unrestricted_plan() if request and request.engine else None
+    settings = export_plan(plan, request.settings if request else {}, folder or Path())
+    if folder and not settings:
+        raise InputError("there are no settings to export", remedy="Name one with --engine.")
+    for path in settings.write(folder) if settings and folder else ():
+        notice(f"Wrote {path}")
+    if html:
+        from meshwright.report.plan_page import plan_page
+
+        write_atomic(html, plan_page(plan, free, price, settings.text() if settings else ""))
+        notice(f"Wrote {html}")
+    if as_json:
+        document = plan_as_json(plan)
+        if settings:
+            document["export"] = settings.as_json()
+        if free:
+            document["unrestricted_iteration_s"] = free.iteration_s
+        if costs:
+            document["candidates"] = {
+                name: list(map(placement_as_json, rows)) for name, rows in candidates(costs).items()
+            }
+        print_json(document)
+        return
+    click.echo(plan_text.plan_text(plan, free, price))
+    if costs:
+        click.echo(f"\n{plan_text.candidates_text(plan, costs)}")
+    if settings:
+        click.echo(f"\n{settings.text()}")
+
+
+def _compare(
+    request: Request, counts: list[int], price: float | None, html: Path | None, as_json: bool
+) -> None:
+    sizes = compare_sizes(request, counts, price)
+    if html:
+        from meshwright.report.plan_page import sizes_page
+
+        write_atomic(html, sizes_page(sizes))
+        notice(f"Wrote {html}")
+    if as_json:
+        print_json({"sizes": [size.as_json() for size in sizes]})
+    else:
+        click.echo(plan_text.sizes_text(sizes))
+    if not any(size.plan for size in sizes):
+        raise MeshwrightError("nothing fits at any of these sizes")

@@ -1,0 +1,142 @@
+"""The anytime search: one worker finds better plans while another raises the bound.
+
+Workers are generators that yield the work they did, and take turns by it. Work, unlike time, is
+the same on every run, so the clock decides only where the search stops, never what it does.
+"""
+
+import time
+from collections.abc import Iterator
+from random import Random
+
+from meshwright.plan.regions import every_region, region_near
+from meshwright.plan.relax import keep_heaviest, only, plain_bound_us
+from meshwright.plan.schedule import Choice, makespan_us, overlaps
+from meshwright.plan.table import CostTable
+from meshwright.plan.tree import Tree
+from meshwright.spec.space import Group
+
+NEVER_US = 2**53
+
+# In units of work, which are about a nanosecond.
+_SLICE = 1_000_000
+_HEAD_START = 60 * _SLICE
+_NEIGHBOURHOOD = 2 * _SLICE
+_SCORING = 100_000
+
+_PATIENCE = 40
+"""Neighbourhoods without a gain, after which the search steps to a worse plan."""
+
+
+class Search:
+    """The search of one table, in which each of `groups` shares a span."""
+
+    def __init__(self, table: CostTable, groups: tuple[Group, ...] = ()) -> None:
+        self.table = table
+        self.groups = groups
+        self.best: Choice | None = None
+        self.best_us = NEVER_US
+        self.bound_us = plain_bound_us(table)
+        self.history: list[tuple[float, int]] = []
+        """The clock and the makespan at each better plan."""
+        self._tree = Tree(table, groups)
+
+    def offer(self, choice: Choice) -> int:
+        """Keep a plan if it is the best so far, and return its makespan."""
+        cost = makespan_us(self.table, choice)
+        if cost < self.best_us:
+            self.best, self.best_us = choice, cost
+            self.history.append((time.perf_counter(), cost))
+        return cost
+
+    def best_in_written_order(self) -> Choice | None:
+        """Search one order only, for a table in which the order makes no difference."""
+        region = next(every_region(self.table))
+        self._tree.enter(region, [-1] * len(region.order), NEVER_US, 0)
+        return self._tree.advance(_HEAD_START)
+
+    def steps(self) -> Iterator[int]:
+        """Search until the best plan is proved, or no plan is proved to exist."""
+        for work in self._take_turns():
+            if self.bound_us >= self.best_us:
+                return
+            yield work
+
+    def _take_turns(self) -> Iterator[int]:
+        # Most flows are proved within the head start. For the rest, the proof goes on with a
+        # share of the work, in case it is close.
+        proof = self._exhaust(self._tree, 0)
+        spent = 0
+        for work in proof:
+            yield work
+            if (spent := spent + work) > _HEAD_START:
+                break
+        else:
+            return
+        costs = {proof: 3, self._raise_bound(): 3, self._improve(): 2}
+        used = dict.fromkeys(costs, 0)
+        while proof in used:
+            worker = min(used, key=used.__getitem__)
+            work = next(worker, 0)
+            used[worker] += work * costs[worker]
+            if not work:
+                del used[worker]
+            yield work
+
+    def _exhaust(self, tree: Tree, tolerance: float) -> Iterator[int]:
+        """Search all of the table, or of a relaxation, to within `tolerance` of its optimum."""
+        real = tree.table is self.table
+        hint = [-1] * len(tree.table.calls)
+        target_us = NEVER_US
+        for region in every_region(tree.table):
+            tree.enter(region, hint, target_us, tolerance)
+            while not tree.exhausted:
+                if self.best:
+                    tree.stop_at(self.best_us - 1 - int(self.best_us * tolerance))
+                before = tree.work
+                if (found := tree.advance(_SLICE)) and real:
+                    self.offer(found)
+                yield tree.work - before + (_SCORING if found else 0)
+            target_us = tree.target_us
+            if not real and target_us < self.bound_us:
+                return
+        if tree.exact:
+            self.bound_us = max(self.bound_us, target_us + 1)
+
+    def _raise_bound(self) -> Iterator[int]:
+        count = len(self.table.calls)
+        for kept in range(min(count, 5), count):
+            relaxed = keep_heaviest(self.table, kept)
+            tree = Tree(relaxed, only(self.groups, set(relaxed.positions)))
+            yield from self._exhaust(tree, 0.002)
+        for tolerance in (0.03, 0.008, 0.002):
+            yield from self._exhaust(self._tree.fork(), tolerance)
+
+    def _improve(self) -> Iterator[int]:
+        """Search small neighbourhoods exactly, and step away when they stop giving."""
+        tree, random = self._tree.fork(), Random(0)
+        count = len(self.table.calls)
+        current, current_us = self.best, self.best_us
+        known_us, failures = self.best_us, 0
+        while True:
+            if self.best_us < known_us:
+                current, current_us, known_us = self.best, self.best_us, self.best_us
+            meets = overlaps(self.table, current) if current else [-1] * count
+            order = current.order if current else tuple(range(count))
+            region = region_near(self.table, order, meets, random)
+            target_us = current_us - 1
+            if failures > _PATIENCE and count > 1:
+                a, b = random.sample(range(count), 2)
+                region.meets[a] = region.meets[b] = region.apart[a] = region.apart[b] = 0
+                for call in range(count):
+                    region.meets[call] &= ~(1 << a | 1 << b)
+                    region.apart[call] &= ~(1 << a | 1 << b)
+                (region.apart if meets[a] >> b & 1 else region.meets)[a] |= 1 << b
+                target_us = min(int(self.best_us * 1.05), NEVER_US)
+            hint = [met ^ (random.getrandbits(count) & random.getrandbits(count)) for met in meets]
+            before = tree.work
+            tree.enter(region, hint, target_us, 0)
+            found = tree.advance(_NEIGHBOURHOOD)
+            failures += 1
+            if found:
+                current, current_us, failures = found, self.offer(found), 0
+            yield tree.work - before + _SCORING

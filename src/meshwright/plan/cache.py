@@ -1,0 +1,49 @@
+"""Plans kept on disk, under a hash of every input and of the code that made them."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import cache_root
+from meshwright.spec.placement import Plan
+from meshwright.spec.plan_file import load_plan, save_plan
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def cached(inputs: Iterable[bytes], make: Callable[[], Plan], *, timed: bool) -> Plan:
+    """Return the kept plan for these inputs, or make it. A `timed` search may not repeat."""
+    folder = cache_root() / "plans"
+    key = _digest([_code(), *inputs])
+    # An entry is named after its own bytes too, so any damage shows, even damage that parses.
+    for entry in (folder / key).glob("*.json"):
+        with suppress(OSError, InputError):
+            if _digest([entry.read_bytes()]) == entry.stem:
+                return load_plan(entry)
+            entry.unlink()
+    plan = make()
+    if plan.optimal or not timed:
+        # A cache that cannot be written costs time and nothing else.
+        with suppress(OSError):
+            draft = folder / key / "draft"
+            save_plan(plan, draft)
+            draft.replace(draft.with_name(f"{_digest([draft.read_bytes()])}.json"))
+    return plan
+
+
+@cache
+def _code() -> bytes:
+    packages = ("spec", "cost", "plan", "engines")
+    files = sorted(path for name in packages for path in (_PACKAGE / name).rglob("*.py"))
+    return _digest(path.read_bytes() for path in files).encode()
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(b"%d:" % len(part))
+        digest.update(part)
+    return digest.hexdigest()[:32]

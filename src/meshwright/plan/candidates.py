@@ -1,0 +1,136 @@
+"""One call's rows of the cost table: its allowed layouts, each with its estimate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.base.errors import InputError
+from meshwright.cost.estimate import estimate
+from meshwright.cost.profile import Profile
+from meshwright.plan.options import NO_EMPTY_STAGE, Options, Setting
+from meshwright.plan.spans import span_aligns
+from meshwright.plan.table import MAX_BYTES, MAX_TIME_US, Rows
+from meshwright.spec.layout import Ints, Layouts
+from meshwright.spec.rules import POSSIBLE, Rule, allowed, broken
+from meshwright.spec.space import Space
+
+_CHUNK = 16_384
+"""Layouts per estimate: few enough for its temporary arrays to stay in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    options: Options
+    space: Space
+    profile: Profile | None
+    memory_bytes: int
+
+    def rows(self, budget: int) -> Rows:
+        """Estimate every allowed layout or, if they are more than `budget`, the promising ones.
+
+        Every allowed way to cut a span is always there, with its thriftiest setting.
+        """
+        degrees, settings = self.options.degrees(), self.options.settings()
+        if len(degrees) * len(settings) <= budget:
+            layouts = self._expand(degrees, settings)
+            if not len(layouts):
+                raise self._refusal(degrees, settings)
+            return self._estimate(layouts)
+        at, thrifty = self._first_allowed(degrees, sorted(settings, key=self.options.thrift))
+        if not len(at):
+            raise self._refusal(degrees, settings)
+        lean = self._estimate(thrifty)
+        fits = np.flatnonzero(lean.peak_bytes <= self.memory_bytes)
+        if not len(fits) or not budget:
+            return lean
+        degrees = degrees.take(at[fits])
+        fast = self._estimate(self._first_allowed(degrees, settings)[1])
+        chosen = _most_promising(lean.take(fits), fast, self.memory_bytes, budget // len(settings))
+        rest = np.ones(len(lean), np.bool_)
+        rest[fits[chosen]] = False
+        others = fast.take(rest[fits] & (fast.time_us < lean.time_us[fits]))
+        whole = self._estimate(self._expand(degrees.take(chosen), settings))
+        return Rows.joined([whole, others, lean.take(rest)])
+
+    @property
+    def _rules(self) -> tuple[Rule, ...]:
+        return (*POSSIBLE, NO_EMPTY_STAGE, *self.space.rules)
+
+    def _expand(self, degrees: Layouts, settings: Sequence[Setting]) -> Layouts:
+        applied = (self.options.apply(degrees, setting) for setting in settings)
+        layouts = Layouts.joined([layouts.take(worth) for layouts, worth in applied])
+        return layouts.take(allowed(self._rules, self.options.call, self.options.cluster, layouts))
+
+    def _first_allowed(self, degrees: Layouts, settings: Sequence[Setting]) -> tuple[Ints, Layouts]:
+        """Return the positions of the degrees that some setting allows, each with the first."""
+        options = self.options
+        waiting = np.arange(len(degrees))
+        places = []
+        parts: list[Layouts] = []
+        for setting in settings:
+            layouts, valid = options.apply(degrees, setting)
+            valid &= allowed(self._rules, options.call, options.cluster, layouts)
+            if valid.any() or not parts:
+                places.append(waiting[valid])
+                parts.append(layouts.take(valid))
+                waiting, degrees = waiting[~valid], degrees.take(~valid)
+            if not len(waiting):
+                break
+        at = np.concatenate(places)
+        order = np.argsort(at, kind="stable")
+        return at[order], Layouts.joined(parts).take(order)
+
+    def _estimate(self, layouts: Layouts) -> Rows:
+        call, cluster = self.options.call, self.options.cluster
+        costs = np.empty((3, len(layouts)), np.int64)
+        for start in range(0, len(layouts), _CHUNK):
+            chunk = np.arange(start, min(start + _CHUNK, len(layouts)))
+            found = estimate(
+                call,
+                cluster,
+                layouts.take(chunk),
+                profile=self.profile,
+                framework=self.space.framework,
+            )
+            costs[0, chunk] = np.ceil(np.minimum(found.time_s * 1e6, MAX_TIME_US))
+            costs[1, chunk] = np.ceil(np.minimum(found.static_bytes, MAX_BYTES))
+            costs[2, chunk] = np.ceil(np.minimum(found.active_bytes, MAX_BYTES))
+        return Rows(layouts, span_aligns(cluster, layouts.gpus), *costs)
+
+    def _refusal(self, degrees: Layouts, settings: Sequence[Setting]) -> InputError:
+        """Explain the layout that comes nearest to being allowed."""
+        options = self.options
+        call, sizes = options.call, options.sizes
+        pins = {k: v for k, v in vars(options.pin).items() if v is not None}
+        pinned = ", ".join(f"{key} {value}" for key, value in pins.items())
+        if not len(degrees):
+            spans = f"{sizes[0]} GPUs" if len(sizes) == 1 else f"any span of up to {sizes[-1]} GPUs"
+            return InputError(
+                f"{call.name}: with {pinned or 'its model'}, dp x tp x pp x cp cannot make {spans}"
+            )
+        sample = degrees.take(np.argsort(-degrees.gpus, kind="stable")[:256])
+        near = Layouts.joined([options.apply(sample, setting)[0] for setting in settings])
+        passed = sum(allowed([rule], call, options.cluster, near) * 1 for rule in self._rules)
+        layout = near.row(int(np.argmax(passed)))
+        reasons = "; ".join(broken(self._rules, call, options.cluster, layout))
+        engine = f" under {self.space.engine}" if self.space.engine else ""
+        return InputError(
+            f"{call.name} has no layout{f' with {pinned}' if pins else ''}{engine}: {reasons}",
+            remedy=f"The nearest is {layout}, on {layout.gpus} GPUs.",
+        )
+
+
+def _most_promising(lean: Rows, fast: Rows, memory_bytes: int, count: int) -> Ints:
+    """Rank degrees by their time against the best on as many GPUs or fewer."""
+    # Where the fast setting overflows, the best that fits lies somewhere between the two.
+    over = np.maximum(fast.peak_bytes - memory_bytes, 0)
+    share = over / np.maximum(fast.peak_bytes - lean.peak_bytes, 1)
+    quick = np.minimum(fast.time_us, lean.time_us)
+    hope = quick + 0.25 * share * (np.minimum(lean.time_us, 2 * quick) - quick)
+    gpus = lean.layouts.gpus
+    order = np.lexsort((hope, gpus))
+    lag = np.empty(len(hope))
+    lag[order] = hope[order] / np.maximum(np.minimum.accumulate(hope[order]), 1)
+    # Large spans are the likelier choice, and a small one's loss costs the plan less.
+    return np.argsort(lag + 0.25 * (1 - gpus / gpus.max()), kind="stable")[: max(count, 1)]

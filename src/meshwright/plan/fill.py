@@ -1,0 +1,112 @@
+"""From a job to its cost table."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from meshwright.base.errors import InputError, unknown
+from meshwright.cost.estimate import usable_bytes
+from meshwright.cost.moves import data_seconds, move_rates, moved_bytes
+from meshwright.cost.profile import Profile
+from meshwright.plan.candidates import Candidates
+from meshwright.plan.options import Options
+from meshwright.plan.spans import pinned_sizes, span_sizes
+from meshwright.plan.table import CostTable, TableCall
+from meshwright.spec.flow import Call, Flow
+from meshwright.spec.flows import build_flow
+from meshwright.spec.job import Job, Pin
+from meshwright.spec.layout import RECOMPUTE
+from meshwright.spec.space import Space
+
+MAX_PLANNED_GPUS = 131_072
+ITERATIONS = 5
+"""Enough to show the overlap between iterations, which one alone would hide."""
+LAYOUT_BUDGET = 240_000
+"""About how many layouts a flow's calls try in all, beyond two for each way to cut a span."""
+
+
+def fill_table(
+    job: Job, space: Space, profile: Profile | None = None, budget: int = LAYOUT_BUDGET
+) -> CostTable:
+    """Return the table of a job. It keeps the rows that do not fit, to tell by how much."""
+    flow, cluster = build_flow(job), job.cluster
+    if cluster.gpus > MAX_PLANNED_GPUS:
+        raise InputError(f"{cluster.gpus:,} GPUs is past the limit of {MAX_PLANNED_GPUS:,}")
+    if not 0 <= job.headroom < 1:
+        raise InputError(f"headroom is {job.headroom}", remedy="Give a share, such as 0.1.")
+    memory_bytes = int(usable_bytes(cluster, profile) * (1 - job.headroom))
+    # Training has by far the most settings.
+    shares = [4 if call.kind == "train" else 1 for call in flow.calls]
+    calls = []
+    for position, call in enumerate(flow.calls):
+        options = _options(call, flow, job, space)
+        candidates = Candidates(options, space, profile, memory_bytes)
+        rows = candidates.rows(budget * shares[position] // sum(shares))
+        if cluster.gpus > 1:
+            writers = [other for other in flow.calls if set(other.writes) & set(call.reads)]
+            fetch_s = sum(data_seconds(writer, cluster, profile) for writer in writers)
+            rows = replace(rows, time_us=rows.time_us + round(fetch_s * 1e6))
+        first_gpu = options.pin.first_gpu
+        before = (flow.calls[position - 1].name,) if space.sequential and position else ()
+        calls.append(
+            TableCall(
+                call.name,
+                rows if first_gpu is None else replace(rows, align=np.ones_like(rows.align)),
+                call.after + before,
+                call.after_previous,
+                call.weights_from,
+                moved_bytes(call) if call.weights_from else 0,
+                first_gpu,
+            )
+        )
+    rates = move_rates(cluster, profile)
+    rate = rates.within_node_bytes_per_s if cluster.nodes == 1 else rates.across_nodes_bytes_per_s
+    return CostTable(
+        calls=tuple(calls),
+        gpus=cluster.gpus,
+        gpus_per_node=cluster.gpus_per_node,
+        memory_bytes=memory_bytes,
+        iterations=1 if len(calls) == 1 or space.barrier or space.sequential else ITERATIONS,
+        move_latency_us=round(rates.latency_s * 1e6),
+        move_bytes_per_us=max(round(rate / 1e6), 1),
+        space=space,
+    )
+
+
+def _options(call: Call, flow: Flow, job: Job, space: Space) -> Options:
+    cluster, pin = job.cluster, _pin(call, job)
+    sizes = span_sizes(cluster)
+    if job.all_gpus and len(flow.calls) == 1:
+        sizes = sizes[-1:]
+        if pin.gpus not in (None, cluster.gpus):
+            raise InputError(f"{call.name} is pinned to {pin.gpus} of its {cluster.gpus} GPUs")
+    elif space.arrangements and cluster.nodes == 1:
+        sizes = np.arange(1, cluster.gpus + 1)
+    tied = any(call.name in group for group in space.same_degrees)
+    sizes = pinned_sizes(call.name, pin, cluster, sizes)
+    return Options(call, cluster, pin, sizes, like_training=tied or call.kind == "train")
+
+
+def _pin(call: Call, job: Job) -> Pin:
+    """Merge the job's choices for a call. Those for every call bind it where they apply."""
+    values = {"recompute": job.recompute}
+    values |= {k: v for k, v in vars(job.pins.get("*", Pin())).items() if v is not None}
+    if call.kind != "train":
+        values = {k: v for k, v in values.items() if k not in ("recompute", "vpp", "zero")}
+    if call.kind == "generate":
+        values.pop("cp", None)
+    values |= {k: v for k, v in vars(job.pins.get(call.name, Pin())).items() if v is not None}
+    pin = Pin(**values)  # type: ignore[arg-type]
+    if pin.recompute not in (None, *RECOMPUTE):
+        raise unknown("recompute", str(pin.recompute), RECOMPUTE)
+    for key, value in vars(pin).items():
+        least, most = {"first_gpu": (0, MAX_PLANNED_GPUS), "zero": (0, 3)}.get(
+            key, (1, MAX_PLANNED_GPUS)
+        )
+        if isinstance(value, int) and not least <= value <= most:
+            raise InputError(
+                f"{call.name} is pinned to {key} {value}", remedy=f"It is {least} to {most}."
+            )
+    if call.kind != "train" and (pin.recompute not in (None, "none") or pin.zero in (1, 2)):
+        raise InputError(f"{call.name} does not train, so it has no recompute and no ZeRO 1 or 2")
+    return pin

@@ -1,0 +1,1 @@
+"""The compiled branch and bound. docs/solver.md explains the method."""

@@ -1,0 +1,108 @@
+"""The cost table: what each call costs under each layout. It is all that the solver sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from meshwright.spec.layout import Ints, Layouts, Mask
+from meshwright.spec.placement import Placement
+from meshwright.spec.space import Space
+
+# These keep every sum that the solver forms inside 64 bits.
+MAX_GPUS = 2**20
+MAX_ITERATIONS = 64
+MAX_TIME_US = 10**12
+MAX_BYTES = 2**50
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One call's candidates, a column each."""
+
+    layouts: Layouts
+    align: Ints
+    """A row may start at any multiple of this."""
+    time_us: Ints
+    static_bytes: Ints
+    active_bytes: Ints
+
+    def __len__(self) -> int:
+        return len(self.align)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        costs = ("align", "time_us", "static_bytes", "active_bytes")
+        return cls(
+            Layouts.joined([part.layouts for part in parts]),
+            *(np.concatenate([getattr(part, cost) for part in parts]) for cost in costs),
+        )
+
+    @property
+    def peak_bytes(self) -> Ints:
+        return self.static_bytes + self.active_bytes
+
+    @property
+    def lanes(self) -> Ints:
+        """How many GPUs share one copy of the weights, and so can receive it side by side."""
+        x = self.layouts
+        return np.where(x.zero == 3, x.gpus, np.maximum(x.tp, x.ep) * x.pp)
+
+    def take(self, rows: Ints | Mask) -> "Rows":
+        columns = (self.align, self.time_us, self.static_bytes, self.active_bytes)
+        return Rows(self.layouts.take(rows), *(column[rows] for column in columns))
+
+    def placed(self, row: int, first_gpu: int) -> Placement:
+        costs = (self.time_us, self.static_bytes, self.active_bytes)
+        return Placement(first_gpu, self.layouts.row(row), *(int(cost[row]) for cost in costs))
+
+
+@dataclass(frozen=True)
+class TableCall:
+    name: str
+    rows: Rows
+    after: tuple[str, ...] = ()
+    after_previous: tuple[str, ...] = ()
+    weights_from: str | None = None
+    weight_bytes: int = 0
+    first_gpu: int | None = None
+    """Where the user pinned it."""
+
+    def keeping(self, rows: Ints | Mask) -> "TableCall":
+        return replace(self, rows=self.rows.take(rows))
+
+
+@dataclass(frozen=True)
+class CostTable:
+    calls: tuple[TableCall, ...]
+    """In an order that respects `after`."""
+    gpus: int
+    gpus_per_node: int
+    memory_bytes: int
+    iterations: int = 1
+    move_latency_us: int = 0
+    move_bytes_per_us: int = 1
+    space: Space = Space()  # noqa: RUF009 (frozen)
+    """Its arrangements and ties bind the solver. Its rules have already chosen the rows."""
+
+    @property
+    def positions(self) -> dict[str, int]:
+        return {call.name: position for position, call in enumerate(self.calls)}
+
+    def fitting(self) -> "CostTable":
+        """Return the table without the rows that the cluster could not hold even alone."""
+        calls = (
+            call.keeping(
+                (call.rows.peak_bytes <= self.memory_bytes)
+                & (call.rows.layouts.gpus <= self.gpus - (call.first_gpu or 0))
+            )
+            for call in self.calls
+        )
+        return replace(self, calls=tuple(calls))
+
+    def weights(self) -> list[int]:
+        """Rate how much each call matters: its least time, plus its least share of GPU time."""
+        return [
+            int(c.rows.time_us.min() + (c.rows.time_us * c.rows.layouts.gpus).min() // self.gpus)
+            for c in self.calls
+        ]

@@ -1,0 +1,127 @@
+"""Planning as users ask for it: for a named engine, and for several cluster sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import lcm
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.cost.profile import Profile
+from meshwright.engines import Export, find_engine
+from meshwright.engines.interface import Settings
+from meshwright.plan.fill import fill_table
+from meshwright.plan.planner import plan_job
+from meshwright.plan.table import CostTable
+from meshwright.spec.flows import build_flow
+from meshwright.spec.job import Job
+from meshwright.spec.placement import Plan
+from meshwright.spec.plan_file import plan_as_json
+from meshwright.spec.space import Space
+
+
+@dataclass(frozen=True)
+class Request:
+    """A job, with how to plan it."""
+
+    job: Job
+    engine: str = ""
+    settings: Settings = field(default_factory=dict)
+    """The engine's own."""
+    profile: Profile | None = None
+    time_limit_s: float | None = None
+    use_cache: bool = True
+
+    def prepared(self) -> tuple[Job, Space]:
+        """Return the job as its engine would run it, and what the engine can execute."""
+        if not self.engine:
+            return self.job, Space()
+        engine = find_engine(self.engine)
+        job = engine.prepare(self.job, self.settings)
+        return job, engine.space(build_flow(job), job.cluster)
+
+    def table(self) -> CostTable:
+        return fill_table(*self.prepared(), self.profile)
+
+    def plan(self) -> Plan:
+        return self._plan(*self.prepared())
+
+    def unrestricted_plan(self) -> Plan | None:
+        """Return the best plan for an engine as fast as this one that could execute any plan."""
+        job, space = self.prepared()
+        try:
+            return self._plan(job, Space(framework=space.framework))
+        except MeshwrightError:
+            return None
+
+    def _plan(self, job: Job, space: Space) -> Plan:
+        return plan_job(
+            job,
+            space=space,
+            profile=self.profile,
+            time_limit_s=self.time_limit_s,
+            use_cache=self.use_cache,
+        )
+
+
+def export_plan(plan: Plan, settings: Settings, folder: Path = Path()) -> Export | None:
+    """Return the settings of the plan's engine, or None for one that reads the plan itself."""
+    engine = find_engine(plan.engine) if plan.engine else None
+    return engine.export(plan, settings, folder) if engine and engine.version else None
+
+
+@dataclass(frozen=True)
+class Size:
+    """One cluster size of a comparison."""
+
+    gpus: int
+    plan: Plan | None
+    refusal: str = ""
+    price: float | None = None
+    """Of one GPU for one hour."""
+
+    @property
+    def gpu_hours(self) -> float | None:
+        """Per iteration, as is `money`."""
+        return self.plan.iteration_s * self.gpus / 3600 if self.plan else None
+
+    @property
+    def money(self) -> float | None:
+        return None if self.price is None or self.gpu_hours is None else self.price * self.gpu_hours
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "gpus": self.gpus,
+            "iteration_s": self.plan.iteration_s if self.plan else None,
+            "gpu_hours": self.gpu_hours,
+            "money": self.money,
+            "refusal": self.refusal or None,
+            "plan": plan_as_json(self.plan) if self.plan else None,
+        }
+
+
+def compare_sizes(
+    request: Request, counts: Sequence[int], price: float | None = None
+) -> list[Size]:
+    """Plan a job on each count of GPUs. Without a stated batch, one batch serves them all."""
+    job = request.job
+    if not (job.batch.global_batch or job.batch.per_gpu):
+        common = lcm(*counts)
+        gpus = common if common <= 16 * max(counts) else max(counts)
+        flow = build_flow(_on(request, gpus).prepared()[0])
+        job = replace(job, batch=replace(job.batch, global_batch=flow.prompts))
+    sizes, errors = [], []
+    for gpus in counts:
+        try:
+            sizes.append(Size(gpus, _on(replace(request, job=job), gpus).plan(), price=price))
+        except MeshwrightError as error:
+            errors.append(error)
+            sizes.append(Size(gpus, None, error.message, price))
+    if len(errors) == len(sizes) and all(isinstance(error, InputError) for error in errors):
+        raise errors[-1]
+    return sizes
+
+
+def _on(request: Request, gpus: int) -> Request:
+    job = request.job
+    return replace(request, job=replace(job, cluster=replace(job.cluster, gpus=gpus)))

@@ -23,6 +23,22 @@ MASKS = {
 _NOT_INHERITED = re.compile(
     r"LD_PRELOAD|TORCHELASTIC_\w+|MESHWRIGHT_(ROLE_\w+|POOLS|LEASE|LEASED|DEVICES)"
 )
+_RESERVED = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|NODE_RANK|NNODES"
+    r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS)"
+    r"|JAX_(COORDINATOR_ADDRESS|NUM_PROCESSES|PROCESS_ID|LOCAL_DEVICE_IDS)"
+    r"|MESHWRIGHT_(RUN_DIR|CHECKPOINT_(DIR|SIGNAL)|ATTEMPT|ROLE(_\w+)?|PORT|VENDOR|POOLS"
+    r"|DEVICES|DEVICE_COUNT)"
+)
+
+# srun and mpiexec set these for the agent. JAX, Lightning and DeepSpeed read them as the rank's.
+_LAUNCHER_VARIABLES = {
+    "RANK": "SLURM_PROCID PMI_RANK PALS_RANKID OMPI_COMM_WORLD_RANK",
+    "WORLD_SIZE": "SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS PMI_SIZE OMPI_COMM_WORLD_SIZE",
+    "LOCAL_RANK": "SLURM_LOCALID PMI_LOCAL_RANK PALS_LOCAL_RANKID OMPI_COMM_WORLD_LOCAL_RANK",
+    "LOCAL_WORLD_SIZE": "SLURM_NTASKS_PER_NODE PMI_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE",
+    "GROUP_RANK": "SLURM_NODEID PALS_NODEID",
+}
 
 
 @dataclass(frozen=True)
@@ -151,6 +167,7 @@ def placement_variables(
         "MESHWRIGHT_PORT": own.port,
         "MESHWRIGHT_VENDOR": launch.vendor,
         "MESHWRIGHT_DEVICES": ",".join(ids),
+        "MESHWRIGHT_DEVICE_COUNT": len(ids),
     }
     if devices.variable and ids:
         mine = [rank.local_rank] if role.per == "gpu" else range(len(ids))
@@ -184,12 +201,14 @@ def rank_environment(
     launch: Launch, rank: Rank, base: Mapping[str, str], placement: Mapping[str, str]
 ) -> dict[str, str]:
     """Return a rank's whole environment, given what it inherits and where it stands."""
-    env = {"PYTHONUNBUFFERED": "1"}
+    env = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     if rank.local_world_size > 1:
         env["OMP_NUM_THREADS"] = "1"
     if launch.vendor == "nvidia":
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     env |= {name: value for name, value in base.items() if name not in MASKS[launch.vendor]}
+    for ours, theirs in _LAUNCHER_VARIABLES.items():
+        env |= {name: placement[ours] for name in theirs.split() if name in env}
     for layer in (launch.env, rank.role.env):
         for name, value in layer.items():
             env[name] = resolve_late(value, lambda key: placement.get(key, env.get(key, "")))
@@ -211,9 +230,4 @@ def preview_environment(
 
 def is_reserved(name: str) -> bool:
     """Say whether a variable is ours to set, so that a recipe that sets it can be told."""
-    return name in _RESERVED or name.startswith("MESHWRIGHT_ROLE_")
-
-
-_RESERVED = frozenset(
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NNODES", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID", "JAX_LOCAL_DEVICE_IDS", "MESHWRIGHT_RUN_DIR", "MESHWRIGHT_CHECKPOINT_DIR", "MESHWRIGHT_CHECKPOINT_SIGNAL", "MESHWRIGHT_ATTEMPT", "MESHWRIGHT_ROLE", "MESHWRIGHT_PORT", "MESHWRIGHT_VENDOR", "MESHWRIGHT_DEVICES", "MESHWRIGHT_POOLS"]
-)
+    return _RESERVED.fullmatch(name) is not None

@@ -44,12 +44,14 @@ def role_variable(role: str, part: Literal["HOST", "PORT", "ADDRESS"]) -> str:
 
 @dataclass(frozen=True)
 class Ready:
-    """How to tell that a role is up. It is tried on the role's first node."""
+    """How to tell that a role is up. A port or a page is tried on the role's first node."""
 
     kind: Literal["port", "http", "log"]
     value: str = ""
     """For http a path or a URL; for log a regular expression."""
     timeout_s: float = 600
+    every_node: bool = False
+    """For log: wait for the line from each of the role's nodes, not from any one."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,10 @@ class Target:
     ray_address: str = ""
     """An existing cluster. Empty means a private one."""
 
+    @property
+    def warning_lead_s(self) -> float:
+        return min(self.warning_s, (self.walltime_s or 0) / 4)
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -180,6 +186,17 @@ class Launch:
     preemption_requeues: int = 3
     time_limit_requeues: int = 0
     target: Target = Target()
+
+    @property
+    def checkpoint_grace_s(self) -> float:
+        """How long ranks get when a scheduler ends the job. It may well allow less."""
+        return max(self.grace_s, self.target.warning_s)
+
+    @property
+    def devices_per_node(self) -> int:
+        """How many to ask for: a job on one node need not take all of it."""
+        spans: list[Role | Pool] = [*self.roles, *self.pools]
+        return min(self.gpus_per_node, max(span.first_gpu + span.gpus for span in spans))
 
     def slots(self, span: Role | Pool, node: int) -> range:
         """Return which of a node's devices belong to a role or a pool."""

@@ -35,6 +35,10 @@ class Attempt:
         return int(self.path.name)
 
     @property
+    def run(self) -> "RunDir":
+        return RunDir(self.path.parent.parent)
+
+    @property
     def launch(self) -> Path:
         return self.path / "launch.json"
 
@@ -71,6 +75,15 @@ class SubmissionDir:
     @property
     def number(self) -> int:
         return int(self.path.name)
+
+    @property
+    def run(self) -> "RunDir":
+        return RunDir(self.path.parent.parent)
+
+    @property
+    def job_name(self) -> str:
+        """Unique, so that the job can be found even if its id was never recorded."""
+        return self.run.id if self.number == 1 else f"{self.run.id}.{self.number}"
 
     @property
     def record(self) -> Path:

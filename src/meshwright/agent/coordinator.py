@@ -1,0 +1,276 @@
+"""One attempt, seen whole: which role starts when, when all must stop, and who failed first.
+
+Only the coordinator reads every node's journal, and each agent reads only the coordinator's, so
+the load on a shared file system grows with the nodes and not with their square.
+"""
+
+import signal
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any, Literal, Protocol
+
+from meshwright.agent.crew import Crew
+from meshwright.agent.guard import wait_for
+from meshwright.agent.journal import Record
+from meshwright.agent.node import poll_interval_s
+from meshwright.agent.processes import describe_status
+from meshwright.agent.results import Failure, Result
+from meshwright.base.launch import Launch, Role
+from meshwright.base.rundir import Attempt
+from meshwright.base.units import format_seconds
+
+_AGENT_PATIENCE_S = 20
+"""Past the grace period, for agents to report before they are ended too."""
+_SAME_SIGNAL_S = 2
+"""A scheduler signals every process at once, so a rank may die just before we hear of it."""
+_JOURNAL_LAG_S = 60
+_LATER_FAILURES = 8
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A request from outside. Without a signal, each rank is asked for a checkpoint."""
+
+    kind: Literal["cancelled", "time_limit", "preempted"]
+    number: int | None
+    grace_s: float
+
+
+class Outside(Protocol):
+    """The user, the clock and the scheduler."""
+
+    def sources(self) -> list[Any]: ...
+
+    def requests(self, signals: list[int]) -> list[Stop | int]:
+        """Return new stops, and signals to forward, given those that agents have received."""
+
+
+@dataclass
+class _RoleState:
+    role: Role
+    nodes: int
+    running: int
+    ordered: float | None = None
+    ready_nodes: set[int] = field(default_factory=set)
+    started_nodes: int = 0
+    progress: float = inf
+    stepping: bool = False
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the roles that wait for it can start."""
+        if self.role.ready:
+            return len(self.ready_nodes) >= (self.nodes if self.role.ready.every_node else 1)
+        return self.started_nodes == self.nodes if self.role.service else self.running == 0
+
+
+class Coordinator:
+    def __init__(self, launch: Launch, attempt: Attempt, crew: Crew, outside: Outside) -> None:
+        self._launch, self._attempt, self._crew, self._outside = launch, attempt, crew, outside
+        self._roles = {
+            role.name: _RoleState(role, len(launch.nodes_of(role)), launch.world_size(role))
+            for role in launch.roles
+        }
+        self._hosts: dict[int, str] = {}
+        self._endpoints: dict[str, Any] = {}
+        self._ended: set[int] = set()
+        self._exits: list[Record] = []
+        self._stalled: list[Record] = []
+        self._warnings: Counter[str] = Counter()
+        self._signals: list[int] = []
+        self._failure: Failure | None = None
+        """One that is no rank's exit: a stall, a time-out, a lost node."""
+        self._stop: Stop | None = None
+        self._finished = False
+        self._stopped_at = self._deadline = inf
+
+    def run(self) -> Result:
+        started, interval_s = time.time(), poll_interval_s(self._launch.nodes)
+        alive, trouble = True, ""
+        while alive:
+            wait_for([*self._crew.sources(), *self._outside.sources()], interval_s)
+            alive, trouble = self._crew.update()
+            self._read_events()
+            self._take_requests()
+            if trouble:
+                self._fail(Failure("error", trouble))
+            if self._stopped_at == inf:
+                self._advance()
+            elif time.monotonic() > self._deadline:
+                self._crew.abort()
+                if time.monotonic() > self._deadline + _AGENT_PATIENCE_S:
+                    break
+        if not trouble and self._stopped_at == inf:
+            self._await_journals(interval_s)
+        result = self._result(self._crew.close())
+        return replace(
+            result,
+            attempt=self._attempt.number,
+            started=started,
+            ended=time.time(),
+            warnings=tuple(self._warnings),
+        )
+
+    def _await_journals(self, interval_s: float) -> None:
+        """The agents are gone, but a network file system may not have shown us all they wrote."""
+        deadline = time.monotonic() + _JOURNAL_LAG_S
+        while self._hosts.keys() - self._ended and time.monotonic() < deadline:
+            time.sleep(interval_s)
+            self._read_events()
+        self._advance()
+
+    def _read_events(self) -> None:
+        for node, reader in enumerate(self._crew.events):
+            if node not in self._ended:
+                for event in reader.read():
+                    self._take(event | {"node": node})
+
+    def _take(self, event: Record) -> None:
+        kind, node = event["kind"], event["node"]
+        if kind == "node":
+            self._hosts[node] = event["host"]
+            self._endpoints |= event["endpoints"]
+            if len(self._hosts) == self._launch.nodes:
+                self._order("endpoints", endpoints=self._endpoints)
+        elif kind == "error":
+            self._fail(Failure("error", event["message"], node=event["host"]))
+        elif kind == "interrupted":
+            self._signals.append(event["signal"])
+        elif kind == "warning":
+            self._warnings[event["message"]] += 1
+        elif kind == "stalled":
+            self._stalled.append(event)
+        elif kind == "end":
+            self._ended.add(node)
+        else:
+            self._take_role_event(self._roles[event["role"]], event)
+
+    def _take_role_event(self, state: _RoleState, event: Record) -> None:
+        kind = event["kind"]
+        if kind == "started":
+            state.started_nodes += 1
+            state.progress = time.monotonic()
+        elif kind == "ready":
+            state.ready_nodes.add(event["node"])
+        elif kind == "progress" and (event["stepping"] or not state.stepping):
+            state.progress, state.stepping = time.monotonic(), event["stepping"]
+        elif kind == "exit":
+            state.running -= 1
+            if event["signalled"] or self._finished:
+                return
+            if event["status"]:
+                self._exits.append(event)
+                self._stop_all(signal.SIGTERM, self._launch.grace_s)
+            elif not state.running and not state.is_up and self._is_awaited(state.role):
+                self._fail(self._rank_failure(event, "error", "ended before it was ready"))
+
+    def _is_awaited(self, role: Role) -> bool:
+        return role.ready is not None and any(role.name in r.after for r in self._launch.roles)
+
+    def _take_requests(self) -> None:
+        signals, self._signals = self._signals, []
+        for request in self._outside.requests(signals):
+            if not isinstance(request, Stop):
+                self._order("forward", signal=request)
+                continue
+            just_failed = (
+                self._failure is None and time.monotonic() < self._stopped_at + _SAME_SIGNAL_S
+            )
+            if self._stop is None and (just_failed or request.kind == "cancelled"):
+                self._stop = request
+            self._stop_all(request.number, request.grace_s)
+
+    def _advance(self) -> None:
+        """Start what can start, and look for what has taken too long."""
+        states, now = self._roles.values(), time.monotonic()
+        if not any(state.running for state in states if not state.role.service):
+            self._finished = not self._exits
+            self._stop_all(signal.SIGTERM, self._launch.grace_s)
+            return
+        lag_s = 2 * poll_interval_s(self._launch.nodes)
+        for state in states:
+            role = state.role
+            if state.ordered is None:
+                free = all(self._roles[name].is_up for name in role.after)
+                if free and len(self._hosts) == self._launch.nodes:
+                    state.ordered = now
+                    self._order("start", role=role.name)
+            elif not state.running:
+                continue
+            elif role.ready and not state.is_up and now > state.ordered + role.ready.timeout_s:
+                message = f"{role.name} was not ready after {format_seconds(role.ready.timeout_s)}"
+                self._fail(Failure("stalled", message, role.name), stalled=role.name)
+            # Agents report progress at most eight times in each period.
+            elif role.stall_s and now > state.progress + role.stall_s * 9 / 8 + lag_s:
+                what = "made no step" if state.stepping else "printed nothing"
+                message = f"{role.name} {what} for {format_seconds(role.stall_s)}"
+                self._fail(Failure("stalled", message, role.name), stalled=role.name)
+
+    def _fail(self, failure: Failure, stalled: str = "") -> None:
+        if self._stopped_at == inf:
+            self._failure = failure
+            self._stop_all(signal.SIGTERM, self._launch.grace_s, stalled)
+
+    def _stop_all(self, number: int | None, grace_s: float, stalled: str = "") -> None:
+        now = time.monotonic()
+        self._stopped_at = min(self._stopped_at, now)
+        if now + grace_s + _AGENT_PATIENCE_S < self._deadline:
+            self._deadline = now + grace_s + _AGENT_PATIENCE_S
+            self._order("stop", signal=number, grace_s=grace_s, stalled=stalled)
+
+    def _order(self, kind: str, **fields: Any) -> None:
+        try:
+            self._crew.orders.write(kind, **fields)
+        except OSError as error:
+            if self._stopped_at == inf:
+                self._failure = Failure("error", f"cannot write to the run directory: {error}")
+            self._stopped_at = self._deadline = time.monotonic()
+
+    def _result(self, launcher_lines: list[str]) -> Result:
+        if self._finished:
+            return Result("succeeded")
+        if self._stop:
+            if self._stop.kind == "cancelled":
+                return Result("cancelled")
+            return Result("failed", Failure(self._stop.kind, STOP_MESSAGES[self._stop.kind]))
+        exits = [self._rank_failure(event, "error") for event in self._first_exits()]
+        failure = self._failure or (exits.pop(0) if exits else None)
+        failure = failure or Failure("error", "the agents ended without a result")
+        if failure.kind == "stalled" and self._stalled:
+            # The rank that went quiet first is the likeliest cause; many ranks never print at all.
+            event = min(self._stalled, key=lambda e: (e["last_output"] or inf, e["rank"]))
+            failure = replace(self._rank_failure(event, "stalled", "-"), message=failure.message)
+        elif failure.role is None and failure.node is None:
+            failure = replace(failure, last_lines=tuple(launcher_lines))
+        return Result("failed", failure, later_failures=tuple(exits))
+
+    def _first_exits(self) -> list[Record]:
+        """Clocks tell which node failed first, and that node's kernel which of its ranks."""
+        first: dict[int, float] = {}
+        for event in self._exits:
+            first[event["node"]] = min(first.get(event["node"], inf), event["time"])
+        ordered = sorted(self._exits, key=lambda event: (first[event["node"]], event["seen_time"]))
+        return ordered[: 1 + _LATER_FAILURES]
+
+    def _rank_failure(self, event: Record, kind: str, what: str = "") -> Failure:
+        role, rank, status = event["role"], event["rank"], event.get("status")
+        if event.get("lost"):
+            what, status = "lost its guard, which was killed", None
+        return Failure(
+            kind,
+            f"{role} rank {rank} {what or describe_status(event['status'])}",
+            role,
+            rank,
+            self._hosts.get(event["node"]),
+            status,
+            tuple(event["last_lines"]),
+            str(self._attempt.log(role, rank)),
+        )
+
+
+STOP_MESSAGES = {
+    "time_limit": "the job reached its time limit",
+    "preempted": "the scheduler took the job's nodes back",
+}

@@ -1,0 +1,126 @@
+"""The agents of one attempt, as their coordinator holds them: forked, or started by a launcher."""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
+
+from meshwright.agent import processes
+from meshwright.agent.capture import Capture
+from meshwright.agent.guard import ORPHAN_GRACE_S, Command, Guarded
+from meshwright.agent.journal import Reader, Writer
+from meshwright.agent.node import NodeAgent
+from meshwright.base.launch import Launch
+from meshwright.base.rundir import Attempt
+from meshwright.base.secrets import Redactor
+
+
+class Crew(Protocol):
+    orders: Writer
+    events: list[Reader]
+    """One for each node."""
+
+    def sources(self) -> list[Any]:
+        """Return what to wait on for news."""
+
+    def update(self) -> tuple[bool, str]:
+        """Return whether any agent may be alive, and what went wrong with them, if anything."""
+
+    def abort(self) -> None:
+        """End the agents without their help."""
+
+    def close(self) -> list[str]:
+        """Leave nothing running, and return the last lines that the launchers printed."""
+
+
+class ForkedCrew:
+    """Agents on this machine. They need no new interpreter, and stop if their pipe closes."""
+
+    def __init__(self, launch: Launch, attempt: Attempt) -> None:
+        self.events: list[Reader] = []
+        self._order_pipes: list[int] = []
+        self._agents: dict[int, int] = {}
+        for node in range(launch.nodes):
+            (their_orders, orders), (events, their_events) = os.pipe(), os.pipe()
+            writer = Writer(attempt.events(node), [their_events])
+            work = partial(_serve, launch, attempt, node, writer, their_orders)
+            self._agents[processes.fork(work, (their_orders, their_events))] = node
+            os.close(their_orders)
+            os.close(their_events)
+            self._order_pipes.append(orders)
+            self.events.append(Reader(attempt.events(node), events))
+        self.orders = Writer(attempt.orders, self._order_pipes)
+
+    def sources(self) -> list[Any]:
+        return [reader.pipe for reader in self.events if not reader.hung_up]
+
+    def update(self) -> tuple[bool, str]:
+        trouble = ""
+        for pid, status in processes.reap()[0].items():
+            node = self._agents.pop(pid, None)
+            if node is not None and status:
+                trouble = f"the agent of node {node} {processes.describe_status(status)}"
+        return bool(self._agents), trouble
+
+    def abort(self) -> None:
+        processes.send_signal(self._agents, signal.SIGKILL)
+
+    def close(self) -> list[str]:
+        if processes.reap()[1]:
+            processes.kill_descendants()
+        for pipe in (*self._order_pipes, *(reader.pipe for reader in self.events)):
+            if pipe is not None:
+                os.close(pipe)
+        return []
+
+
+def _serve(launch: Launch, attempt: Attempt, node: int, events: Writer, orders: int) -> int:
+    os.setsid()
+    return NodeAgent(launch, attempt, node, events, Reader(attempt.orders, orders)).run(os.environ)
+
+
+class LaunchedCrew:
+    """Agents started by srun, mpiexec, Ray or a container. They talk through files."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        attempt: Attempt,
+        launchers: Sequence[Sequence[str]],
+        env: Mapping[str, str],
+        redactor: Redactor,
+    ) -> None:
+        self.orders = Writer(attempt.orders)
+        self.events = [Reader(attempt.events(node)) for node in range(launch.nodes)]
+        output = self._output = Capture(attempt.run.job_log, redactor)
+        self._launchers = [
+            Guarded(Command(argv, env, None, output.stdout, output.stderr)) for argv in launchers
+        ]
+
+    def sources(self) -> list[Any]:
+        return [*self._output.pipes, *(each for each in self._launchers if not each.gone)]
+
+    def update(self) -> tuple[bool, str]:
+        self._output.pump()
+        trouble = ""
+        for launcher in self._launchers:
+            launcher.update()
+            if launcher.status:
+                trouble = f"the launcher of the agents {processes.describe_status(launcher.status)}"
+        return not all(launcher.gone for launcher in self._launchers), trouble
+
+    def abort(self) -> None:
+        for launcher in self._launchers:
+            launcher.stop(signal.SIGTERM, 5 * ORPHAN_GRACE_S)
+
+    def close(self) -> list[str]:
+        with suppress(OSError):
+            self._output.handed_over()
+        if processes.reap()[1]:
+            processes.kill_descendants()
+        for launcher in self._launchers:
+            launcher.close()
+        self._output.close()
+        return self._output.last_lines()

@@ -1,0 +1,253 @@
+"""A guard stands between a supervisor and one command, and outlives all that the command starts.
+
+It adopts the command's orphans, and ends them when the command ends or the supervisor vanishes.
+"""
+
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from meshwright.agent import processes
+from meshwright.agent.processes import Signals, read_proc, send_signal
+
+ORPHAN_GRACE_S = 1.0
+"""For processes whose command has ended, or whose supervisor was killed."""
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    cwd: str | None = None
+    stdout: int = 1
+    stderr: int = 2
+    inherits: Sequence[int] = ()
+    """Descriptors that the guard and the command both keep open: a lease's locks."""
+    foreground: bool = False
+    """Keep the caller's standard input and process group, so that a terminal works."""
+
+
+class Guarded:
+    """The supervisor's end. When `gone`, nothing of the command's tree is left."""
+
+    def __init__(self, command: Command) -> None:
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        keep = (theirs.fileno(), command.stdout, command.stderr, *command.inherits)
+        self.pid = processes.fork(lambda: _Guard(command, theirs).run(), keep)
+        theirs.close()
+        self._socket.setblocking(False)
+        self.command_pid: int | None = None
+        self.status: int | None = None
+        self.exit_time = 0.0
+        self.signalled = False
+        """Whether the command had been told to stop when it ended."""
+        self.gone = False
+        self.lost = False
+        """The guard itself was killed. Its tree is now the supervisor's to end."""
+        self._clean = False
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def update(self) -> None:
+        """Take in what the guard has reported."""
+        while not self.gone:
+            try:
+                message = self._socket.recv(4096)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:  # It left an order unread; its reports are still queued.
+                continue
+            if message:
+                vars(self).update(json.loads(message))
+                continue
+            with suppress(ChildProcessError):
+                os.waitpid(self.pid, 0)
+            self.gone, self.lost = True, not self._clean
+            if self.status is None:
+                self.status, self.exit_time = -signal.SIGKILL, time.time()
+
+    def stop(self, number: int, grace_s: float, *, group: bool = True, dump: bool = False) -> None:
+        """Signal the command, or its process group, and kill its tree after `grace_s`."""
+        self._send(number=number, grace_s=grace_s, group=group, dump=dump)
+
+    def forward(self, number: int) -> None:
+        self._send(number=number, grace_s=None, group=False, dump=False)
+
+    def _send(self, **order: Any) -> None:
+        with suppress(OSError):
+            self._socket.send(json.dumps(order).encode())
+
+
+class _Guard:
+    def __init__(self, command: Command, supervisor: socket.socket) -> None:
+        self._command = command
+        self._supervisor: socket.socket | None = supervisor
+        self._pid = 0
+        self._running = False
+        self._deadline = inf
+        self._termed_group = False
+
+    def run(self) -> int:
+        signals = Signals()
+        processes.adopt_orphans()
+        self._start()
+        while self._reap():
+            left_s = self._deadline - time.monotonic()
+            if left_s <= 0:
+                send_signal(processes.descendants(), signal.SIGKILL)
+            waits: list[Any] = [signals, self._supervisor] if self._supervisor else [signals]
+            ready = wait_for(waits, left_s if left_s > 0 else 0.05)
+            # Schedulers signal every process of a job. The supervisor decides what that means.
+            signals.take()
+            if self._supervisor and self._supervisor.fileno() in ready and self._reap():
+                self._obey(self._supervisor)
+        self._report(_clean=True)
+        return 0
+
+    def _start(self) -> None:
+        command = self._command
+        if not command.foreground:
+            os.setsid()
+        try:
+            # Kept, since dropping it would poll for the status that `_reap` must see.
+            self._child = subprocess.Popen(
+                command.argv,
+                env=command.env,
+                cwd=command.cwd,
+                stdin=None if command.foreground else subprocess.DEVNULL,
+                stdout=command.stdout,
+                stderr=command.stderr,
+                pass_fds=command.inherits,
+                start_new_session=not command.foreground,
+                preexec_fn=processes.die_with_parent,
+            )
+        except OSError as error:
+            text = f"cannot start {error.filename or command.argv[0]}: {error.strerror}\n"
+            os.write(command.stderr, os.fsencode(text))
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+            self._report(status=status, exit_time=time.time())
+            return
+        if command.foreground:
+            os.setpgid(0, 0)  # Out of reach of a kill aimed at the caller's whole group.
+        self._pid, self._running = self._child.pid, True
+        self._report(command_pid=self._pid)
+
+    def _reap(self) -> bool:
+        ended, any_left = processes.reap()
+        if self._running and self._pid in ended:
+            self._running = False
+            signalled = self._deadline < inf
+            self._report(status=ended[self._pid], exit_time=time.time(), signalled=signalled)
+            if any_left:
+                self._end_leftovers()
+        return any_left
+
+    def _end_leftovers(self) -> None:
+        # A wrapper script dies at once, while the trainer under it still has its grace to use.
+        if self._deadline == inf:
+            self._deadline = time.monotonic() + ORPHAN_GRACE_S
+        for pid in processes.descendants():
+            with suppress(OSError):
+                if not (self._termed_group and os.getpgid(pid) == self._pid):
+                    os.kill(pid, signal.SIGTERM)
+
+    def _obey(self, supervisor: socket.socket) -> None:
+        message = b""
+        with suppress(ConnectionResetError):
+            message = supervisor.recv(4096)
+        if message:
+            self._signal(**json.loads(message))
+        else:
+            self._supervisor = None
+            self._signal(signal.SIGTERM, ORPHAN_GRACE_S, group=True, dump=False)
+
+    def _signal(self, number: int, grace_s: float | None, group: bool, dump: bool) -> None:
+        first = self._deadline == inf
+        if dump:
+            _dump_stacks(self._command.stderr)
+        if grace_s is not None:
+            self._deadline = min(self._deadline, time.monotonic() + grace_s)
+        # One stop signal is enough: a second could break into the checkpoint that the first began.
+        if self._running and (first or grace_s is None):
+            group = group and not self._command.foreground
+            send_signal([-self._pid if group else self._pid], number)
+            self._termed_group |= group and number == signal.SIGTERM
+
+    def _report(self, **fields: Any) -> None:
+        if self._supervisor:
+            with suppress(OSError):
+                self._supervisor.send(json.dumps(fields).encode())
+
+
+def wait_for(sources: Sequence[Any], timeout_s: float) -> set[int]:
+    """Wait until a source can be read, and return the descriptors of those that can."""
+    poller = select.poll()
+    for source in sources:
+        poller.register(source, select.POLLIN)
+    return {descriptor for descriptor, _ in poller.poll(min(timeout_s, 3600) * 1000)}
+
+
+def _dump_stacks(output: int) -> None:
+    """Say where each process waits. Python's fault handler prints every thread, on SIGABRT."""
+    for pid in processes.descendants():
+        name, waits_in = (read_proc(pid, f).decode(errors="replace") for f in ("comm", "wchan"))
+        line = f"[meshwright] stalled: process {pid} ({name.strip()}) waits in {waits_in or '?'}\n"
+        with suppress(OSError):
+            os.write(output, line.encode())
+            is_python = b"python" in os.fsencode(os.path.realpath(f"/proc/{pid}/exe"))
+            if is_python and b"\0PYTHONFAULTHANDLER=1\0" in b"\0" + read_proc(pid, "environ"):
+                resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+                os.kill(pid, signal.SIGABRT)
+                os.kill(pid, signal.SIGCONT)
+                time.sleep(0.05)  # Processes of one rank share a log.
+    time.sleep(0.3)
+
+
+def run_guarded(command: Command, grace_s: float = 10) -> int:
+    """Run a command as this process's only job, and return its status as a shell would."""
+    signals = Signals()
+    processes.adopt_orphans()
+    guarded = Guarded(command)
+    while not guarded.gone:
+        wait_for([signals, guarded], inf)
+        for number in signals.take():
+            if number in processes.USER_SIGNALS:
+                guarded.forward(number)
+            elif number not in (signal.SIGINT, signal.SIGQUIT) or not _owns_terminal():
+                guarded.stop(number, grace_s)
+        guarded.update()
+    if guarded.lost:
+        processes.kill_descendants()
+    status = guarded.status or 0
+    return status if status >= 0 else 128 - status
+
+
+def _owns_terminal() -> bool:
+    """Say whether the keyboard's signals reach the command without our help."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def run_for_parent(parent: str, descriptors: str, *argv: str) -> int:
+    """Guard a command for a parent that cannot fork safely, since it may have threads."""
+    processes.die_with_parent()
+    if os.getppid() != int(parent):
+        return 1
+    inherits = [int(text) for text in descriptors.split()]
+    return run_guarded(Command(argv, os.environ, inherits=inherits, foreground=True))

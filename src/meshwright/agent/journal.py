@@ -1,0 +1,85 @@
+"""Journals: one JSON record a line, one writer, and readers that tolerate a torn tail.
+
+Agents and their coordinator talk through them. On one machine each journal is also sent down a
+pipe, which is quicker than polling a file and still works when the disk is full.
+"""
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import InputError
+
+FORMAT = "journal/1"
+Record = dict[str, Any]
+
+
+class Writer:
+    def __init__(self, path: Path, pipes: list[int] | None = None) -> None:
+        self._path, self._pipes = path, pipes or []
+        self._unwritten = _encode({"format": FORMAT})
+
+    def write(self, kind: str, **fields: Any) -> None:
+        """Append a record. Raises OSError if no reader can get it."""
+        line = _encode({"kind": kind, "time": time.time(), **fields})
+        self._unwritten += line
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            # Closing the file is what shows it to other NFS clients.
+            with self._path.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
+        except OSError:
+            if not self._pipes:
+                raise
+        for pipe in self._pipes:
+            with suppress(BrokenPipeError), open(pipe, "wb", closefd=False) as stream:
+                stream.write(line)
+
+
+def _encode(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+class Reader:
+    def __init__(self, path: Path, pipe: int | None = None) -> None:
+        self._path, self.pipe = path, pipe
+        self._offset, self._tail = 0, b""
+        self.hung_up = False
+        """The pipe's writer is gone."""
+        if pipe is not None:
+            os.set_blocking(pipe, False)
+
+    def read(self) -> list[Record]:
+        """Return the whole records that came since the last call."""
+        data = self._from_file() if self.pipe is None else self._from_pipe(self.pipe)
+        *lines, self._tail = (self._tail + data).split(b"\n")
+        records = []
+        for line in lines:
+            with suppress(ValueError):
+                records.append(json.loads(line))
+        if records and records[0].get("format", FORMAT) != FORMAT:
+            raise InputError(f"expected {FORMAT}, found {records[0]['format']}", file=self._path)
+        return [record for record in records if "kind" in record]
+
+    def _from_file(self) -> bytes:
+        try:
+            with self._path.open("rb", buffering=0) as file:
+                file.seek(self._offset)
+                # NFS can show the new length before the new bytes, as zeros.
+                data = file.read().partition(b"\0")[0]
+        except OSError:
+            return b""
+        self._offset += len(data)
+        return data
+
+    def _from_pipe(self, pipe: int) -> bytes:
+        chunks = []
+        with suppress(BlockingIOError):
+            while chunk := os.read(pipe, 1 << 16):
+                chunks.append(chunk)
+            self.hung_up = True
+        return b"".join(chunks)

@@ -1,0 +1,332 @@
+"""The agent of one node: it starts ranks when told to, keeps their logs, and reports their ends."""
+
+import os
+import re
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+
+from meshwright.agent import agent_command, environment, processes
+from meshwright.agent.capture import Capture
+from meshwright.agent.environment import Endpoint
+from meshwright.agent.guard import ORPHAN_GRACE_S, Command, Guarded
+from meshwright.agent.journal import Reader, Record, Writer
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.launch import Launch, Rank, Role, load_launch, resolve_late
+from meshwright.base.private import read_secrets
+from meshwright.base.rundir import Attempt
+from meshwright.base.secrets import Redactor
+
+# Reading each line as it comes would cost a switch of process per line.
+_BATCH_S, _BATCH_BYTES = 0.004, 1 << 16
+
+
+def poll_interval_s(nodes: int) -> float:
+    """Return how often journals on disk are read. Large jobs spare the file system."""
+    return min(0.05 + nodes / 200, 2.0)
+
+
+@dataclass
+class _Watch:
+    """What one role's output on this node says about it."""
+
+    role: Role
+    ready: re.Pattern[bytes] | None
+    progress: re.Pattern[bytes] | None
+    stepping: bool = False
+    progress_time: float = 0
+    reported_time: float = 0
+    report_due: float = 0
+
+
+@dataclass
+class _Process:
+    rank: Rank
+    guarded: Guarded
+    capture: Capture
+    pidfd: int | None = None
+    seen_time: float | None = None
+    reported: bool = False
+    watched: list[int] = field(default_factory=list)
+
+
+class NodeAgent:
+    def __init__(
+        self, launch: Launch, attempt: Attempt, node: int, events: Writer, orders: Reader
+    ) -> None:
+        self._launch, self._attempt, self._node = launch, attempt, node
+        self._events, self._orders = events, orders
+        self._waiting = {role.name: role for role in launch.roles if node in launch.nodes_of(role)}
+        self._running: list[_Process] = []
+        self._probes: dict[str, Guarded] = {}
+        self._watches: dict[str, _Watch] = {}
+        self._reserved: dict[str, list[socket.socket]] = {}
+        self._endpoints: dict[str, Endpoint] = {}
+        self._handlers: dict[int, Callable[[], object]] = {}
+        self._poller = select.epoll()
+        self._moved_bytes = 0
+
+    def run(self, inherited: Mapping[str, str]) -> int:
+        """Serve one attempt. The status is 0 whenever the journal tells the whole story."""
+        signals = processes.Signals()
+        processes.adopt_orphans()
+        self._redactor = Redactor(inherited, self._launch.secrets)
+        self._watch(signals.fileno(), lambda: self._take_signals(signals))
+        if self._orders.pipe is not None:
+            self._watch(self._orders.pipe, self._take_orders)
+        try:
+            self._prepare(inherited)
+        except MeshwrightError as error:
+            message = self._redactor.text(str(error))
+            self._events.write("error", host=socket.gethostname(), message=message)
+        else:
+            self._serve()
+        self._events.write("end")
+        return 0
+
+    def _prepare(self, inherited: Mapping[str, str]) -> None:
+        launch, run = self._launch, self._attempt.run
+        if not Path(launch.cwd).is_dir():
+            raise MeshwrightError(f"the working folder {launch.cwd} does not exist on this node")
+        base = environment.source_scripts(launch.source, environment.inherit(inherited), launch.cwd)
+        self._base = base | {"PWD": launch.cwd}
+        self._redactor = Redactor(self._base, launch.secrets)
+        self._devices = environment.node_devices(launch, self._node, inherited)
+        alone = launch.nodes == 1 or launch.target.backend == "local"
+        usual = "127.0.0.1" if alone else socket.gethostname()
+        host = self._base.pop("MESHWRIGHT_HOST", "") or usual
+        endpoints = {
+            name: asdict(self._reserve_ports(role, host))
+            for name, role in self._waiting.items()
+            if launch.nodes_of(role).start == self._node
+        }
+        self._events.write(
+            "node",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            devices=list(self._devices.ids),
+            endpoints=endpoints,
+            pools=environment.node_pools(launch, run, self._node, self._devices),
+        )
+
+    def _reserve_ports(self, role: Role, host: str) -> Endpoint:
+        """Bind free ports, without listening, and hold them until the role starts."""
+        held = self._reserved[role.name] = [socket.socket() for _ in range(3)]
+        for one in held:
+            one.bind(("", 0))
+        own, master, jax = (str(one.getsockname()[1]) for one in held)
+        return Endpoint(host, str(role.port or own), master, jax)
+
+    def _serve(self) -> None:
+        interval_s = poll_interval_s(self._launch.nodes)
+        next_poll = 0.0
+        while self._waiting or self._running:
+            self._moved_bytes = 0
+            for descriptor, _ in self._poller.poll(interval_s):
+                if handler := self._handlers.get(descriptor):
+                    handler()
+            if time.monotonic() >= next_poll:
+                next_poll = time.monotonic() + interval_s
+                self._take_orders()
+                self._report_progress()
+            if 0 < self._moved_bytes < _BATCH_BYTES:
+                time.sleep(_BATCH_S)
+        for probe in self._probes.values():
+            probe.stop(signal.SIGKILL, 0)
+
+    def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
+        self._handlers[descriptor] = handler
+        self._poller.register(descriptor, select.EPOLLIN)
+
+    def _unwatch(self, descriptor: int) -> None:
+        if self._handlers.pop(descriptor, None):
+            self._poller.unregister(descriptor)
+
+    def _take_signals(self, signals: processes.Signals) -> None:
+        for number in signals.take():
+            if number in processes.STOP_SIGNALS:
+                self._events.write("interrupted", signal=number)
+                self._stop({"signal": None, "grace_s": self._launch.checkpoint_grace_s})
+
+    def _take_orders(self) -> None:
+        for order in self._orders.read():
+            if order["kind"] == "endpoints":
+                self._endpoints = {k: Endpoint(**v) for k, v in order["endpoints"].items()}
+            elif order["kind"] == "start" and order["role"] in self._waiting:
+                self._start(self._waiting.pop(order["role"]))
+            elif order["kind"] == "forward":
+                for process in self._running:
+                    process.guarded.forward(order["signal"])
+            elif order["kind"] == "stop":
+                self._stop(order)
+        if self._orders.hung_up and self._orders.pipe in self._handlers:
+            self._unwatch(self._orders.pipe)
+            self._stop({"signal": signal.SIGTERM, "grace_s": ORPHAN_GRACE_S})
+
+    def _stop(self, order: Record) -> None:
+        """Stop every rank. Without a signal, each gets its role's request for a checkpoint."""
+        self._waiting.clear()
+        for process in self._running:
+            role = process.rank.role
+            stalled = order.get("stalled") == role.name and process.guarded.status is None
+            if stalled:
+                self._write_rank("stalled", process, last_output=process.capture.last_output)
+            number = order["signal"] or signal.Signals[role.checkpoint_signal]
+            # A checkpoint needs the rank's data loaders alive, so its group is spared.
+            process.guarded.stop(
+                number, order["grace_s"], group=bool(order["signal"]), dump=stalled
+            )
+
+    def _start(self, role: Role) -> None:
+        launch, attempt = self._launch, self._attempt
+        leads = role.name in self._reserved
+        for held in self._reserved.pop(role.name, ()):
+            held.close()
+        ready = role.ready.value if role.ready and role.ready.kind == "log" else ""
+        watch = self._watches[role.name] = _Watch(role, _compile(ready), _compile(role.progress))
+        pids = {}
+        for rank in launch.ranks(role, self._node):
+            placement = environment.placement_variables(
+                launch, attempt.run, attempt.number, rank, self._devices, self._endpoints
+            )
+            env = environment.rank_environment(launch, rank, self._base, placement)
+            redactor = Redactor(self._base | env, launch.secrets)
+            log = attempt.log(role.name, rank.rank)
+            capture = Capture(log, redactor, partial(self._read_lines, watch))
+            argv = [_resolve(word, env) for word in role.argv]
+            guarded = Guarded(Command(argv, env, launch.cwd, capture.stdout, capture.stderr))
+            capture.handed_over()
+            process = _Process(rank, guarded, capture, watched=[guarded.fileno(), *capture.pipes])
+            self._running.append(process)
+            self._watch(guarded.fileno(), partial(self._hear_guard, process))
+            for pipe in capture.pipes:
+                self._watch(pipe, partial(self._pump, capture))
+            pids[rank.rank] = guarded.pid
+        self._events.write("started", role=role.name, guards=pids)
+        if leads and role.ready and not ready:
+            self._probe(role.name, role.ready.kind, _resolve(role.ready.value, env))
+
+    def _probe(self, role: str, kind: str, value: str) -> None:
+        own = self._endpoints[role]
+        argv = agent_command(sys.executable, "probe", kind, value, own.host, own.port)
+        probe = self._probes[role] = Guarded(Command(argv, os.environ))
+
+        def hear() -> None:
+            probe.update()
+            if probe.gone:
+                self._unwatch(probe.fileno())
+                self._probes.pop(role).close()
+                if probe.status == 0:
+                    self._events.write("ready", role=role)
+
+        self._watch(probe.fileno(), hear)
+
+    def _pump(self, capture: Capture) -> None:
+        self._moved_bytes += capture.pump()
+
+    def _read_lines(self, watch: _Watch, lines: bytes) -> None:
+        if watch.ready and watch.ready.search(lines):
+            watch.ready = None
+            self._events.write("ready", role=watch.role.name)
+        if watch.role.stall_s:
+            stepped = bool(watch.progress and watch.progress.search(lines))
+            watch.stepping |= stepped
+            if stepped or not watch.stepping:
+                watch.progress_time = time.monotonic()
+
+    def _report_progress(self) -> None:
+        now = time.monotonic()
+        for name, watch in self._watches.items():
+            if watch.progress_time > watch.reported_time and now >= watch.report_due:
+                watch.reported_time = watch.progress_time
+                watch.report_due = now + (watch.role.stall_s or 0) / 8
+                self._events.write("progress", role=name, stepping=watch.stepping)
+
+    def _hear_guard(self, process: _Process) -> None:
+        guarded = process.guarded
+        guarded.update()
+        if guarded.status is None:
+            if guarded.command_pid and process.pidfd is None:
+                self._watch_exit(process, guarded.command_pid)
+            return
+        if guarded.lost:
+            guards = [p.guarded for p in self._running] + list(self._probes.values())
+            processes.kill_descendants(spare=[guard.pid for guard in guards if not guard.gone])
+        if not process.reported:
+            process.reported = True
+            process.capture.pump()
+            self._write_rank(
+                "exit",
+                process,
+                time=guarded.exit_time,
+                seen_time=process.seen_time or guarded.exit_time,
+                status=guarded.status,
+                signalled=guarded.signalled,
+                lost=guarded.lost,
+            )
+        if guarded.gone:
+            self._release(process)
+
+    def _watch_exit(self, process: _Process, pid: int) -> None:
+        """Learn the order of exits from the kernel: epoll keeps it, however late we are woken."""
+
+        def note() -> None:
+            process.seen_time = time.time()
+            self._unwatch(descriptor)
+
+        with suppress(OSError, AttributeError):  # Already gone, or a Linux before 5.3.
+            descriptor = process.pidfd = os.pidfd_open(pid)
+            process.watched.append(descriptor)
+            self._watch(descriptor, note)
+
+    def _release(self, process: _Process) -> None:
+        for descriptor in process.watched:
+            self._unwatch(descriptor)
+        if process.pidfd is not None:
+            os.close(process.pidfd)
+        process.guarded.close()
+        process.capture.close()
+        self._running.remove(process)
+        if process.capture.error:
+            self._events.write("warning", message=f"logs are incomplete: {process.capture.error}")
+
+    def _write_rank(self, kind: str, process: _Process, **fields: object) -> None:
+        quiet = fields.get("signalled") or (
+            fields.get("status") == 0 and not process.rank.role.ready
+        )
+        lines = [] if quiet else process.capture.last_lines()
+        rank = process.rank
+        self._events.write(kind, role=rank.role.name, rank=rank.rank, last_lines=lines, **fields)
+
+
+def _compile(pattern: str) -> re.Pattern[bytes] | None:
+    return re.compile(os.fsencode(pattern), re.MULTILINE) if pattern else None
+
+
+def _resolve(text: str, env: Mapping[str, str]) -> str:
+    return resolve_late(text, lambda name: env.get(name, ""))
+
+
+def run_launched(folder: str, private: str, *index_sources: str) -> int:
+    """Be the agent that a launcher started. A source is our index, or a variable that has it."""
+    attempt = Attempt(Path(folder))
+    found = [os.environ.get(source, source) for source in index_sources]
+    node = next((int(text) for text in found if text.isdecimal()), None)
+    if node is None:
+        sys.exit(f"meshwright: the launcher set none of {', '.join(index_sources)}")
+    deadline = time.monotonic() + 90  # NFS may remember for a minute that the folder was absent.
+    while not attempt.launch.exists() and attempt.run.path.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    try:
+        events, orders = Writer(attempt.events(node)), Reader(attempt.orders)
+        agent = NodeAgent(load_launch(attempt.launch), attempt, node, events, orders)
+        return agent.run({**os.environ, **read_secrets(Path(private) if private else None)})
+    except (MeshwrightError, OSError) as error:
+        sys.exit(f"meshwright: {socket.gethostname()} cannot use the run directory: {error}")

@@ -1,0 +1,118 @@
+"""What Slurm and PBS share: calling their commands, and starting agents across an allocation."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from meshwright.agent.environment import MASKS, inherit
+from meshwright.backends.containers import agent_on_node
+from meshwright.backends.interface import Env, Outage, QueueFull, Refused, Submission
+from meshwright.backends.ray import ray_launcher
+from meshwright.base.errors import InputError
+from meshwright.base.launch import Launch
+from meshwright.base.rundir import Attempt
+
+TIMEOUT_S = 120
+
+_OF_THIS_JOB = re.compile(r"(PMI|PMIX|PALS|OMPI_COMM|HYDRA)_\w+|GPU_DEVICE_ORDINAL")
+
+
+def call(
+    argv: Sequence[str], env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> "subprocess.CompletedProcess[str]":
+    """Run one of the scheduler's commands. Raises Outage if it cannot be run or never ends."""
+    try:
+        return subprocess.run(
+            argv,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT_S,
+        )
+    except FileNotFoundError:
+        raise Outage(f"{argv[0]} is not installed on this machine") from None
+    except subprocess.TimeoutExpired:
+        raise Outage(f"{argv[0]} did not answer within {TIMEOUT_S} s") from None
+
+
+def complaint(done: "subprocess.CompletedProcess[str]") -> str:
+    said = (done.stderr or done.stdout).strip()[-2000:]
+    return said or f"{done.args[0]} exited with status {done.returncode}"
+
+
+def send(submission: Submission, env: Mapping[str, str], job_id: str, full: str, down: str) -> str:
+    """Run the submit command. The patterns match its answers: an id, a job limit, an outage."""
+    import shutil
+
+    program = submission.command[0]
+    if not shutil.which(program, path=env.get("PATH")):
+        raise Refused(
+            f"{program} is not installed on this machine",
+            remedy="Submit from a login node, or see what would be sent with --dry-run.",
+        )
+    done = call(submission.command, env, submission.place.run.path)
+    if done.returncode == 0 and (found := re.search(job_id, done.stdout, re.MULTILINE)):
+        return found[1]
+    said = complaint(done)
+    if done.returncode <= 0 or re.search(down, said, re.IGNORECASE):
+        raise Outage(said)
+    if re.search(full, said, re.IGNORECASE):
+        raise QueueFull(said)
+    raise Refused(f"the scheduler refused the job: {said}")
+
+
+def directives(prefix: str, options: Sequence[str]) -> list[str]:
+    for option in options:
+        if not option.isprintable():
+            raise InputError(f"a scheduler's option must be one line of text, not {option!r}")
+    return [f"{prefix} {option}" for option in options]
+
+
+def word(key: str, value: str) -> str:
+    """Return a value for a directive. Schedulers disagree on quoting, so none may be needed."""
+    if not re.fullmatch(r"[\w.:,+=@/%-]+", value):
+        raise InputError(
+            f"cluster.{key} cannot be {value!r}",
+            remedy="It may hold letters, digits and . : , + = @ / % _ -",
+        )
+    return value
+
+
+def portable(env: Mapping[str, str]) -> Env:
+    """Return the variables that can follow a job to other nodes."""
+    masks = {name for names in MASKS.values() for name in names}
+    return {
+        name: value
+        for name, value in inherit(env).items()
+        if name not in masks and not _OF_THIS_JOB.fullmatch(name)
+    }
+
+
+def uses_allocation(launch: Launch, nodes_held: int) -> bool:
+    return launch.target.allocation == "auto" and nodes_held >= launch.nodes
+
+
+def across_nodes(
+    launch: Launch,
+    attempt: Attempt,
+    private: Path | None,
+    usual: Sequence[str],
+    index_variables: Sequence[str],
+) -> list[list[str]]:
+    """Return the command that starts one agent on each node, through Ray if the launch asks."""
+    words = launch.target.launcher or usual
+    spread = [part.replace("{nodes}", str(launch.nodes)) for part in words]
+    if launch.target.ray:
+        return [ray_launcher(attempt, private, spread)]
+    return [[*spread, *agent_on_node(launch, attempt, private, index_variables)]]
+
+
+def own_variable(name: str) -> str:
+    if name not in os.environ:
+        raise InputError(f"{name} is not set: job.sh is for the scheduler to run")
+    return os.environ[name]

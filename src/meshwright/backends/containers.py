@@ -1,0 +1,68 @@
+"""The command of a node's agent, inside the site's container if it has one."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import meshwright
+from meshwright.agent import agent_command
+from meshwright.agent.environment import MASKS
+from meshwright.base.launch import Container, Launch
+from meshwright.base.rundir import Attempt
+from meshwright.base.secrets import secrets_in
+
+_ASCEND_DEVICES = ("davinci_manager", "devmm_svm", "hisi_hdc")
+
+
+def agent_on_node(
+    launch: Launch, attempt: Attempt, private: Path | None, index_sources: Sequence[str]
+) -> list[str]:
+    """Return what the launcher runs on each node. For Pyxis it begins with options of srun."""
+    container = launch.target.container
+    arguments = ("node", str(attempt.path), str(private or ""), *index_sources)
+    if container is None:
+        return agent_command(sys.executable, *arguments)
+    ours = [attempt.run.path, launch.cwd, Path(meshwright.__file__).parent, private]
+    mounts = list(dict.fromkeys([*(f"{p}:{p}" for p in ours if p), *container.mounts]))
+    if container.runtime == "pyxis":
+        wrapper = [
+            f"--container-image={container.image}",
+            f"--container-mounts={','.join(mounts)}",
+            *container.options,
+        ]
+    elif container.runtime == "apptainer":
+        flags = {"nvidia": ["--nv"], "amd": ["--rocm"]}.get(launch.vendor, [])
+        binds = [f"--bind={mount}" for mount in mounts]
+        wrapper = ["apptainer", "exec", *flags, *binds, *container.options, container.image]
+    else:
+        names = [*(s for s in index_sources if not s.isdecimal()), *MASKS[launch.vendor]]
+        names += [] if private else sorted(secrets_in(os.environ, launch.secrets))
+        wrapper = _docker(container, launch, mounts, names)
+    return [*wrapper, *agent_command(container.python, *arguments)]
+
+
+def _docker(container: Container, launch: Launch, mounts: list[str], names: list[str]) -> list[str]:
+    """Docker and Podman. `--env NAME` takes the value from the client, so that none is on show."""
+    podman = container.runtime == "podman"
+    devices = {
+        "nvidia": ["--device=nvidia.com/gpu=all" if podman else "--gpus=all"],
+        "amd": ["--device=/dev/kfd", "--device=/dev/dri"],
+        "ascend": [
+            *(f"--device=/dev/{name}" for name in _ASCEND_DEVICES),
+            *(f"--device=/dev/davinci{index}" for index in range(launch.gpus_per_node)),
+        ],
+    }.get(launch.vendor, [])
+    # The run directory and the private folder are the user's, so the agent must be that user.
+    user = ["--userns=keep-id"] if podman else [f"--user={os.getuid()}:{os.getgid()}"]
+    if launch.vendor == "amd":
+        user.append("--group-add=keep-groups" if podman else "--group-add=video")
+    return [
+        *(container.runtime, "run", "--rm", "--network=host", "--ipc=host", "--entrypoint="),
+        *user,
+        *devices,
+        *(f"--volume={mount}" for mount in mounts),
+        *(f"--env={name}" for name in names),
+        *container.options,
+        container.image,
+    ]

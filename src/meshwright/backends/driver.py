@@ -1,0 +1,193 @@
+"""The first process of a job: it makes attempts until one succeeds or a budget is spent.
+
+job.sh starts it as `python -m meshwright.backends.driver SUBMISSION`.
+"""
+
+import os
+import signal
+import stat
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from meshwright.agent import processes
+from meshwright.agent.coordinator import STOP_MESSAGES, Coordinator, Stop
+from meshwright.agent.crew import Crew, ForkedCrew, LaunchedCrew
+from meshwright.agent.guard import ORPHAN_GRACE_S, wait_for
+from meshwright.agent.results import Failure, Result, load_result, save_result
+from meshwright.backends import find_backend
+from meshwright.backends.interface import Keeper, Scheduler
+from meshwright.backends.local import HEARTBEAT_S
+from meshwright.backends.ray_services import with_ray_services
+from meshwright.backends.records import Record, claim, load_record
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.launch import Launch, load_launch, save_launch
+from meshwright.base.private import read_secrets, remove_private
+from meshwright.base.rundir import SubmissionDir
+from meshwright.base.secrets import Redactor
+
+EXIT_STATUS = {"succeeded": 0, "failed": 1, "cancelled": 3}
+
+
+class _Outside:
+    """Turns signals, the clock, a cancel request and the submitter's death into stops."""
+
+    def __init__(self, launch: Launch, place: SubmissionDir, keeper: Keeper) -> None:
+        self._launch, self._place, self._batch = launch, place, keeper.batch
+        self._signals = processes.Signals()
+        attached = not keeper.batch and stat.S_ISFIFO(os.fstat(0).st_mode)
+        self._lifeline = [0] if attached else []
+        self._warned_by_signal = isinstance(keeper, Scheduler) and keeper.warns(launch)
+        self._warning_time = inf
+        if (walltime_s := launch.target.walltime_s) and not self._warned_by_signal:
+            early_s = launch.target.warning_lead_s if keeper.batch else 0
+            # Set-up lines ran in this same process, on the job's time.
+            self._warning_time = time.monotonic() + walltime_s - early_s - processes.age_s()
+        self._next_beat = self._next_look = 0.0
+        self.stop: Stop | None = None
+        """The first one."""
+
+    def sources(self) -> list[Any]:
+        return [self._signals, *self._lifeline]
+
+    def requests(self, signals: list[int]) -> list[Stop | int]:
+        now, launch = time.monotonic(), self._launch
+        found = [self._for_signal(number) for number in self._signals.take()]
+        if signals and self.stop is None and not found:
+            found.append(self._for_signal(signal.SIGTERM))
+        if self._lifeline and wait_for(self._lifeline, 0):
+            self._lifeline = []
+            found.append(Stop("cancelled", signal.SIGTERM, ORPHAN_GRACE_S))
+        if now >= self._warning_time:
+            self._warning_time = inf
+            grace_s = launch.checkpoint_grace_s if self._batch else launch.grace_s
+            found.append(Stop("time_limit", None, grace_s))
+        if found or now >= self._next_look:
+            self._next_look = now + 1
+            if self._place.cancel.exists():
+                found.insert(0, Stop("cancelled", signal.SIGTERM, launch.grace_s))
+        if now >= self._next_beat:
+            self._next_beat = now + HEARTBEAT_S
+            with suppress(OSError):
+                os.utime(self._place.claim)
+        self.stop = self.stop or next((each for each in found if isinstance(each, Stop)), None)
+        return found
+
+    def _for_signal(self, number: int) -> Stop | int:
+        launch = self._launch
+        if number == signal.SIGUSR2 and self._batch:
+            return Stop("time_limit", None, launch.checkpoint_grace_s)
+        if number in processes.USER_SIGNALS:
+            return number
+        if self._batch:
+            return Stop("preempted", None, launch.checkpoint_grace_s)
+        if number == signal.SIGINT:
+            return Stop("cancelled", number, 0 if self.stop else launch.grace_s)
+        return Stop("cancelled", signal.SIGTERM, launch.grace_s)
+
+
+class Driver:
+    def __init__(self, place: SubmissionDir, record: Record, keeper: Keeper) -> None:
+        self._place, self._record, self._keeper = place, record, keeper
+        self._run = place.run
+        self._launch = with_ray_services(load_launch(self._run.launch))
+        self._outside = _Outside(self._launch, place, keeper)
+
+    def run(self) -> Result | None:
+        """Return the job's result, or None if it went back to the queue."""
+        processes.adopt_orphans()
+        if self._spent("preempted") > self._launch.preemption_requeues:
+            return Result("failed", Failure("preempted", STOP_MESSAGES["preempted"]))
+        while True:
+            result = self._attempt()
+            requeued = False
+            if isinstance(self._keeper, Scheduler) and _kind(result) in STOP_MESSAGES:
+                result, requeued = self._explain(result, self._keeper)
+            attempt = self._run.attempt(result.attempt or 0)
+            if result.failure:
+                from meshwright.backends.diagnosis import diagnose
+
+                result = diagnose(result, attempt)
+            with suppress(OSError):
+                save_result(result, attempt.result)
+            if result.failure is None:
+                return result
+            if _kind(result) in STOP_MESSAGES:
+                return None if self._requeue(_kind(result), requeued) else result
+            self._outside.requests([])
+            if self._outside.stop or self._spent("") > self._launch.restarts:
+                return result
+            print(f"meshwright: {result.failure.message}; restarting", flush=True)
+
+    def _attempt(self) -> Result:
+        launch, private = self._launch, self._record.private
+        attempt = self._run.attempt(max((a.number for a in self._run.attempts()), default=0) + 1)
+        attempt.path.mkdir(parents=True)
+        save_launch(launch, attempt.launch)
+        crew: Crew
+        if launchers := find_backend(launch.target.backend).launchers(launch, attempt, private):
+            redactor = Redactor({**os.environ, **read_secrets(private)}, launch.secrets)
+            crew = LaunchedCrew(launch, attempt, launchers, os.environ, redactor)
+        else:
+            crew = ForkedCrew(launch, attempt)
+        return Coordinator(launch, attempt, crew, self._outside).run()
+
+    def _explain(self, result: Result, scheduler: Scheduler) -> tuple[Result, bool]:
+        """Ask the scheduler why it signalled, since margins of time are no proof."""
+        why = scheduler.explain_signal(_kind(result))
+        if why.kind == "cancelled" or self._place.cancel.exists():
+            return replace(result, state="cancelled", failure=None), False
+        return replace(result, failure=Failure(why.kind, STOP_MESSAGES[why.kind])), why.requeued
+
+    def _requeue(self, kind: str, already: bool) -> bool:
+        launch = self._launch
+        budget = launch.preemption_requeues if kind == "preempted" else launch.time_limit_requeues
+        if not isinstance(self._keeper, Scheduler) or self._spent(kind) > budget:
+            return False
+        return already or self._keeper.requeue()
+
+    def _spent(self, budget: str) -> int:
+        """Count this submission's attempts that ended by `preempted`, `time_limit` or else ""."""
+        count = 0
+        for attempt in self._run.attempts():
+            if attempt.number >= self._record.first_attempt:
+                result = load_result(attempt.result)
+                # A batch job that left no result, and yet runs again, lost its nodes.
+                kind = _kind(result) if result else "preempted" if self._keeper.batch else ""
+                count += (kind if kind in STOP_MESSAGES else "") == budget
+        return count
+
+
+def _kind(result: Result) -> str:
+    return result.failure.kind if result.failure else ""
+
+
+def main(folder: str) -> int:
+    place = SubmissionDir(Path(folder))
+    record = load_record(place)
+    if record is None or place.outcome.exists():
+        return 0
+    keeper = find_backend(record.keeper)
+    if not isinstance(keeper, Keeper) or not claim(place, keeper.own_job_id()):
+        print("meshwright: another job is running this submission")
+        return 0
+    try:
+        result = (
+            Result("cancelled") if place.cancel.exists() else Driver(place, record, keeper).run()
+        )
+    except (MeshwrightError, OSError) as error:
+        result = Result("failed", Failure("error", str(error)))
+    if result is None:
+        return 0
+    remove_private(record.private)
+    with suppress(OSError):  # On a full disk, the exit status still tells.
+        save_result(result, place.outcome)
+    return EXIT_STATUS[result.state]
+
+
+if __name__ == "__main__":
+    os._exit(main(*sys.argv[1:]))

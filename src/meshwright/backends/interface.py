@@ -1,0 +1,126 @@
+"""What a backend is: a way to start one agent per node, and a keeper that knows about the job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from meshwright.agent.results import Result
+from meshwright.backends.script import quote_words
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.launch import Launch
+from meshwright.base.rundir import Attempt, SubmissionDir
+
+Env = dict[str, str]
+
+
+class QueueFull(MeshwrightError):
+    """A limit on the number of jobs was reached. The same submission will succeed later."""
+
+
+class Refused(MeshwrightError):
+    """The scheduler did not take the job, and would not if asked again."""
+
+
+class Outage(MeshwrightError):
+    """The scheduler did not answer, so we know nothing: not even that a submission failed."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    """All that is handed over. A dry run prints this object, and a real one sends it."""
+
+    place: SubmissionDir
+    keeper: str
+    """The backend that tracks the job: `local` for one that is a process of this machine."""
+    command: tuple[str, ...]
+    """Run in the run directory, where `script` is job.sh."""
+    script: str
+    queue: str = ""
+    private: Path | None = None
+    """The folder in which secrets travel, if they cannot simply be inherited."""
+
+    def text(self) -> str:
+        return f"$ {quote_words(self.command)}\n{self.script}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"command": list(self.command), "script": self.script, "queue": self.queue or None}
+
+
+@dataclass(frozen=True)
+class JobState:
+    """What a keeper knows. A job that it has never heard of has ended without a result."""
+
+    state: Literal["queued", "running", "ended", "unknown"]
+    result: Result | None = None
+    detail: str = ""
+
+
+class Backend:
+    """Subclasses hold no state."""
+
+    name: str
+
+    def render(self, launch: Launch, place: SubmissionDir) -> Submission:
+        """Return what would be submitted. It needs no scheduler, and touches no file."""
+        raise NotImplementedError
+
+    def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
+        """Return the commands that start all agents, from inside the job; none to fork them."""
+        raise NotImplementedError
+
+
+class Keeper(Backend):
+    """A backend that also takes jobs and tracks them."""
+
+    batch = False
+    """Whether jobs outlive their submitter, and the keeper enforces their time limit."""
+
+    def query(self, jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
+        """Return the state of each job id, from one query. Raises Outage."""
+        raise NotImplementedError
+
+    def cancel(self, job_id: str) -> None:
+        raise NotImplementedError
+
+    def own_job_id(self) -> str:
+        """Return the id of the job that this process is part of."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Interruption:
+    kind: str
+    """cancelled, time_limit or preempted."""
+    requeued: bool = False
+    """The scheduler has already put the job back in its queue."""
+
+
+class Scheduler(Keeper):
+    """A batch system."""
+
+    batch = True
+
+    def environment(self, launch: Launch, env: Mapping[str, str]) -> tuple[Env, Env]:
+        """Split the submitter's variables, less secrets: for `send`, and for the job to source."""
+        raise NotImplementedError
+
+    def send(self, submission: Submission, env: Mapping[str, str]) -> str:
+        """Submit, and return the job's id. Raises QueueFull, Refused or Outage."""
+        raise NotImplementedError
+
+    def own_jobs(self) -> Sequence[tuple[str, str, str]]:
+        """Return the id, name and queue of each job of this user that has not ended."""
+        raise NotImplementedError
+
+    def warns(self, launch: Launch) -> bool:
+        """Say whether the job gets SIGUSR2 before its time limit. If not, it keeps time itself."""
+        return False
+
+    def explain_signal(self, suspected: str) -> Interruption:
+        """From inside the job, say why it was told to end, given what the signal suggests."""
+        return Interruption(suspected)
+
+    def requeue(self) -> bool:
+        """From inside the job, put it back in the queue, if the scheduler lets us."""
+        return False

@@ -1,0 +1,97 @@
+"""This machine. It is also the keeper of any job whose driver is one of its processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from meshwright.agent.processes import send_signal, start_ticks
+from meshwright.backends.containers import agent_on_node
+from meshwright.backends.interface import JobState, Keeper, Submission
+from meshwright.backends.script import job_script
+from meshwright.base.launch import Launch
+from meshwright.base.rundir import Attempt, SubmissionDir
+
+HEARTBEAT_S = 15
+_SILENT_S = 300
+
+
+def render_here(launch: Launch, place: SubmissionDir, private: Path | None = None) -> Submission:
+    """Return the submission of a job that needs no queue."""
+    script = job_script(launch, place, (), private)
+    return Submission(place, "local", ("/bin/bash", "job.sh"), script, private=private)
+
+
+def start_here(
+    submission: Submission, env: Mapping[str, str], detach: bool
+) -> "subprocess.Popen[bytes]":
+    """Start the driver. Unless detached, it stops the job when its standard input closes."""
+    return subprocess.Popen(
+        submission.command,
+        cwd=submission.place.run.path,
+        env=env,
+        stdin=subprocess.DEVNULL if detach else subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+@cache
+def _machine() -> str:
+    """Name the space in which process ids hold: a boot of a host, or a container on it."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return f"{boot}.{Path('/proc/self/ns/pid').stat().st_ino}"
+
+
+def process_job_id(pid: int) -> str:
+    return f"{socket.gethostname()}:{pid}:{start_ticks(pid)}:{_machine()}"
+
+
+def _live_pid(job_id: str) -> int | None:
+    _, pid, ticks, machine = job_id.rsplit(":", 3)
+    started = start_ticks(int(pid)) if machine == _machine() else None
+    return int(pid) if started is not None and str(started) == ticks else None
+
+
+def is_alive_here(job_id: str) -> bool:
+    return bool(job_id) and _live_pid(job_id) is not None
+
+
+class Local(Keeper):
+    name = "local"
+
+    def render(self, launch: Launch, place: SubmissionDir) -> Submission:
+        return render_here(launch, place)
+
+    def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
+        nodes = range(launch.nodes if launch.target.container else 0)
+        return [agent_on_node(launch, attempt, private, [str(node)]) for node in nodes]
+
+    def query(self, jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
+        return {job_id: self._state(job_id, place) for job_id, place in jobs.items()}
+
+    def _state(self, job_id: str, place: SubmissionDir) -> JobState:
+        if job_id.endswith(f":{_machine()}"):
+            return JobState("running" if _live_pid(job_id) else "ended")
+        # From another machine, only the driver's heartbeat can be seen.
+        beat = place.record.stat().st_mtime
+        with suppress(OSError):
+            beat = place.claim.stat().st_mtime
+        return JobState("running" if time.time() - beat < _SILENT_S else "ended")
+
+    def cancel(self, job_id: str) -> None:
+        """Wake the driver. On another machine, it finds the request by itself."""
+        if pid := _live_pid(job_id):
+            send_signal([pid], signal.SIGTERM)
+
+    def own_job_id(self) -> str:
+        return process_job_id(os.getpid())
+
+
+BACKEND = Local()

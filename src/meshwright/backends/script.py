@@ -1,0 +1,65 @@
+"""job.sh: directives, the site's set-up, and the start of the driver. No user argument is in it."""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from meshwright.agent.results import FORMAT
+from meshwright.base.launch import Launch
+from meshwright.base.private import ENVIRONMENT, SECRETS
+from meshwright.base.rundir import SubmissionDir
+
+
+def quote(word: object) -> str:
+    """Quote a word for bash on one line, since schedulers look for directives line by line."""
+    text = str(word)
+    if text.isprintable():
+        return shlex.quote(text)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
+
+
+def quote_words(words: Iterable[object]) -> str:
+    return " ".join(map(quote, words))
+
+
+def job_script(
+    launch: Launch,
+    place: SubmissionDir,
+    directives: Sequence[str],
+    private: Path | None,
+    *,
+    sources_environment: bool = False,
+) -> str:
+    target = launch.target
+    lines = ["#!/bin/bash", *directives, "", f"exec >>{quote(place.run.job_log)} 2>&1"]
+    if target.modules or target.setup:
+        lines += ["type module >/dev/null 2>&1 || . /etc/profile"] if target.modules else []
+        lines += _on_failed_setup(place, private)
+    if private and sources_environment:
+        lines.append(f". {quote(private / ENVIRONMENT)}")
+    lines += [f"module load {quote_words(name.split())} || exit" for name in target.modules]
+    if target.setup:
+        lines += [f"cd {quote(launch.cwd)}", "set -e", *target.setup]
+    driver = [sys.executable, "-P", "-m", "meshwright.backends.driver", place.path]
+    return "\n".join([*lines, f"exec {quote_words(driver)}", ""])
+
+
+def _on_failed_setup(place: SubmissionDir, private: Path | None) -> list[str]:
+    """Until the driver takes over, the script must record its own end."""
+    failure = {"kind": "error", "message": "a module or a set-up line failed"}
+    result = json.dumps({"format": FORMAT, "state": "failed", "failure": failure})
+    aside = place.path / ".outcome.tmp"
+    body = [f"echo {quote(result)} >{quote(aside)} && mv {quote_words([aside, place.outcome])}"]
+    if private:
+        files = quote_words([private / SECRETS, private / ENVIRONMENT])
+        body.append(f"rm -f {files}; rmdir {quote(private)}")
+    return [
+        "setup_failed() {",
+        *(f"  {line}" for line in body),
+        "}",
+        "trap setup_failed EXIT",
+        "trap 'trap - EXIT; exit 143' TERM INT",
+    ]

@@ -1,0 +1,186 @@
+"""Slurm: sbatch, or the allocation that we are in, and one srun step for each attempt."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from meshwright.agent.results import Failure, Result
+from meshwright.backends import batch
+from meshwright.backends.interface import Env, Interruption, JobState, Outage, Scheduler, Submission
+from meshwright.backends.local import render_here
+from meshwright.backends.queues import choose_queue, clock
+from meshwright.backends.script import job_script
+from meshwright.base.launch import Launch
+from meshwright.base.private import private_folder
+from meshwright.base.rundir import Attempt, SubmissionDir
+
+# Without --overlap, a step inside another would wait for ever for resources that it shares.
+_SRUN = (
+    *("srun", "--nodes={nodes}", "--ntasks={nodes}", "--ntasks-per-node=1", "--overlap"),
+    *("--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=none"),
+)
+_QUEUE_FULL = r"MaxSubmitJob|GrpSubmitJobs|temporarily unable to accept job|Job queue full"
+_DOWN = r"Unable to contact|Socket timed out|Zero Bytes|Communication (connection )?failure"
+# These say how to reach Slurm. All others describe the job that we are submitted from.
+_CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_QUEUED = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
+_FAILED = {
+    "FAILED": "error",
+    "TIMEOUT": "time_limit",
+    "DEADLINE": "time_limit",
+    "PREEMPTED": "preempted",
+    "OUT_OF_MEMORY": "host_oom",
+    "NODE_FAIL": "hardware",
+    "BOOT_FAIL": "hardware",
+}
+
+
+class Slurm(Scheduler):
+    name = "slurm"
+
+    def render(self, launch: Launch, place: SubmissionDir) -> Submission:
+        private = private_folder(place.job_name)
+        held = os.environ.get("SLURM_JOB_NUM_NODES", "") if "SLURM_JOB_ID" in os.environ else ""
+        if batch.uses_allocation(launch, int(held) if held.isdecimal() else 0):
+            return render_here(launch, place, private)
+        queue = choose_queue(launch.target, launch.nodes).name
+        options = [f"--job-name={place.job_name}", *self._options(launch, queue)]
+        script = job_script(launch, place, batch.directives("#SBATCH", options), private)
+        return Submission(
+            place, self.name, ("sbatch", "--parsable", "job.sh"), script, queue, private
+        )
+
+    def _options(self, launch: Launch, queue: str) -> list[str]:
+        target, devices = launch.target, launch.devices_per_node
+        # One task starts all of a node's ranks, so it must ask for all of their processors.
+        cpus = max(devices, 1)
+        if target.cpus_per_node:
+            cpus = max(1, target.cpus_per_node * cpus // launch.gpus_per_node)
+        options = [f"--nodes={launch.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
+        if launch.vendor != "cpu" and target.gres and devices:
+            options.append(f"--gres={batch.word('gres', target.gres)}:{devices}")
+        if queue:
+            options.append(f"--partition={batch.word('queue', queue)}")
+        if target.account:
+            options.append(f"--account={batch.word('account', target.account)}")
+        if target.walltime_s:
+            options.append(f"--time={clock(target.walltime_s)}")
+        if self.warns(launch):
+            options.append(f"--signal=B:USR2@{int(target.warning_lead_s)}")
+        requeue = launch.preemption_requeues or launch.time_limit_requeues
+        options += [
+            "--requeue" if requeue else "--no-requeue",
+            "--output=job.log",
+            "--open-mode=append",
+        ]
+        return [*options, *target.options]
+
+    def warns(self, launch: Launch) -> bool:
+        # Slurm may signal a minute early, which a short job cannot spare.
+        return (launch.target.walltime_s or 0) >= 600 and 1 <= launch.target.warning_lead_s < 65536
+
+    def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
+        return batch.across_nodes(launch, attempt, private, _SRUN, ["SLURM_PROCID"])
+
+    def environment(self, launch: Launch, env: Mapping[str, str]) -> tuple[Env, Env]:
+        # An SBATCH_ variable would beat the script's directive, so only defaults are let through.
+        target = launch.target
+        stated = {
+            "SBATCH_ACCOUNT": target.account,
+            "SBATCH_PARTITION": target.queue or target.queues,
+            "SBATCH_TIMELIMIT": target.walltime_s,
+            "SBATCH_QOS": any(option.startswith(("--qos", "-q")) for option in target.options),
+            "SBATCH_RESERVATION": any(option.startswith("--res") for option in target.options),
+        }
+        kept = {*_CLIENT_VARIABLES, *(name for name, value in stated.items() if not value)}
+        ours = re.compile(r"(SLURMD?|SBATCH|SRUN|SALLOC)_")
+        sent = {k: v for k, v in batch.portable(env).items() if k in kept or not ours.match(k)}
+        return sent, {}
+
+    def send(self, submission: Submission, env: Mapping[str, str]) -> str:
+        return batch.send(submission, env, r"^(?:Submitted batch job )?(\d+)\b", _QUEUE_FULL, _DOWN)
+
+    def own_jobs(self) -> Sequence[tuple[str, str, str]]:
+        rows = _squeue(f"--user={os.getuid()}", "--format=%i|%P|%j", fields=3)
+        return [(job_id, name, queue) for job_id, queue, name in rows]
+
+    def query(self, jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
+        rows = _squeue("--states=all", f"--jobs={','.join(jobs)}", "--format=%i|%T|%r|%j", fields=4)
+        states = _states(rows, jobs)
+        # squeue forgets a job minutes after its end. Accounting may know more, or be off, or late.
+        if gone := [job_id for job_id in jobs if job_id not in states]:
+            fields = "--format=JobID,State,ExitCode,JobName"
+            with suppress(Outage):
+                done = batch.call(["sacct", "-nPX", f"--jobs={','.join(gone)}", fields])
+                known = _states(_rows(done.stdout, 4), jobs)
+                states |= {key: state for key, state in known.items() if state.state == "ended"}
+        return {job_id: states.get(job_id, JobState("ended")) for job_id in jobs}
+
+    def cancel(self, job_id: str) -> None:
+        done = batch.call(["scancel", job_id], _client_env())
+        if done.returncode and not re.search("Invalid job id|already complet", done.stderr):
+            raise Outage(batch.complaint(done))
+
+    def own_job_id(self) -> str:
+        return batch.own_variable("SLURM_JOB_ID")
+
+    def explain_signal(self, suspected: str) -> Interruption:
+        shown = ""
+        with suppress(Outage):
+            shown = batch.call(["scontrol", "-o", "show", "job", self.own_job_id()]).stdout
+        job = dict(reversed(re.findall(r"\b(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
+        state = job.get("JobState", "RUNNING")
+        if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+            return Interruption("preempted", requeued=True)
+        if job.get("PreemptTime", "None") != "None" or state in ("PREEMPTED", "NODE_FAIL"):
+            return Interruption("preempted")
+        if state == "TIMEOUT" or job.get("Reason") == "TimeLimit":
+            return Interruption("time_limit")
+        return Interruption(suspected if state == "RUNNING" else "cancelled")
+
+    def requeue(self) -> bool:
+        with suppress(Outage):
+            return batch.call(["scontrol", "requeue", self.own_job_id()]).returncode == 0
+        return False
+
+
+def _client_env() -> Env:
+    """Return our environment without the filters that a user may keep for their own queries."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+
+
+def _squeue(*options: str, fields: int) -> list[list[str]]:
+    done = batch.call(["squeue", "--noheader", "--all", *options], _client_env())
+    if done.returncode and "Invalid job id" not in done.stderr:
+        raise Outage(batch.complaint(done))
+    return _rows(done.stdout, fields)
+
+
+def _rows(text: str, fields: int) -> list[list[str]]:
+    rows = [line.strip().split("|", fields - 1) for line in text.splitlines()]
+    return [row for row in rows if len(row) == fields]
+
+
+def _states(rows: list[list[str]], jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
+    """Slurm reuses ids, so a row counts only if it has our job's name too."""
+    return {
+        job_id: _state(state.partition(" ")[0], detail)
+        for job_id, state, detail, name in rows
+        if job_id in jobs and name == jobs[job_id].job_name
+    }
+
+
+def _state(state: str, detail: str) -> JobState:
+    if state in _QUEUED:
+        return JobState("queued", detail="" if detail == "None" else detail)
+    if state in _FAILED:
+        failure = Failure(_FAILED[state], f"Slurm ended the job as {state} ({detail})")
+        return JobState("ended", Result("failed", failure))
+    if state == "CANCELLED":
+        return JobState("ended", Result("cancelled"))
+    return JobState("ended" if state == "COMPLETED" else "running")
+
+
+BACKEND = Slurm()

@@ -1,0 +1,56 @@
+"""The one place where secrets are written: an owner-only folder that lasts as long as a job.
+
+Schedulers store and show a job's variables, so these reach its nodes through the user's home.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.files import read_document, write_atomic, write_document
+
+FORMAT = "secrets/1"
+SECRETS, ENVIRONMENT = "secrets.json", "environment.sh"
+
+
+def private_folder(job_name: str) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    root = os.environ.get("MESHWRIGHT_PRIVATE_DIR") or state / "meshwright/private"
+    return Path(root).absolute() / job_name
+
+
+def write_private(folder: Path, secrets: Mapping[str, str], env: Mapping[str, str]) -> None:
+    """Store the secrets for the agents, and the other variables for the job script to source."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_mode & 0o077 or status.st_uid != os.getuid():
+        raise MeshwrightError(
+            "this folder cannot be made private, so no secret was written to it",
+            file=folder,
+            remedy="Set MESHWRIGHT_PRIVATE_DIR to a folder that the nodes share.",
+        )
+    exports = [
+        f"export {name}={shlex.quote(value)}\n"
+        for name, value in env.items()
+        if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)
+    ]
+    if exports:
+        write_atomic(folder / ENVIRONMENT, "# format: environment/1\n" + "".join(exports), 0o600)
+    write_document(folder / SECRETS, FORMAT, {"values": dict(secrets)})
+    (folder / SECRETS).chmod(0o600)
+
+
+def read_secrets(folder: Path | None) -> dict[str, str]:
+    return read_document(folder / SECRETS, FORMAT)["values"] if folder else {}
+
+
+def remove_private(folder: Path | None) -> None:
+    if folder:
+        with suppress(OSError):
+            for name in (SECRETS, ENVIRONMENT):
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()

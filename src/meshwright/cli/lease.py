@@ -1,0 +1,53 @@
+import os
+import sys
+
+import click
+
+from meshwright.agent.guard import Command, run_guarded
+from meshwright.agent.leases import Lender, find_pool, listed_devices
+from meshwright.base.errors import InputError
+from meshwright.base.units import parse_duration
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[POOL] -- COMMAND...")
+@click.option("--gpus", metavar="IDS", help="Lend from these ids, such as 6,7, instead of a pool.")
+@click.option("-n", "--count", type=click.IntRange(1), default=1, help="How many devices.")
+@click.option("--timeout", type=parse_duration, metavar="TIME", help="Give up after this long.")
+@click.option("--concurrency", type=click.IntRange(1), help="With --gpus: the most at once.")
+@click.option("--run", "run", metavar="RUN", help="The pool's run, when called from outside it.")
+def command(
+    words: tuple[str, ...],
+    gpus: str | None,
+    count: int,
+    timeout: float | None,
+    concurrency: int | None,
+    run: str | None,
+) -> None:
+    """Wait for a device, run COMMAND on it, and exit with its status."""
+    argv = words[1:] if gpus is None else words
+    if not argv:
+        raise InputError(
+            "expected a pool or --gpus, and then a command",
+            remedy="For example: mw lease eval -- python score.py",
+        )
+    if gpus is not None:
+        lender = listed_devices([each.strip() for each in gpus.split(",")], concurrency)
+    elif concurrency:
+        raise InputError("a pool's concurrency is set in its recipe, not by --concurrency")
+    else:
+        lender = _pool(words[0], run)
+    with lender.lend(count, timeout, guarded=True) as held:
+        status = run_guarded(
+            Command(argv, {**os.environ, **held.env}, inherits=held.locks, foreground=True)
+        )
+    sys.exit(status)
+
+
+def _pool(name: str, run: str | None) -> Lender:
+    if run is None:
+        return find_pool(name)
+    from meshwright.base.rundir import find_run
+    from meshwright.runs.control import pools_here
+
+    return find_pool(name, pools_here(find_run(run)))

@@ -1,0 +1,66 @@
+import click
+
+from meshwright.base.errors import InputError, unknown
+from meshwright.base.launch import load_launch
+from meshwright.base.rundir import RunDir, find_run
+from meshwright.cli.output import notice
+from meshwright.cli.watch import Console, describe
+from meshwright.runs.follow import Lines, LogReader, follow
+from meshwright.runs.state import read_status
+from meshwright.runs.submit import Job
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("-f", "--follow", "following", is_flag=True, help="Go on until the run ends.")
+@click.option("--role", help="Only this role.")
+@click.option("--rank", type=click.IntRange(0), help="Only this rank.")
+@click.option("--attempt", type=click.IntRange(1), help="From this attempt on [default: the last].")
+@click.option("--raw", is_flag=True, help="Leave out the prefixes.")
+def command(
+    run: str | None,
+    following: bool,
+    role: str | None,
+    rank: int | None,
+    attempt: int | None,
+    raw: bool,
+) -> None:
+    """Print the ranks' logs of RUN, by default the latest. Ctrl-C leaves the job running."""
+    found = find_run(run)
+    last = max((each.number for each in found.attempts()), default=1)
+    if attempt and attempt > last:
+        raise InputError(f"{found.id} has no attempt {attempt}", remedy=f"Its last is {last}.")
+    _check_selection(found, attempt or last, role, rank)
+    job = Job(found, attempt or last)
+    console, reader = (
+        Console(job, 1, prefix=not raw),
+        LogReader(found, job.first_attempt, role, rank),
+    )
+    reader.every_rank |= not following
+
+    def show(lines: Lines) -> None:
+        console.show(lines)
+        if console.closed:
+            raise click.exceptions.Exit
+
+    try:
+        if following:
+            status = follow(job, show, console.report, reader)
+        else:
+            for lines in reader.read(final=True):
+                show(lines)
+    finally:
+        console.close()
+    if following or not found.attempts():
+        notice(describe(status if following else read_status(found)))
+
+
+def _check_selection(run: RunDir, attempt: int, role: str | None, rank: int | None) -> None:
+    recorded = run.attempt(attempt).launch
+    launch = load_launch(recorded if recorded.exists() else run.launch)
+    sizes = {each.name: launch.world_size(each) for each in launch.roles}
+    if role is not None and role not in sizes:
+        raise unknown("role", role, sizes)
+    size = sizes[role] if role else max(sizes.values())
+    if rank is not None and rank >= size:
+        raise InputError(f"there is no rank {rank}", remedy=f"The last is {size - 1}.")

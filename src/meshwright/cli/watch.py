@@ -1,0 +1,187 @@
+"""Showing a job while it runs, and how it ended. `mw run`, `resume` and `logs` share it."""
+
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+import click
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.units import format_seconds
+from meshwright.cli.output import notice, print_json
+from meshwright.runs.follow import Lines, LogReader, follow
+from meshwright.runs.state import Status, read_status
+from meshwright.runs.submit import Job
+
+_QUOTED_LINES = 15
+
+
+class Console:
+    """Ranks' lines with their prefixes and, on a terminal, a line of progress under them."""
+
+    def __init__(self, job: Job, descriptor: int, *, prefix: bool = True) -> None:
+        self._descriptor, self._prefix, self._attempt = descriptor, prefix, job.first_attempt
+        self.closed = False
+        self._terminal = os.isatty(descriptor)
+        self._progress = None
+        if self._terminal and os.isatty(2):
+            from meshwright.runs.progress import Progress
+
+            self._progress = Progress(job.run)
+
+    def show(self, lines: Lines) -> None:
+        if lines.attempt != self._attempt:
+            self._attempt = lines.attempt
+            self.say(f"attempt {lines.attempt}")
+        data = lines.data
+        if self._prefix:
+            prefix = f"[{lines.role}.{lines.rank}] ".encode()
+            if b"\r" in data:  # Ranks share the screen, so a progress bar cannot keep a line.
+                parts = data.replace(b"\r\n", b"\n").replace(b"\n\r", b"\n").lstrip(b"\r")
+                data = parts.replace(b"\r", b"\n")
+            data = data and prefix + data[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
+        if self._progress:
+            self._progress.feed(lines.role, lines.data)
+            width = os.get_terminal_size(self._descriptor).columns or 80
+            data = b"\r\x1b[K" + data + self._progress.line()[: width - 1].encode()
+        self._write(data)
+
+    def say(self, text: str) -> None:
+        self._write(b"\r\x1b[K" if self._progress else b"")
+        with suppress(OSError):
+            notice(text)
+
+    def report(self, status: Status) -> None:
+        job = f"job {status.job_id} " if status.backend != "local" and status.job_id else ""
+        if status.state != "running" or job:
+            self.say(f"{job}is {status.state}" + (f": {status.detail}" if status.detail else ""))
+
+    def close(self) -> None:
+        if self._progress:
+            self._write(b"\r\x1b[K")
+            self._progress.close()
+
+    def _write(self, data: bytes) -> None:
+        view = memoryview(data)
+        while view and not self.closed:
+            try:
+                view = view[os.write(self._descriptor, view) :]
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+            except OSError:  # The job goes on, and its logs are in the run directory.
+                self.closed = True
+
+
+def watch(job: Job, *, detach: bool = False, as_json: bool = False) -> None:
+    """Follow a job that we started, print how it ended, and exit with its status."""
+    extra: dict[str, Any] = {}
+    if detach:
+        status, ok = read_status(job.run), True
+        notice(f"{job.run.id} is {status.state}; follow it with `mw logs -f {job.run.path}`")
+        summary = "" if as_json else str(job.run.path)
+    else:
+        status = _follow_to_end(job, 2 if as_json else 1)
+        summary, ok, extra = _finish(status)
+        with suppress(OSError):
+            notice(describe(status))
+    try:
+        if summary:
+            click.echo(summary, err=as_json)
+        if as_json:
+            print_json(status.as_json() | extra)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(0 if ok else 1)
+
+
+def _finish(status: Status) -> tuple[str, bool, dict[str, Any]]:
+    try:
+        from meshwright.report.finish import finish_run
+    except ImportError:  # TEMP
+        return "", status.state == "succeeded", {}
+
+    summary, passed, extra = finish_run(status.run)
+    return summary, passed and status.state == "succeeded", extra
+
+
+def _follow_to_end(job: Job, descriptor: int) -> Status:
+    sys.stdout.flush()
+    console, reader = Console(job, descriptor), LogReader(job.run, job.first_attempt)
+    with _forwarding_signals(job, console):
+        status = follow(job, console.show, console.report, reader)
+    console.close()
+    if reader.thinned:
+        console.say("only the first and last rank of each role were shown; `mw logs` has all")
+    return status
+
+
+@contextmanager
+def _forwarding_signals(job: Job, console: Console) -> Iterator[None]:
+    """Pass signals on to a job on this machine. Ctrl-C cancels any other; the rest leave it be."""
+    presses = 0
+
+    def forward(number: int, _: FrameType | None) -> None:
+        nonlocal presses
+        if job.driver:
+            job.driver.send_signal(number)
+        if number != signal.SIGINT:
+            return
+        presses += 1
+        if presses == 1:
+            with suppress(OSError):
+                os.write(2, b"\nstopping; Ctrl-C again will not wait\n")
+        if job.driver is None:
+            from meshwright.runs.control import cancel
+
+            if presses > 1:
+                raise click.Abort
+            try:
+                cancel(job.run)
+            except MeshwrightError as error:
+                console.say(str(error))
+
+    numbers = [signal.SIGINT]
+    if job.driver:
+        numbers += [signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2]
+        # Under nohup, a closed terminal is not meant to end the job.
+        numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    before = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def describe(status: Status) -> str:
+    """Return a run's state, with what is known of its failure."""
+    head = (
+        f"{status.run.id} {'' if status.state in ('succeeded', 'failed') else 'is '}{status.state}"
+    )
+    if status.elapsed_s is not None:
+        head += f" after {format_seconds(status.elapsed_s)}"
+    if (status.attempt or 1) > 1:
+        head += f", in attempt {status.attempt}"
+    lines = [f"{head}: {status.detail}" if status.detail else head]
+    if failure := status.failure:
+        from meshwright.backends.diagnosis import tail_lines
+
+        where = f" on {failure.node}" if failure.node and status.backend != "local" else ""
+        lines.append(f"{failure.kind}: {failure.message}{where}")
+        quoted = list(failure.last_lines[-_QUOTED_LINES:])
+        if failure.role is None and failure.kind == "error":
+            quoted = quoted or tail_lines(status.run.job_log, _QUOTED_LINES)
+        if failure.kind == "stalled" and failure.log:
+            lines.append("  its stacks are at the end of its log; before that it printed:")
+        elif failure.evidence and not any(failure.evidence in line for line in quoted):
+            quoted = [failure.evidence, "...", *quoted] if quoted else []
+        lines += [f"  | {line[:500]}" for line in quoted]
+        lines += [f"  {failure.advice}"] if failure.advice else []
+        lines += [f"  log: {failure.log}"] if failure.log else []
+    lines += [f"warning: {warning}" for warning in status.warnings]
+    return "\n".join([*lines, f"run directory: {status.run.path}"])

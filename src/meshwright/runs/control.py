@@ -1,0 +1,89 @@
+"""Acting on a run that exists: cancelling it, resuming it, and borrowing from its pools."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from meshwright.agent.journal import Reader
+from meshwright.backends import find_backend
+from meshwright.backends.interface import Keeper, Outage
+from meshwright.backends.records import load_record
+from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.base.files import write_document
+from meshwright.base.launch import load_launch
+from meshwright.base.private import remove_private
+from meshwright.base.rundir import RunDir
+from meshwright.runs.state import Status, read_status
+from meshwright.runs.submit import Job, Notice, submit
+
+
+def cancel(run: RunDir, *, wait_s: float = 0) -> Status:
+    """Stop a run, and wait so long for its end. One that has ended is left as it is."""
+    status = read_status(run)
+    if status.ended or status.state == "created":
+        return status
+    place = run.submissions()[-1]
+    record = load_record(place)
+    if record is None or status.job_id is None or status.state == "unknown":
+        raise Outage(f"nothing was cancelled, since the run's state is unknown: {status.detail}")
+    try:
+        write_document(place.cancel, "cancel/1", {"time": time.time()})
+    finally:  # A full disk is one good reason to cancel.
+        keeper = find_backend(record.keeper)
+        if isinstance(keeper, Keeper):
+            keeper.cancel(status.job_id)
+    remove_private(record.private)
+    deadline, pause_s = time.monotonic() + wait_s, 0.02
+    while not (status := read_status(run)).ended and time.monotonic() < deadline:
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 1.5, 2)
+    return status
+
+
+def resume(
+    run: RunDir,
+    overrides: Sequence[str] = (),
+    *,
+    detach: bool = False,
+    notice: Notice = lambda _: None,
+) -> Job:
+    """Make a new attempt in the same directory, from the recorded launch or a changed recipe.
+
+    A job that is still queued or running is adopted instead.
+    """
+    status, launch = read_status(run), load_launch(run.launch)
+    if status.state == "unknown" and not status.in_doubt:
+        raise Outage(f"nothing was submitted, since the run's state is unknown: {status.detail}")
+    if status.state in ("queued", "running", "unknown"):
+        if overrides:
+            raise MeshwrightError(f"{run.id} has not ended", remedy="Cancel it first.")
+        return submit(launch, run, detach=detach, notice=notice)
+    if status.state == "succeeded" and not overrides:
+        notice(f"{run.id} has already succeeded, so nothing was started")
+        return Job(run, (status.attempt or 0) + 1)
+    secrets: Mapping[str, str] = {}
+    if overrides:
+        from meshwright.runs.compile import recompile
+
+        launch, secrets = recompile(run, overrides)
+    if missing := [name for name in launch.secrets if name not in {**os.environ, **secrets}]:
+        raise InputError(
+            f"the run needs {', '.join(missing)}, and secrets are not stored",
+            remedy="Set them in the environment again.",
+        )
+    return submit(launch, run, secrets=secrets, detach=detach, notice=notice, again=True)
+
+
+def pools_here(run: RunDir) -> dict[str, Any]:
+    """Return the devices that a run's pools have on this host, for `leases.find_pool`."""
+    pools: dict[str, Any] = {}
+    for attempt in run.attempts()[-1:]:
+        for node in range(load_launch(attempt.launch).nodes):
+            for event in Reader(attempt.events(node)).read():
+                if event["kind"] == "node" and event["host"] == socket.gethostname():
+                    pools |= {name: pool for name, pool in event["pools"].items() if pool["ids"]}
+    if not pools:
+        raise InputError(f"{run.id} has no pool on this host")
+    return pools

@@ -1,0 +1,169 @@
+"""Reading a run's logs as they grow. The job writes files, so no reader can hold it up."""
+
+import select
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from meshwright.agent.capture import end_of_whole_lines
+from meshwright.agent.results import Failure
+from meshwright.backends.records import load_record
+from meshwright.base.launch import Launch, load_launch
+from meshwright.base.rundir import Attempt, RunDir
+from meshwright.runs.state import Status, read_status
+from meshwright.runs.submit import Job
+
+_CHUNK_BYTES = 1 << 20
+MANY_RANKS = 64
+"""Past this many, only the first and last rank of each role are shown unless others are named."""
+
+
+@dataclass(frozen=True)
+class Lines:
+    role: str
+    rank: int
+    attempt: int
+    data: bytes
+    """Whole lines, as the rank wrote them. A progress bar's end in a carriage return."""
+
+
+class LogReader:
+    """The logs of a run's attempts, from `first_attempt` on, in bounded pieces."""
+
+    def __init__(
+        self, run: RunDir, first_attempt: int, role: str | None = None, rank: int | None = None
+    ) -> None:
+        self._run, self._role, self._rank = run, role, rank
+        self._attempt = run.attempt(first_attempt)
+        self._offsets: dict[tuple[str, int], int] = {}
+        self.thinned = False
+        """Whether ranks are left out because there are so many."""
+        self.every_rank = rank is not None
+
+    def read(self, final: bool = False) -> Iterator[Lines]:
+        """Yield what is new. With `final`, the writers are gone and unfinished lines count."""
+        while True:
+            following = self._run.attempt(self._attempt.number + 1)
+            over = following.path.exists()
+            yield from self._read_attempt(self._attempt, final or over)
+            if not over:
+                return
+            self._attempt, self._offsets = following, {}
+
+    def _read_attempt(self, attempt: Attempt, final: bool) -> Iterator[Lines]:
+        if not self._offsets and attempt.launch.exists():
+            self._offsets = dict.fromkeys(self._shown(load_launch(attempt.launch)), 0)
+        for (role, rank), offset in self._offsets.items():
+            for data in _pieces(attempt.log(role, rank), offset, final):
+                self._offsets[role, rank] += len(data)
+                whole = data.endswith((b"\n", b"\r"))
+                yield Lines(role, rank, attempt.number, data if whole else data + b"\n")
+
+    def _shown(self, launch: Launch) -> list[tuple[str, int]]:
+        sizes = {r.name: launch.world_size(r) for r in launch.roles if self._role in (None, r.name)}
+        self.thinned = not self.every_rank and sum(sizes.values()) > MANY_RANKS
+        return [
+            (role, rank)
+            for role, size in sizes.items()
+            for rank in (sorted({0, size - 1}) if self.thinned else range(size))
+            if self._rank in (None, rank)
+        ]
+
+
+def _pieces(path: Path, offset: int, final: bool) -> Iterator[bytes]:
+    try:
+        file = path.open("rb", buffering=0)
+    except OSError:
+        return
+    with file:
+        # Only up to the size of now, or one fast rank would keep the others from being read.
+        size = file.seek(0, 2)
+        while offset < size:
+            file.seek(offset)
+            data = file.read(min(_CHUNK_BYTES, size - offset))
+            end = end_of_whole_lines(data + b"." if data.endswith(b"\r") else data)
+            if not end and (final or len(data) == _CHUNK_BYTES):
+                end = len(data)
+            if not end:
+                return
+            offset += end
+            yield data[:end]
+
+
+def follow(
+    job: Job,
+    on_lines: Callable[[Lines], None] | None = None,
+    on_status: Callable[[Status], None] | None = None,
+    reader: LogReader | None = None,
+) -> Status:
+    """Wait for a job's end. `on_status` hears of each change of state before that."""
+    reader = reader or LogReader(job.run, job.first_attempt)
+    watcher = _Watcher(job)
+    last = None
+    while True:
+        status = watcher.look()
+        over = status is not None and (status.ended or status.state == "created")
+        if on_lines:
+            for lines in reader.read(final=over):
+                on_lines(lines)
+        if status and over:
+            return status
+        if status and on_status and last != (status.state, status.detail):
+            last = (status.state, status.detail)
+            on_status(status)
+        watcher.pause()
+
+
+class _Watcher:
+    """Looks at files often, and asks a scheduler ever more rarely."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        submissions = job.run.submissions()
+        self._place = submissions[-1] if submissions else job.run.submission(1)
+        record = load_record(self._place)
+        self._batch = record is not None and record.keeper != "local"
+        self._next_query, self._query_pause_s = 0.0, 0.5
+        self._landmarks = (False, False)
+
+    def look(self) -> Status | None:
+        if driver := self._job.driver:
+            return None if driver.poll() is None else self._after_driver(driver.returncode)
+        landmarks = (self._place.claim.exists(), self._place.outcome.exists())
+        if landmarks != self._landmarks:
+            self._landmarks, self._next_query, self._query_pause_s = landmarks, 0, 0.5
+        if self._batch and time.monotonic() < self._next_query:
+            return None
+        self._query_pause_s = min(self._query_pause_s * 1.25, 30)
+        self._next_query = time.monotonic() + self._query_pause_s
+        return read_status(self._job.run)
+
+    def pause(self) -> None:
+        driver = self._job.driver
+        if driver and driver.stdin and not driver.stdin.closed:
+            # The pipe reports an error as soon as its reader has exited.
+            poller = select.poll()
+            poller.register(driver.stdin, 0)
+            if poller.poll(50):
+                driver.stdin.close()
+                driver.wait()
+        else:
+            time.sleep(0.25 if self._batch else 0.05)
+
+    def _after_driver(self, exit_status: int) -> Status:
+        if (driver := self._job.driver) and driver.stdin:
+            # A killed driver leaves agents, which hold the pipe until their ranks are gone.
+            if not driver.stdin.closed:
+                poller = select.poll()
+                poller.register(driver.stdin, 0)
+                poller.poll(10_000)
+            driver.stdin.close()
+        status = read_status(self._job.run)
+        if status.state != "lost" or exit_status < 0:
+            return status
+        unsaved = ("the result could not be stored; is the disk full?",)
+        if exit_status == 0:
+            return replace(status, state="succeeded", detail="", warnings=unsaved)
+        failure = Failure("error", f"the job ended with status {exit_status} and left no result")
+        return replace(status, state="failed", failure=failure, detail="")

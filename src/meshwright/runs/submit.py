@@ -1,0 +1,165 @@
+"""Handing a launch to its backend, exactly once."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from meshwright.agent.results import Failure, Result, save_result
+from meshwright.backends import find_backend
+from meshwright.backends.interface import Outage, QueueFull, Refused, Scheduler, Submission
+from meshwright.backends.local import process_job_id, start_here
+from meshwright.backends.queues import choose_queue
+from meshwright.backends.ray_services import TOKEN, starts_ray
+from meshwright.backends.records import ABANDONED, Record, claim, load_record, save_record
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.files import write_atomic
+from meshwright.base.launch import Launch, save_launch
+from meshwright.base.private import remove_private, write_private
+from meshwright.base.rundir import RunDir, SubmissionDir
+from meshwright.base.secrets import Redactor, secrets_in
+from meshwright.runs.state import read_status
+
+__all__ = ["Job", "QueueFull", "Submission", "render", "submit"]
+
+Notice = Callable[[str], None]
+_LONGEST_PAUSE_S = 60
+
+
+@dataclass(frozen=True)
+class Job:
+    run: RunDir
+    first_attempt: int = 1
+    driver: "subprocess.Popen[bytes] | None" = None
+    """Set if this process started the job on this machine."""
+
+
+def render(launch: Launch, run: RunDir, number: int = 1) -> Submission:
+    """Return exactly what `submit` would hand over. It needs no scheduler and writes nothing."""
+    return find_backend(launch.target.backend).render(launch, run.submission(number))
+
+
+def submit(
+    launch: Launch,
+    run: RunDir,
+    *,
+    secrets: Mapping[str, str] | None = None,
+    detach: bool = False,
+    wait: bool = True,
+    notice: Notice = lambda _: None,
+    again: bool = False,
+) -> Job:
+    """Start a run, or adopt it if it has been submitted already, even by a call that crashed.
+
+    `secrets` adds to those in our environment. Unless detached, a job on this machine ends with
+    this process. At a queue's limit we wait or, without `wait`, raise QueueFull. With `again`, a
+    run that has ended gets a new submission.
+    """
+    if sys.platform != "linux":
+        raise MeshwrightError("jobs run on Linux only", remedy="Plans and dry runs work anywhere.")
+    pause_s, told = 1.0, ""
+    while True:
+        number = _next_submission(run, again)
+        if number is None:
+            record = load_record(run.submissions()[-1])
+            return Job(run, record.first_attempt if record else 1)
+        try:
+            return _hand_over(launch, render(launch, run, number), secrets or {}, detach)
+        except FileExistsError:  # Another process got there first.
+            again = False
+        except QueueFull as full:
+            if not wait:
+                raise
+            if full.message != told:
+                notice(f"waiting for room in the queue: {full.message}")
+            told = full.message
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 1.5, _LONGEST_PAUSE_S)
+
+
+def _next_submission(run: RunDir, again: bool) -> int | None:
+    """Return the number of the submission to make, or None if the last one stands."""
+    while submissions := run.submissions():
+        status = read_status(run)
+        if status.state == "created":
+            # Claimed by nobody's job, it cannot run even if it turns up in the queue after all.
+            if claim(submissions[-1], ABANDONED):
+                return submissions[-1].number + 1
+        elif not status.in_doubt:
+            return submissions[-1].number + 1 if again and status.ended else None
+        time.sleep(0.2)
+    return 1
+
+
+def _hand_over(
+    launch: Launch, submission: Submission, given: Mapping[str, str], detach: bool
+) -> Job:
+    place, run = submission.place, submission.place.run
+    secrets = secrets_in(os.environ, launch.secrets) | dict(given)
+    if starts_ray(launch):
+        secrets[TOKEN] = os.urandom(32).hex()
+    plain = {name: value for name, value in os.environ.items() if name not in secrets}
+    keeper = find_backend(submission.keeper)
+    carried: dict[str, str] = {}
+    if isinstance(keeper, Scheduler):
+        _check_room(keeper, launch)
+        plain, carried = keeper.environment(launch, plain)
+    private = submission.private if secrets or carried else None
+    first_attempt = max((attempt.number for attempt in run.attempts()), default=0) + 1
+    record = Record(
+        launch.target.backend,
+        keeper.name,
+        submission.queue,
+        time.time(),
+        first_attempt,
+        process_job_id(os.getpid()),
+        str(private or ""),
+    )
+    place.path.mkdir(parents=True)
+    save_launch(launch, run.launch)
+    write_atomic(run.script, submission.script, 0o777)
+    save_record(record, place)
+    driver = None
+    try:
+        if private:
+            write_private(private, secrets, carried)
+        if isinstance(keeper, Scheduler):
+            job_id = keeper.send(submission, plain)
+        else:
+            driver = start_here(submission, plain if private else plain | secrets, detach)
+            job_id = process_job_id(driver.pid)
+    except MeshwrightError as error:
+        error.message = Redactor(secrets, launch.secrets).text(error.message)
+        _not_sent(error, record, place)
+        raise
+    save_record(replace(record, job_id=job_id), place)
+    return Job(run, first_attempt, driver)
+
+
+def _check_room(scheduler: Scheduler, launch: Launch) -> None:
+    """Keep to the site's limit ourselves, since some schedulers drop a job past it silently."""
+    queue = choose_queue(launch.target, launch.nodes)
+    with suppress(Outage):
+        if queue.max_jobs:
+            count = sum(name == queue.name for _, _, name in scheduler.own_jobs())
+            if count >= queue.max_jobs:
+                raise QueueFull(f"{queue.name} takes {queue.max_jobs} of your jobs at a time")
+
+
+def _not_sent(error: MeshwrightError, record: Record, place: SubmissionDir) -> None:
+    if isinstance(error, Outage):
+        save_record(replace(record, sender="", time=time.time()), place)
+        error.remedy = (
+            "The job may have been taken all the same. Once the scheduler answers, "
+            f"`mw resume {place.run.path}` finds it, or submits it if it is not there."
+        )
+        return
+    remove_private(record.private)
+    if isinstance(error, Refused):
+        save_result(Result("failed", Failure("error", error.message)), place.outcome)
+    else:
+        shutil.rmtree(place.path)

@@ -1,0 +1,126 @@
+"""The rows that the built-in engines learn from, read alike by preflight and by the ranks."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal, TypeGuard
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import read_text
+from meshwright.base.units import MIB
+
+MAX_DATA_BYTES = 512 * MIB
+# A larger file is left for the ranks to judge, so that a launch stays quick.
+_MAX_PREFLIGHT_BYTES = 16 * MIB
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Row = dict[str, Any]
+Kind = Literal["text", "sft", "dpo", "prompts"]
+
+_KEYS: dict[Kind, tuple[str, ...]] = {
+    "text": ("text",),
+    "sft": ("prompt", "response"),
+    "dpo": ("prompt", "chosen", "rejected"),
+    "prompts": ("prompt",),
+}
+
+
+def is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+
+
+def read_rows(path: Path, kind: Kind) -> list[Row]:
+    rows = list(_rows(path, kind))
+    if not rows:
+        raise InputError("it holds no rows", file=path)
+    return rows
+
+
+def check_rows(path: Path, kind: Kind) -> None:
+    status = path.stat()
+    if status.st_size <= _MAX_PREFLIGHT_BYTES:
+        _check_version(path, kind, status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=16)
+def _check_version(path: Path, kind: Kind, *_version: int) -> None:
+    """The points of a sweep share one reading."""
+    read_rows(path, kind)
+
+
+def _rows(path: Path, kind: Kind) -> Iterator[Row]:
+    # Not splitlines: JSON strings may hold other line separators.
+    for number, line in enumerate(read_text(path, MAX_DATA_BYTES).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            yield checked_row(json.loads(line), kind)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"not valid JSON: {error.msg} at column {error.colno}",
+                file=path,
+                line=number,
+                remedy="JSON Lines has one whole object on each line, with no comma after it.",
+            ) from None
+        except (RecursionError, ValueError):
+            raise InputError(
+                "JSON nested too deeply, or with an endless number", file=path, line=number
+            ) from None
+        except InputError as error:
+            raise InputError(error.message, file=path, line=number, remedy=error.remedy) from None
+
+
+def checked_row(row: object, kind: Kind) -> Row:
+    """Return a row under our own keys, from any of the spellings that data sets use."""
+    keys = _KEYS[kind]
+    if not isinstance(row, dict):
+        raise InputError(f"expected an object with {' and '.join(keys)}, found {row!r:.40}")
+    row = dict(row)
+    if kind == "sft" and "completion" in row:
+        row.setdefault("response", row.pop("completion"))
+    if "prompt" in keys and "prompt" not in row and _is_chat(chat := row.get("messages")):
+        answered = chat[-1]["role"] == "assistant"
+        row["prompt"] = chat[:-1] if answered else chat
+        if answered and kind == "sft":
+            row["response"] = chat[-1]["content"]
+    for key in keys:
+        if key not in row:
+            has = f"It has {', '.join(map(str, list(row)[:8]))}." if row else ""
+            other = "For prompts with responses, set `flow: sft`." if "prompt" in row else has
+            raise InputError(f"the row has no {key!r}", remedy=other if kind == "text" else has)
+        if key not in ("prompt", "text") and _is_chat(row[key]):
+            row[key] = row[key][-1]["content"]
+        _check_value(key, row[key])
+    return row
+
+
+def _check_value(key: str, value: Any) -> None:
+    if key == "prompt" and value in ("", []):
+        raise InputError("the prompt is empty")
+    if isinstance(value, str) or (key == "prompt" and _is_chat(value)):
+        texts = [value] if isinstance(value, str) else [turn["content"] for turn in value]
+        if any(map(_SURROGATE.search, texts)):
+            raise InputError(f"{key} holds half of a surrogate pair, which is no character")
+    elif key == "text" or not _is_ids(value):
+        chat = ", a list of messages with role and content," if key == "prompt" else ""
+        ids = "" if key == "text" else f"{chat} or a list of token ids"
+        raise InputError(f"{key} is {value!r:.40}", remedy=f"It should be text{ids}.")
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(i) is int for i in value)
+
+
+def _is_chat(value: object) -> TypeGuard[list[dict[str, str]]]:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(
+            isinstance(message, dict)
+            and all(isinstance(message.get(key), str) for key in ("role", "content"))
+            for message in value
+        )
+    )

@@ -1,0 +1,124 @@
+"""A model that learns: gradient accumulation, clipping and AdamW, in any layout."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.engines.builtin import Training
+from meshwright.workloads.net import Net, local
+from meshwright.workloads.shards import owns
+from meshwright.workloads.tensor_parallel import sees_some_heads
+
+Objective = Callable[[Tensor], dict[str, Tensor]]
+"""From some rows of a batch to their share of its `loss`, and of any figures to report."""
+
+
+class Learner:
+    def __init__(self, net: Net, settings: Training) -> None:
+        self.net, self.team, self._settings = net, net.team, settings
+        self.updates = 0
+        self._moments = {
+            kind: {name: torch.zeros_like(part) for name, part in net.parts().items()}
+            for kind in ("exp_avg", "exp_avg_sq")
+        }
+        rank, placement = self.team.world.rank, self.team.placement
+        self.owned = [name for name, cut in net.cuts.items() if owns(cut, placement, rank)]
+        """The parameters whose part on this rank is counted and stored here, not on another."""
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """Return this rank's parts of all that must survive a restart, by kind and parameter."""
+        return {"weight": self.net.parts(), **self._moments}
+
+    def update(self, batch: Tensor, objective: Objective, lr: float) -> dict[str, float]:
+        """Take one optimizer step on the rows in `batch`, of which this rank works on its own.
+
+        Return the sums of the objective's figures over all rows, and the gradient's norm.
+        """
+        totals = self._accumulate(batch[self.team.rows(len(batch))], objective)
+        gradients = self._gradients()
+        counted = [gradients[name] for name in self.owned if name in gradients]
+        norms = torch._foreach_norm(counted or [torch.zeros(1)])
+        figures = torch.stack(list(totals.values())).cpu().double() / self.team.layout.tp
+        square = torch.stack(norms).cpu().double().square().sum()
+        *sums, square = self.team.add_up(torch.cat([figures, square[None]])).tolist()
+        result = dict(zip(totals, sums, strict=True)) | {"grad_norm": math.sqrt(square)}
+        if not math.isfinite(result["loss"] + result["grad_norm"]):
+            raise MeshwrightError(
+                f"non-finite loss or gradient in update {self.updates + 1} "
+                f"(loss {result['loss']:.4g}, gradient norm {result['grad_norm']:.4g})",
+                remedy="The weights were not changed. Lower settings.lr, or add warmup_steps.",
+            )
+        self._step(gradients, lr, result["grad_norm"])
+        for weight in self.net.parameters.values():
+            weight.grad = None
+        return result
+
+    def _accumulate(self, rows: Tensor, objective: Objective) -> dict[str, Tensor]:
+        layout = self.team.layout
+        micro_batches = rows.split(layout.micro_batch)
+        totals: dict[str, Tensor] = {}
+        for index, micro_batch in enumerate(micro_batches, 1):
+            if self.net.uses_fsdp and len(micro_batches) > 1:
+                self._defer(index == len(micro_batches))
+            figures = objective(micro_batch)
+            # FSDP averages over dp, and the shares are meant to be added.
+            (figures["loss"] * layout.dp).backward()
+            totals = {key: value.detach() + totals.get(key, 0) for key, value in figures.items()}
+        return totals
+
+    def _defer(self, last: bool) -> None:
+        """Put off, until the last micro-batch, the collectives that this ZeRO stage can."""
+        root, zero = self.net.root, self.team.layout.zero
+        if zero == 2:
+            root.set_reshard_after_backward(last)
+        if zero == 0:
+            root.set_requires_all_reduce(last)
+
+    def _gradients(self) -> dict[str, Tensor]:
+        gradients = {
+            name: local(weight.grad)
+            for name, weight in self.net.parameters.items()
+            if weight.grad is not None and local(weight).numel()
+        }
+        partial = [gradients[name] for name in gradients if sees_some_heads(name)]
+        if partial and self.team.layout.tp > 1:
+            total = torch.cat(partial).to(self.net.device)
+            dist.all_reduce(total, group=self.team.tp_group)
+            for gradient, part in zip(partial, total.split([len(g) for g in partial]), strict=True):
+                gradient.copy_(part)
+        return gradients
+
+    def _step(self, gradients: dict[str, Tensor], lr: float, norm: float) -> None:
+        settings, state = self._settings, self.state()
+        excess = norm / settings.max_grad_norm if settings.max_grad_norm else 0.0
+        # Norms and biases are not decayed.
+        for is_matrix, decay in ((True, settings.weight_decay), (False, 0.0)):
+            names = [name for name, part in gradients.items() if (part.ndim > 1) == is_matrix]
+            if not names:
+                continue
+            device = gradients[names[0]].device
+            weights, first, second = ([parts[name] for name in names] for parts in state.values())
+            steps = torch.full((len(names),), float(self.updates), device=device)
+            adamw(
+                weights,
+                [gradients[name] for name in names],
+                first,
+                second,
+                [],
+                list(steps),
+                fused=True,
+                grad_scale=torch.tensor(excess, device=device) if excess > 1 else None,
+                amsgrad=False,
+                beta1=settings.betas[0],
+                beta2=settings.betas[1],
+                lr=lr,
+                weight_decay=decay,
+                eps=settings.eps,
+                maximize=False,
+            )
+        self.updates += 1

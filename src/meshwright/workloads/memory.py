@@ -1,0 +1,51 @@
+"""A rank's peak memory, and a cap on it, on an accelerator or a CPU."""
+
+import ctypes
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from meshwright.base.units import KIB
+
+_M_MMAP_THRESHOLD = -3
+
+
+def _status_bytes(*names: str) -> list[int]:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return [int(fields.get(name, "0").split()[0]) * KIB for name in names]
+
+
+class Memory:
+    """What the job uses. On a CPU that leaves out what the process held before this was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+        (self._before_bytes,) = _status_bytes("RssAnon")
+
+    def take_peak_bytes(self) -> int:
+        """Return the most that was held since the last call."""
+        if self._accelerator:
+            peak = int(self._accelerator.max_memory_allocated())
+            self._accelerator.reset_peak_memory_stats()
+            return peak
+        resident, files = _status_bytes("VmHWM", "RssFile")
+        # Where a sandbox forbids the reset, the peak is that of the whole run so far.
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+        return max(0, resident - files - self._before_bytes)
+
+    def cap(self, cap_bytes: int) -> None:
+        """Make allocations fail past `cap_bytes`, as on a device of that size."""
+        if self._accelerator:
+            total = self._accelerator.get_device_properties(self._device).total_memory
+            self._accelerator.set_per_process_memory_fraction(min(1.0, cap_bytes / total))
+            return
+        # Left alone, glibc keeps freed tensors, and the same job fits one day and not the next.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * KIB)
+        (used,) = _status_bytes("VmData")
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        limit = used + cap_bytes if hard == resource.RLIM_INFINITY else min(used + cap_bytes, hard)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -1,0 +1,118 @@
+"""Hugging Face models: pretrained or fresh from a shape, and saved again."""
+
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from meshwright.base.errors import InputError
+from meshwright.spec.flow import Call
+from meshwright.spec.hf_config import config_from_model
+from meshwright.workloads.attention import IMPLEMENTATION
+
+
+def seed_of(*parts: object) -> int:
+    """Return a seed for one use of chance, the same on every rank and after a resume."""
+    return zlib.crc32(repr(parts).encode())
+
+
+@contextmanager
+def loading(what: str, source: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the {what} of {source}: {cause}") from None
+
+
+def _kind(call: Call) -> Any:
+    if call.model.architecture.encoder:
+        return transformers.AutoModelForImageClassification
+    if call.scalar_head:
+        return transformers.AutoModelForSequenceClassification
+    return transformers.AutoModelForCausalLM
+
+
+def open_model(call: Call, *, trained: bool) -> Any:
+    """Return a call's model without paying for its weights yet.
+
+    Pretrained weights stay mapped from their files, which the ranks of a node share. Fresh ones
+    are on the meta device, for `initialize`.
+    """
+    source = call.model.source
+    attention = "sdpa" if call.model.architecture.encoder else IMPLEMENTATION
+    labels = {"num_labels": 1} if call.scalar_head else {}
+    if not source:
+        config = transformers.AutoConfig.for_model(**config_from_model(call.model) | labels)
+        with torch.device("meta"):
+            return _kind(call).from_config(config, attn_implementation=attention)
+    with loading("weights", source):
+        model, report = _kind(call).from_pretrained(
+            source,
+            dtype="auto",
+            attn_implementation=attention,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **labels,
+        )
+    missing = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    if trained and "score.weight" in missing:
+        # A critic made from a language model starts by predicting zero, on every rank alike.
+        nn.init.zeros_(model.score.weight)
+        missing.remove("score.weight")
+    if missing:
+        raise InputError(
+            f"{source} has no fitting weights for {', '.join(sorted(missing)[:3])}, "
+            f"which the {call.weights} model needs",
+            remedy="A reward model must be a sequence classifier with one output. Name one in "
+            "models.reward, or a function in settings.reward."
+            if "score.weight" in missing
+            else "",
+        )
+    return model
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    """Return the transformer layers."""
+    return list(next(part for part in model.modules() if isinstance(part, nn.ModuleList)))
+
+
+def initialize(model: Any, parts: list[nn.Module], device: torch.device, seed: int) -> None:
+    """Give some modules of a fresh model their values, which depend on `seed` alone."""
+    for part in parts:
+        part.to_empty(device=device, recurse=False)
+    if model in parts:
+        model.tie_weights()
+    torch.manual_seed(seed)
+    # Children first: a parent's rule may refine theirs.
+    for part in reversed(parts):
+        model._init_weights(part)
+
+
+def save_model(model: Any, weights: Mapping[str, Tensor], tokenizer: Any, folder: Path) -> None:
+    """Write what `from_pretrained` reads. The folder appears whole or not at all."""
+    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers()}
+    # FSDP has put a class of its own in front of the model's.
+    kind = next(k for k in type(model).__mro__ if k.__module__.startswith("transformers."))
+    with torch.device("meta"):
+        whole = kind(model.config)
+    whole.load_state_dict({**buffers, **weights}, strict=False, assign=True)
+    whole.tie_weights()
+    if model.can_generate():
+        whole.generation_config = model.generation_config
+    aside, old = (folder.with_name(f".{folder.name}.{state}") for state in ("new", "old"))
+    for leftover in (aside, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    whole.save_pretrained(aside)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(aside)
+    if folder.exists():
+        folder.rename(old)
+    aside.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)

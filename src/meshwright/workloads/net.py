@@ -1,0 +1,171 @@
+"""One rank's part of a model, in the layout of one call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from meshwright.spec.flow import Call
+from meshwright.workloads import tensor_parallel
+from meshwright.workloads.attention import Attend, Causal
+from meshwright.workloads.models import blocks_of, initialize, open_model, seed_of
+from meshwright.workloads.sequences import Packed, Sequences
+from meshwright.workloads.shards import Cut
+from meshwright.workloads.world import Team
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a tensor, sharing its memory."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+class _Root(nn.Module):
+    """Applies a model's head only where its output is wanted."""
+
+    def __init__(self, model: Any, call: Call) -> None:
+        super().__init__()
+        self.model, self._call = model, call
+
+    def forward(self, inputs: Tensor, picks: Tensor | int = 0, **options: Any) -> Tensor:
+        result: Tensor
+        if self._call.model.architecture.encoder:
+            result = self.model(inputs).logits
+        elif self._call.scalar_head:
+            hidden = self.model.base_model(inputs, use_cache=False, **options).last_hidden_state
+            result = self.model.score(hidden[:, picks])
+        else:
+            result = self.model(inputs, use_cache=False, logits_to_keep=picks, **options).logits
+        return result
+
+
+class Net:
+    """A training call holds fp32 weights and computes in its dtype; any other holds its dtype."""
+
+    def __init__(self, call: Call, team: Team, seed: int = 0) -> None:
+        self.call, self.team, self.device = call, team, team.world.device
+        self.dtype = DTYPES[call.dtype]
+        trains = call.kind == "train"
+        self._held_dtype = torch.float32 if trains else self.dtype
+        self._offloads = call.offload and self.device.type != "cpu"
+        self.uses_fsdp = team.layout.zero > 0 and team.layout.dp > 1
+        if trains:
+            self.uses_fsdp = team.layout.dp > 1 or self.dtype != torch.float32 or self._offloads
+        self.model = open_model(call, trained=trains or call.weights_from is not None)
+        self.model.eval().requires_grad_(trains)
+        self.cuts = {
+            name: Cut(tuple(weight.shape), tensor_parallel.split_dim(name))
+            for name, weight in self.model.named_parameters()
+        }
+        self.root: Any = _Root(self.model, call)
+        self._place(seed)
+        # While it computes, FSDP swaps these for gathered copies.
+        self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters())
+
+    def _place(self, seed: int) -> None:
+        """Load, split and shard layer by layer, so that no device ever holds the whole model."""
+        blocks = blocks_of(self.model)
+        in_blocks = {part for block in blocks for part in block.modules()}
+        rest = [part for part in self.model.modules() if part not in in_blocks]
+        paths = {part: path for path, part in self.model.named_modules()}
+        # A reference model starts as the actor does.
+        name = self.call.weights if self.call.scalar_head else ""
+        if self.team.layout.tp > 1:
+            tensor_parallel.connect(self.model, self.team)
+        mesh = self.team.mesh() if self.uses_fsdp else None
+        for index, unit in enumerate([*blocks, self.root]):
+            parts = rest if unit is self.root else list(unit.modules())
+            if not self.call.model.source:
+                initialize(self.model, parts, self.device, seed_of(seed, name, index))
+            self._take({paths[part]: part for part in parts})
+            if unit is not self.root and self.team.layout.recompute == "full":
+                _recompute(unit)
+            if mesh is not None:
+                fully_shard(unit, mesh=mesh, **self._fsdp_options(unit is self.root))
+
+    def _take(self, parts: dict[str, nn.Module]) -> None:
+        """Keep this rank's slice of each parameter, in its own memory."""
+        taken = set()
+        for path, part in parts.items():
+            for name, weight in part.named_parameters(recurse=False):
+                if weight in taken:
+                    continue
+                taken.add(weight)
+                dim = tensor_parallel.split_dim(f"{path}.{name}")
+                value = weight.data
+                if dim is not None:
+                    value = value.chunk(self.team.layout.tp, dim)[self.team.tp_rank]
+                weight.data = torch.empty(
+                    value.shape, dtype=self._held_dtype, device=self.device
+                ).copy_(value)
+            for name, buffer in part.named_buffers(recurse=False):
+                setattr(part, name, buffer.to(self.device, copy=True))
+
+    def _fsdp_options(self, is_root: bool) -> dict[str, Any]:
+        # A trainer's root would be gathered again at once, for the backward pass.
+        keeps = self.call.kind == "train" and (is_root or self.team.layout.zero == 2)
+        # Inputs keep their types: some models pass rotary angles in fp32 on purpose.
+        precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        options = {"reshard_after_forward": not keeps, "mp_policy": precision}
+        return options | ({"offload_policy": CPUOffloadPolicy()} if self._offloads else {})
+
+    def parts(self) -> dict[str, Tensor]:
+        """Return this rank's part of each parameter."""
+        return {name: local(weight) for name, weight in self.parameters.items()}
+
+    def borrow(self, other: "Net") -> None:
+        """Use the very memory of a net that holds the same parts in the same type."""
+        for name, part in other.parts().items():
+            self.parameters[name].data = part
+
+    def release(self) -> None:
+        """Free the weights, until `allocate` makes room for new ones."""
+        for part in self.parts().values():
+            part.untyped_storage().resize_(0)
+
+    def allocate(self) -> None:
+        for part in self.parts().values():
+            part.untyped_storage().resize_(part.nbytes)
+
+    def rest(self, resting: bool) -> None:
+        """Keep an offloaded frozen model on the host between its calls."""
+        if self._offloads and not self.uses_fsdp:
+            self.model.to("cpu" if resting else self.device)
+
+    def run(self, ids: Tensor, positions: Tensor, picks: Tensor | int, attend: Attend) -> Tensor:
+        """Return the head's outputs at `picks`, one row each; of logits, this rank's columns."""
+        outputs: Tensor = self.root(ids, picks, position_ids=positions, attend=attend)
+        return outputs.flatten(0, 1)
+
+    def _outputs(self, batch: Sequences, *, last_only: bool = False) -> Tensor:
+        packed = Packed(batch, self.device, last_only=last_only)
+        return self.run(packed.ids, packed.positions, packed.picks, Causal(packed))
+
+    def token_scores(self, batch: Sequences, temperature: float = 1.0) -> Tensor:
+        """Return each response token's log-probability, or a critic's value just before it."""
+        mask, outputs = batch.mask, self._outputs(batch)
+        if self.call.scalar_head:
+            scores = outputs[:, 0].float()
+        else:
+            logits = outputs if temperature == 1 else outputs.float() / temperature
+            targets = batch.tokens[mask].to(self.device)
+            scores = tensor_parallel.log_probs(logits, targets, self.team)
+        return scores.new_zeros(mask.shape).masked_scatter(mask.to(self.device), scores)
+
+    def rewards(self, batch: Sequences) -> Tensor:
+        """Return a reward model's score at the last token of each sequence."""
+        return self._outputs(batch, last_only=True)[:, 0].float()
+
+
+def _recompute(block: Any) -> None:
+    # Inside FSDP's hooks, so that the second pass gathers nothing.
+    forward = block.forward
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    block.forward = recomputed

@@ -1,0 +1,44 @@
+"""A step on a miniature of the model, before a CPU rank starts to count its memory.
+
+The first step imports code and starts threads, tens of megabytes that are no part of the job and
+that would otherwise count toward its peak and its cap.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from meshwright.engines.builtin import Training
+from meshwright.spec.flow import Flow
+from meshwright.spec.placement import Plan
+from meshwright.workloads.corpus import SyntheticImages, Windows
+from meshwright.workloads.learner import Learner
+from meshwright.workloads.net import Net
+from meshwright.workloads.text import Text
+from meshwright.workloads.world import Team, World
+
+
+def rehearse(world: World, plan: Plan, flow: Flow) -> None:
+    call = next(call for call in flow.calls if call.kind == "train")
+    team = Team(world, plan.calls[call.name])
+    if not team.member:
+        return
+    model, width = call.model, 8 * team.layout.tp
+    small = {key: width for key in ("ffn", "expert_ffn", "vocab") if getattr(model, key)}
+    model = replace(
+        model,
+        source="",
+        layers=1,
+        dense_layers=0,
+        window_layers=min(1, model.window_layers),
+        hidden=8 * model.heads,
+        head_dim=8,
+        image_size=model.patch_size,
+        **small,
+    )
+    call = replace(call, model=model, seq_len=4)
+    net = Net(call, team)
+    corpus = SyntheticImages(call, 0) if model.patch_size else Windows(call, 0, Text(model), None)
+    Learner(net, Training()).update(
+        torch.arange(team.layout.dp), lambda rows: {"loss": corpus.loss(net, rows.tolist())}, 0.0
+    )

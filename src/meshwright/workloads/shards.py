@@ -1,0 +1,64 @@
+"""Which part of each parameter a rank holds.
+
+A part is a box inside the whole tensor. Moving weights between layouts, resuming on other ranks and
+saving a whole model are all the same thing: copying where boxes overlap.
+"""
+
+from dataclasses import dataclass
+
+from meshwright.spec.placement import Placement
+
+Box = tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A parameter's whole shape, and the dimension that tensor parallelism splits."""
+
+    shape: tuple[int, ...]
+    tp_dim: int | None = None
+
+
+def box_of(cut: Cut, placement: Placement, rank: int) -> Box:
+    layout = placement.layout
+    dp_rank, tp_rank = divmod(rank - placement.first_gpu, layout.tp)
+    box = [range(size) for size in cut.shape]
+    if cut.tp_dim is not None:
+        box[cut.tp_dim] = _chunk(box[cut.tp_dim], layout.tp, tp_rank)
+    if layout.zero:
+        box[0] = _chunk(box[0], layout.dp, dp_rank)
+    return tuple(box)
+
+
+def _chunk(whole: range, parts: int, index: int) -> range:
+    """Cut as `torch.chunk` and FSDP do: the last parts may be short or empty."""
+    size = -(-len(whole) // parts)
+    return whole[index * size : (index + 1) * size]
+
+
+def holders(cut: Cut, placement: Placement) -> dict[Box, list[int]]:
+    """Return each distinct part, with the ranks that hold a copy. The first one owns it."""
+    found: dict[Box, list[int]] = {}
+    for rank in placement.span:
+        if all(box := box_of(cut, placement, rank)):
+            found.setdefault(box, []).append(rank)
+    return found
+
+
+def owns(cut: Cut, placement: Placement, rank: int) -> bool:
+    """Whether `rank` is the first to hold its part."""
+    dp_rank, tp_rank = divmod(rank - placement.first_gpu, placement.layout.tp)
+    return (dp_rank == 0 or placement.layout.zero > 0) and (tp_rank == 0 or cut.tp_dim is not None)
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    box = tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(first, second, strict=True)
+    )
+    return box if all(box) else None
+
+
+def inside(part: Box, box: Box) -> tuple[slice, ...]:
+    """Return the index of `part` in the tensor that holds `box`."""
+    return tuple(slice(p.start - b.start, p.stop - b.start) for p, b in zip(part, box, strict=True))

@@ -1,0 +1,135 @@
+"""Megatron's tensor parallelism, on plain tensors.
+
+DTensor would do the same, at a cost for every operator that decoding, one token at a time, cannot
+afford.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from meshwright.workloads.world import Team
+
+_BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head")
+_BY_INPUT = ("o_proj", "down_proj")
+_ENTRIES = ("self_attn", "mlp", "lm_head")
+_PER_HEAD = ("q_norm", "k_norm")
+
+
+def split_dim(parameter: str) -> int | None:
+    """Return the dimension along which a parameter is split, by its name."""
+    module, kind = ("", *parameter.split("."))[-2:]
+    if module in _BY_OUTPUT:
+        return 0
+    return 1 if module in _BY_INPUT and kind == "weight" else None
+
+
+def sees_some_heads(parameter: str) -> bool:
+    """Whether a parameter is whole on every rank, each of which has a part of its gradient."""
+    return not set(parameter.split(".")).isdisjoint(_PER_HEAD)
+
+
+class _Fork(torch.autograd.Function):
+    """Hand the same input to every rank, so that its gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _sum(gradient, ctx.group), None
+
+
+class _Join(torch.autograd.Function):
+    """Add up the ranks' partial results."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: dist.ProcessGroup) -> Tensor:
+        return _sum(value, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _sum(value: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = value.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def _join(value: Tensor, team: Team) -> Tensor:
+    total: Tensor = _Join.apply(value, team.tp_group)
+    return total
+
+
+def connect(model: nn.Module, team: Team) -> None:
+    """Add the collectives to a model whose parameters are split as `split_dim` says."""
+
+    def fork(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if args:
+            return (_Fork.apply(args[0], team.tp_group), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": _Fork.apply(kwargs["hidden_states"], team.tp_group)}
+
+    for path, module in model.named_modules():
+        name = path.rpartition(".")[2]
+        if name in _ENTRIES:
+            module.register_forward_pre_hook(fork, with_kwargs=True)
+        elif name in _BY_INPUT:
+            _split_inputs(module, team)
+        elif name == "embed_tokens":
+            _split_vocabulary(module, team)
+
+
+def _split_inputs(linear: Any, team: Team) -> None:
+    def forward(inputs: Tensor) -> Tensor:
+        total = _join(F.linear(inputs, linear.weight), team)
+        return total if linear.bias is None else total + linear.bias
+
+    linear.forward = forward
+
+
+def _split_vocabulary(embedding: Any, team: Team) -> None:
+    size = embedding.num_embeddings // team.layout.tp
+    first = team.tp_rank * size
+    padding = embedding.padding_idx
+    padding = padding - first if padding is not None and 0 <= padding - first < size else None
+
+    def forward(ids: Tensor) -> Tensor:
+        local, here = _local_ids(ids, size, team)
+        return _join(F.embedding(local, embedding.weight, padding) * here[..., None], team)
+
+    embedding.forward = forward
+
+
+def _local_ids(ids: Tensor, size: int, team: Team) -> tuple[Tensor, Tensor]:
+    local = ids - team.tp_rank * size
+    return local.clamp(0, size - 1), (local >= 0) & (local < size)
+
+
+def log_probs(logits: Tensor, targets: Tensor, team: Team) -> Tensor:
+    """Return each target's log-probability, from this rank's columns of the logits."""
+    logits = logits.float()
+    if team.layout.tp == 1:
+        return -F.cross_entropy(logits, targets, reduction="none")
+    local, here = _local_ids(targets, logits.shape[-1], team)
+    picked = logits.gather(-1, local[:, None])[:, 0] * here
+    partial = logits.logsumexp(-1)
+    top = partial.detach().clone()
+    dist.all_reduce(top, dist.ReduceOp.MAX, group=team.tp_group)
+    picked, total = _join(torch.stack([picked, (partial - top).exp()]), team)
+    return picked - top - total.log()
+
+
+def whole_logits(logits: Tensor, team: Team) -> Tensor:
+    """Return all ranks' columns side by side, without gradients."""
+    if team.layout.tp == 1:
+        return logits
+    parts = [torch.empty_like(logits) for _ in range(team.layout.tp)]
+    dist.all_gather(parts, logits.contiguous(), group=team.tp_group)
+    return torch.cat(parts, -1)

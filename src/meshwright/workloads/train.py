@@ -1,0 +1,91 @@
+"""The program of the train engine."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from meshwright.engines.train import TrainSettings
+from meshwright.workloads.checkpoints import Checkpoint, export_model
+from meshwright.workloads.corpus import open_corpus
+from meshwright.workloads.learner import Learner
+from meshwright.workloads.loop import Context, Record, main, run_folder
+from meshwright.workloads.models import seed_of
+from meshwright.workloads.net import Net
+from meshwright.workloads.text import Text
+from meshwright.workloads.world import Team
+
+_FINE_TUNING_LR = 2e-5
+
+
+class Trainer:
+    def __init__(self, context: Context[TrainSettings]) -> None:
+        self._context, self._settings = context, context.settings
+        settings, (call,) = context.settings, context.flow.calls
+        self._call, self._team = call, Team(context.world, context.plan.calls[call.name])
+        self._text = Text(call.model, settings.tokenizer, settings.chat_template)
+        self._corpus = open_corpus(context.world, context.flow, settings, self._text)
+        self.saves_by_default = bool(settings.data)
+        self._samples = 0
+        self._learner = None
+        if self._team.member:
+            self._learner = Learner(Net(call, self._team, settings.seed), settings)
+            self._learner.net.model.train()
+
+    def step(self, step: int) -> Record:
+        call, settings = self._call, self._settings
+        places = torch.arange(self._samples, self._samples + call.global_batch)
+        self._samples += call.global_batch
+        if self._learner is None:
+            return {}
+        lr = settings.peak_lr(call.model, _FINE_TUNING_LR) * settings.lr_share(step)
+        # For dropout: alike within a tensor-parallel group, and alike after a resume.
+        torch.manual_seed(seed_of(settings.seed, "dropout", step, self._team.dp_rank))
+        updates = [self._update(self._learner, part, lr) for part in places.chunk(call.minibatches)]
+        self._context.world.synchronize()
+        return {
+            "loss": sum(update["loss"] for update in updates) / len(updates),
+            "grad_norm": max(update["grad_norm"] for update in updates),
+            "lr": lr,
+            "global_batch": call.global_batch,
+            "tokens": sum(update["tokens"] for update in updates),
+            "peak_bytes": self._context.memory.take_peak_bytes(),
+        }
+
+    def _update(self, learner: Learner, places: Tensor, lr: float) -> Record:
+        tokens, terms = self._corpus.sizes(places.tolist())
+
+        def objective(some: Tensor) -> dict[str, Tensor]:
+            return {"loss": self._corpus.loss(learner.net, some.tolist()) / terms}
+
+        return {**learner.update(places, objective, lr), "tokens": tokens}
+
+    def summarize(self, reports: list[Record]) -> Record:
+        return max(reports, key=lambda report: report.get("peak_bytes", -1))
+
+    def save(self, checkpoint: Checkpoint) -> Record:
+        if self._learner is None:
+            return {}
+        return {"samples": self._samples, "model": checkpoint.save_learner(self._learner)}
+
+    def load(self, checkpoint: Checkpoint, manifest: Record) -> None:
+        self._samples = manifest["samples"]
+        if self._learner:
+            checkpoint.load_learner(self._learner, manifest["model"])
+
+    def export(self, folder: Path) -> None:
+        tokenizer = self._text.tokenizer_to_save()
+        world, placement = self._context.world, self._team.placement
+        export_model(world, placement, self._learner, tokenizer, folder / "model")
+
+    def close(self) -> None:
+        pass
+
+
+def run(folder: Path) -> int:
+    """Train as the plan and the settings in `folder` say, and return the exit status."""
+    return run_folder(folder, TrainSettings, Trainer)
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,146 @@
+"""The processes of a job, and the team of them that runs one call."""
+
+import os
+from collections.abc import Iterable
+from datetime import timedelta
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.spec.placement import Placement
+
+T = TypeVar("T")
+
+_DEVICE_TYPES = {"nvidia": "cuda", "amd": "cuda", "ascend": "npu", "cpu": "cpu"}
+# Ranks wait on the host for whole calls of other ranks, so only the supervisor can judge a stall.
+_HOST_TIMEOUT = timedelta(days=1)
+
+
+class World:
+    """All ranks, started with torchrun's variables; without them, this process alone.
+
+    Tensors of a model cross device groups (NCCL on GPUs). All else crosses gloo, on the host.
+    """
+
+    def __init__(self, vendor: str = "cpu", timeout_s: float = 1800) -> None:
+        self.device = _take_device(vendor)
+        self._backend = dist.get_default_backend_for_device(self.device)
+        self._timeout = timedelta(seconds=timeout_s)
+        self._groups: dict[tuple[tuple[int, ...], bool], dist.ProcessGroup] = {}
+        if not dist.is_initialized():
+            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+            dist.init_process_group("gloo", timeout=_HOST_TIMEOUT, **({} if several else alone))
+        self.rank: int = dist.get_rank()
+        self.size: int = dist.get_world_size()
+
+    def group(self, ranks: Iterable[int], *, host: bool = False) -> dist.ProcessGroup:
+        """Return the group of `ranks`. Every rank must ask for every group, in the same order."""
+        key = (tuple(ranks), host)
+        if key not in self._groups:
+            self._groups[key] = dist.new_group(
+                list(key[0]),
+                backend="gloo" if host else self._backend,
+                timeout=_HOST_TIMEOUT if host else self._timeout,
+            )
+        return self._groups[key]
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def concatenate(self, part: list[T]) -> list[T]:
+        return list(chain.from_iterable(self.gather(part)))
+
+    def share(self, count: int) -> slice:
+        """Return this rank's part of `count` items."""
+        return even_part(count, self.size, self.rank)
+
+    def synchronize(self) -> None:
+        """Wait for this rank's device, so that a clock reading covers its work."""
+        torch.get_device_module(self.device).synchronize()
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+
+def even_part(count: int, parts: int, index: int) -> slice:
+    return slice(count * index // parts, count * (index + 1) // parts)
+
+
+def _take_device(vendor: str) -> torch.device:
+    kind = _DEVICE_TYPES[vendor]
+    if kind == "cpu":
+        return torch.device(kind)
+    module = getattr(torch, kind, None)
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    found = module.device_count() if module and module.is_available() else 0
+    if module is None or index >= found:
+        raise MeshwrightError(
+            f"the plan needs {vendor} device {index} of this node, but torch {torch.__version__} "
+            f"sees {found}",
+            remedy="Install a torch built for the devices, or set cluster.device=cpu.",
+        )
+    # NCCL and FSDP both take the current device for their own.
+    module.set_device(index)
+    return torch.device(kind, index)
+
+
+class Team:
+    """The ranks of one placement, tensor-parallel neighbours adjacent.
+
+    Every rank of the world constructs every team, whether or not it is a member.
+    """
+
+    def __init__(self, world: World, placement: Placement) -> None:
+        self.world, self.placement, self.layout = world, placement, placement.layout
+        span, tp = placement.span, self.layout.tp
+        self.member = world.rank in span
+        self.leads = world.rank == span[0]
+        self.dp_rank, self.tp_rank = divmod(world.rank - span[0], tp)
+        self.host_group = world.group(span, host=True)
+        self._dp_ranks = span[self.tp_rank :: tp]
+        dp_groups = [world.group(span[first::tp]) for first in range(tp)]
+        tp_groups = [world.group(span[first : first + tp]) for first in range(0, len(span), tp)]
+        alone = [world.group([rank]) for rank in span]
+        if self.member:
+            self.dp_group, self.tp_group = dp_groups[self.tp_rank], tp_groups[self.dp_rank]
+            self._alone = alone[world.rank - span[0]]
+
+    def mesh(self) -> DeviceMesh:
+        """Return FSDP's mesh. Without ZeRO it replicates over dp, and shards over one rank."""
+        kind = self.world.device.type
+        if self.layout.zero or self.layout.dp == 1:
+            return DeviceMesh.from_group(self.dp_group, kind)
+        return DeviceMesh.from_group(
+            [self.dp_group, self._alone],
+            kind,
+            mesh=[[rank] for rank in self._dp_ranks],
+            mesh_dim_names=("replicate", "shard"),
+        )
+
+    def rows(self, count: int) -> torch.Tensor:
+        """Return the rows of a batch that fall to this rank."""
+        return torch.arange(count)[even_part(count, self.layout.dp, self.dp_rank)]
+
+    def add_up(self, values: torch.Tensor) -> torch.Tensor:
+        """Return the sum over all members, on the host."""
+        values = values.cpu()
+        if self.layout.gpus > 1:
+            dist.all_reduce(values, group=self.host_group)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Return every member's value, on every member."""
+        values = [value] * self.layout.gpus
+        if self.layout.gpus > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values

@@ -11,11 +11,15 @@ from meshwright.base.errors import MeshwrightError, nearest
 # The summaries stand here so that `mw --help` imports no command.
 COMMANDS = {
     "plan": "Find the best placement of a job that fits.",
+    "run": "Check a recipe, start its job and follow it.",
+    "init": "Write a first recipe.",
+    "explain": "Show where each value of a recipe comes from.",
     "status": "Show what has become of runs.",
     "logs": "Print or follow a run's logs.",
     "cancel": "Stop a run.",
     "resume": "Start a run again, with its checkpoints.",
     "lease": "Run a command on a borrowed device.",
+    "cache": "List or prune the cached assets.",
 }
 
 

@@ -20,7 +20,7 @@ def site_names() -> list[str]:
 
 
 def written_path(text: str, origin: Origin) -> Path:
-    """Return the absolute path that `text` means in the file, or on the command line, it is from."""
+    """Return the absolute path that `text` means where it was written."""
     return Path(os.path.normpath(origin.folder / os.path.expanduser(text)))  # noqa: PTH111
 
 

@@ -11,7 +11,7 @@ from meshwright.base.errors import nearest
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.layers import find_site, read_chain, with_model_layers, written_path
 from meshwright.recipe.overrides import command_line_layer, point_layer, split_arguments
-from meshwright.recipe.references import Resolver, escape, fill
+from meshwright.recipe.references import Resolver, escape, fill, marks
 from meshwright.recipe.schema import Recipe
 from meshwright.recipe.secrecy import Secrets, find_secrets
 from meshwright.recipe.tree import (
@@ -27,6 +27,7 @@ from meshwright.recipe.tree import (
     merge,
     new_map,
     origin_of,
+    rewrite,
 )
 from meshwright.recipe.validate import default_at, validate
 
@@ -46,8 +47,14 @@ class Resolved:
     """References that wait for `filled`, and where each is first used."""
     read: Mapping[str, str]
     """The variables that `${env:...}` read."""
-    outer_env: frozenset[str] = frozenset()
-    """Variables from the sweep point or the command line, which win over a role's own."""
+    has_model_layer: bool = False
+    """Whether some `per_model` entry matches the model."""
+
+    @property
+    def outer_env(self) -> set[str]:
+        """Variables from the sweep point or the command line, which win over a role's own."""
+        envs = [layer.get("env") for layer in self.layers[-2:]]
+        return {name for env in envs if isinstance(env, Map) for name in env}
 
     @property
     def folder(self) -> Path:
@@ -78,11 +85,19 @@ class Source:
     path: Path
     files: Sequence[Map]
     command_line: Map
+    inherited: Mapping[str, str]
+    """This process's variables."""
     environ: Mapping[str, str]
-    """This process's variables, and over them those of `-e`."""
+    """What `${env:...}` reads: those, and over them the variables of `-e`."""
     args: tuple[str, ...] = ()
     """What follows `--`, for the role named `role`."""
     role: str | None = None
+    offline: bool = False
+    """Take assets from the cache and this machine only."""
+    refresh: bool = False
+    """Ask each asset's source again, and repeat installations and commands."""
+    staged: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What each asset's source resolved to, so that all points of a sweep get one revision."""
     _sites: dict[Path, list[Map]] = field(default_factory=dict, repr=False)
 
     def resolve(self, point: Mapping[str, Any] | None = None) -> Resolved:
@@ -108,17 +123,15 @@ class Source:
         findings.raise_errors()
         if point is None and sweep is not None:
             tree["sweep"] = sweep
-        secrets = find_secrets(tree, self.environ)
+        secrets = find_secrets(tree, self.environ, resolver.read)
         findings = Findings(secrets.redact)
+        if "out" in resolver.late:
+            _check_out(tree, findings)
         _check_new_vars(merged(layers[:-2]), outer, resolver.used, findings)
         recipe = validate(tree, findings)
         findings.raise_errors()
-        outer_env = frozenset(
-            name for x in outer if isinstance(env := x.get("env"), Map) for name in env
-        )
-        return Resolved(
-            recipe, self, layers, tree, secrets, resolver.late, resolver.read, outer_env
-        )
+        matched = len(layers) > 1 + len(files) + len(outer)
+        return Resolved(recipe, self, layers, tree, secrets, resolver.late, resolver.read, matched)
 
     def _early(self, tree: Map, name: str) -> Node | None:
         """Return a key that decides which layers there are."""
@@ -143,16 +156,21 @@ def read_recipe(
     args: Iterable[str] = (),
     role: str | None = None,
     site: str | None = None,
+    offline: bool = False,
+    refresh: bool = False,
 ) -> Source:
     """Parse a recipe and the files that it extends.
 
     `overrides` are `key=value` items, `env` is what `-e` sets, and `args` is what follows `--`.
     """
+    if offline and refresh:
+        raise COMMAND_LINE.error("--refresh needs the network that --offline forbids")
     passed, variables = split_arguments(args)
     variables = {**(env or {}), **variables}
     if any("\0" in text for text in (*overrides, *passed, *variables.values())):
         raise COMMAND_LINE.error("a NUL character, which no argument or variable can hold")
-    environ = {**os.environ, **variables}
+    inherited = dict(os.environ)
+    environ = inherited | variables
     overrides = [*overrides, *([f"site={escape(site)}"] if site else [])]
     own_vars = [
         item
@@ -161,7 +179,17 @@ def read_recipe(
     ]
     files = _read_files(Path(path), environ, command_line_layer(Map(), own_vars, {}))
     command_line = command_line_layer(merged(files), overrides, variables)
-    return Source(Path(path).absolute(), files, command_line, environ, passed, role)
+    return Source(
+        Path(path).absolute(),
+        files,
+        command_line,
+        inherited,
+        environ,
+        passed,
+        role,
+        offline,
+        refresh,
+    )
 
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = (), **options: Any) -> Resolved:
@@ -193,3 +221,13 @@ def _check_new_vars(below: Map, outer: list[Map], used: set[Key], findings: Find
                 remedy = nearest(f"vars.{name}", [f"vars.{other}" for other in declared])
                 message = f"unknown key 'vars.{name}': the recipe neither sets nor uses it"
                 findings.add(node.origin.error(message, remedy))
+
+
+def _check_out(tree: Map, findings: Findings) -> None:
+    def check(key: Key, text: Text) -> str:
+        if "out" in marks(text) and key[0] not in ("assets", "vars"):
+            message = "${out} is the folder that an asset's command fills, and means nothing here"
+            findings.add(text.origin.error(message, "The run's folder is ${run.dir}."))
+        return text
+
+    rewrite(tree, check)

@@ -1,7 +1,7 @@
 """The secrets of one recipe, and how each is kept out of a launch, a record and a message."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,8 @@ from meshwright.base.secrets import MASK, MIN_UNDECLARED_LENGTH, Redactor, is_se
 from meshwright.recipe.overrides import is_variable
 from meshwright.recipe.tree import Key, Map, Node, Seq, Text, leaves, rewrite
 
-_USER_IN_URL = re.compile(r"(?<=://)[^/\s\0]+@")
+_RANDOM_LENGTH = 16
+_USER_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s]+@")
 _SECRET_IN_QUERY = re.compile(
     r"([?&][\w-]*(?:token|key|secret|password|sig|signature)=)[^&\s]+", re.I
 )
@@ -38,6 +39,8 @@ class Secrets:
     """By variable: those of our own environment, and those that the recipe sets."""
     given: Mapping[str, str]
     """The part of `values` that the recipe or its command line sets."""
+    read: tuple[str, ...] = ()
+    """The variables that the recipe reads."""
 
     @cached_property
     def _redactor(self) -> Redactor:
@@ -53,9 +56,20 @@ class Secrets:
                 names.setdefault(value, name)
         return names
 
+    @cached_property
+    def unmistakable(self) -> dict[str, str]:
+        """By value, the secrets that no text holds by chance, as it may hold PROJECT_KEY's."""
+        named = {*self.declared, *self.given, *self.read}
+        return {
+            value: name
+            for value, name in self._names.items()
+            if len(value) >= MIN_UNDECLARED_LENGTH
+            and (name in named or (len(value) >= _RANDOM_LENGTH and not value.startswith("/")))
+        }
+
     def inside(self, text: str) -> list[str]:
-        """Return the names of the secrets whose values `text` holds."""
-        return [name for value, name in self._names.items() if value in text]
+        """Return the names of the secrets whose values `text` surely holds."""
+        return [name for value, name in self.unmistakable.items() if value in text]
 
     def defer(self, text: str) -> str:
         """Return `text` with each secret in it left for the agent to put back."""
@@ -90,7 +104,7 @@ class Secrets:
         return is_variable(key) and is_secret(str(key[-1]), self.declared)
 
 
-def find_secrets(tree: Map, environ: Mapping[str, str]) -> Secrets:
+def find_secrets(tree: Map, environ: Mapping[str, str], read: Iterable[str]) -> Secrets:
     names = tree.get("secrets", Seq())
     declared = tuple(
         str(x) for x in (names if isinstance(names, Seq) else [names]) if isinstance(x, Text)
@@ -106,4 +120,4 @@ def find_secrets(tree: Map, environ: Mapping[str, str]) -> Secrets:
         and "\0" not in node
     }
     inherited = secrets_in(environ, declared)
-    return Secrets(declared, inherited | given, given)
+    return Secrets(declared, inherited | given, given, tuple(read))

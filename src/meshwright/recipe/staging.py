@@ -63,6 +63,13 @@ class SourceSection(Section):
     def kind(self) -> str:
         return next(kind for kind in KINDS if getattr(self, kind))
 
+    @property
+    def label(self) -> str:
+        """It may hold credentials."""
+        value = getattr(self, self.kind)
+        text = value if isinstance(value, str) else " ".join(value)
+        return f"{self.kind} {text}" + (f" at {self.revision}" if self.revision else "")
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if sum(bool(getattr(self, kind)) for kind in KINDS) != 1:

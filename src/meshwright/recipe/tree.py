@@ -186,7 +186,7 @@ def rewrite(node: Node, change: Callable[[Key, Text], str], key: Key = ()) -> No
     if isinstance(node, Seq):
         return new_seq(node.origin, [rewrite(v, change, (*key, i)) for i, v in enumerate(node)])
     text = change(key, node)
-    return node if text == node else Text(text, node.origin, node.plain)
+    return text if isinstance(text, Text) else Text(text, node.origin, node.plain)
 
 
 def merge(below: Node | None, above: Node) -> Node:

@@ -26,6 +26,12 @@ _EXPECTED = {
     "bool_type": "expected true or false",
     "too_short": "it cannot be empty",
 }
+_PHRASES = {
+    "Input should be": "expected",
+    "greater than or equal to": "at least",
+    "less than or equal to": "at most",
+    "greater than": "more than",
+}
 
 
 def validate(tree: Map, findings: Findings) -> Recipe:
@@ -56,6 +62,12 @@ def default_at(key: Key) -> Node | None:
             whole = isinstance(field.default, float) and field.default.is_integer()
             return to_node(int(field.default) if whole else field.default, DEFAULTS)
     return None
+
+
+def keys_at(key: Key) -> list[str]:
+    """Return the keys that the schema knows inside `key`."""
+    fields = [x for section in _sections(Recipe, key) for x in section.model_fields.items()]
+    return [field.alias or name for name, field in fields]
 
 
 def _sections(kind: Any, key: Key) -> Iterator[type[BaseModel]]:
@@ -93,10 +105,7 @@ def _explain(tree: Map, detail: Any) -> InputError:
     key, kind = _written(tree, detail["loc"]), detail["type"]
     origin, value = origin_of(tree, key), detail["input"]
     if kind == "extra_forbidden":
-        valid = [
-            f.alias or n for s in _sections(Recipe, key[:-1]) for n, f in s.model_fields.items()
-        ]
-        remedy = nearest(str(key[-1]), valid)
+        remedy = nearest(str(key[-1]), keys_at(key[:-1]))
         if "." in str(key[-1]):
             remedy = "In a file, write each part of a dotted key on its own level."
         elif key[-1] in Recipe.model_fields:
@@ -105,9 +114,8 @@ def _explain(tree: Map, detail: Any) -> InputError:
     if kind == "missing":
         return origin.error(f"{dotted(key) or 'the recipe'} needs `{detail['loc'][-1]}`")
     problem = _EXPECTED.get(kind) or detail["msg"].removeprefix("Value error, ")
-    problem = problem.replace("Input should be", "expected").replace(
-        "expected greater", "expected more"
-    )
+    for theirs, ours in _PHRASES.items():
+        problem = problem.replace(theirs, ours)
     remedy = ""
     if isinstance(value, str) and "\0" in value:
         remedy = "That value is known only at launch, which is too late for this key."

@@ -1,0 +1,117 @@
+"""Walking, copying and fingerprinting the files of an asset."""
+
+import hashlib
+import os
+import shutil
+import stat
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from meshwright.base.errors import MeshwrightError
+
+_NEVER = {".git", "__pycache__"}
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a relative path, or a folder above it, matches. `*` crosses folders."""
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p.rstrip('/')}/*") for p in patterns)
+
+
+def walk(
+    root: Path, patterns: Sequence[str] = (), *, follow: bool = True
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Yield the relative path and the entry of each file, in a fixed order.
+
+    A user's links are followed, since a model folder is often all links into a download cache.
+    """
+    if not root.is_dir():
+        with os.scandir(root.parent) as entries:
+            yield from ((entry.name, entry) for entry in entries if entry.name == root.name)
+        return
+    pending = [(str(root), "", frozenset([root.resolve()]))]
+    while pending:
+        folder, prefix, above = pending.pop()
+        with os.scandir(folder) as entries:
+            listing = sorted(entries, key=lambda entry: entry.name)
+        for entry in listing:
+            name = prefix + entry.name
+            if entry.is_dir(follow_symlinks=follow):
+                real = Path(entry.path).resolve()
+                if real not in above and entry.name not in _NEVER:
+                    pending.append((entry.path, f"{name}/", above | {real}))
+            elif (entry.is_file() or not follow) and entry.name != ".git":
+                if not patterns or matches(name, patterns):
+                    yield name, entry
+
+
+def fingerprint(root: Path, patterns: Sequence[str] = (), limit: int | None = None) -> str:
+    """Return a digest that changes when a file does, without reading any. Past `limit` files, ""."""
+    digest = hashlib.sha256()
+    for count, (name, entry) in enumerate(walk(root, patterns)):
+        if count == limit:
+            return ""
+        info = entry.stat()
+        digest.update(os.fsencode(f"{name}\0{info.st_size}\0{info.st_mtime_ns}\0{info.st_mode}\0"))
+    return digest.hexdigest()[:16]
+
+
+def writable_path(root: Path, name: str) -> Path:
+    """Return a free place for a file inside `root`, where no link leads the write outside."""
+    path = root / name
+    if not path.parent.resolve().is_relative_to(root.resolve()):
+        raise MeshwrightError(f"{name} would be written outside the asset, through a link")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The file may be a hard link to another entry's, so it is replaced and never rewritten.
+    path.unlink(missing_ok=True)
+    return path
+
+
+def copy_files(source: Path, root: Path, patterns: Sequence[str] = (), to: str = ".") -> int:
+    """Copy a folder's files, or one file, to a folder inside `root`, and return how many."""
+    count = 0
+    for name, entry in list(walk(source, patterns)):
+        shutil.copy(entry.path, writable_path(root, f"{to}/{name}"))
+        count += 1
+    return count
+
+
+def link_files(source: Path, root: Path) -> None:
+    """Give `root` the files of a cache entry, sharing their storage where the disk allows."""
+
+    def share(original: str, copy: str) -> None:
+        try:
+            os.link(original, copy)
+        except OSError:
+            shutil.copy(original, copy)
+
+    shutil.copytree(source, root, symlinks=True, copy_function=share, dirs_exist_ok=True)
+
+
+def keep_only(root: Path, patterns: Sequence[str]) -> None:
+    for name, entry in list(walk(root, follow=False)):
+        if not matches(name, patterns):
+            Path(entry.path).unlink()
+    for folder, _, _ in os.walk(root, topdown=False):
+        if Path(folder) != root and not any(Path(folder).iterdir()):
+            Path(folder).rmdir()
+
+
+def seal(root: Path) -> tuple[int, int]:
+    """Make the files read-only, since runs share them, and return their count and size."""
+    count = size = 0
+    for _, entry in walk(root, follow=False):
+        info = entry.stat(follow_symlinks=False)
+        count, size = count + 1, size + info.st_size
+        # A file with several names may be the user's own, linked here by their command.
+        if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
+            Path(entry.path).chmod(stat.S_IMODE(info.st_mode) & ~0o222)
+    return count, size
+
+
+def remove_tree(root: Path) -> None:
+    for folder, names, _ in os.walk(root):
+        for path in (Path(folder, name) for name in names):
+            if not path.is_symlink() and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                path.chmod(0o700)
+    shutil.rmtree(root, ignore_errors=True)

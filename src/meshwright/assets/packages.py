@@ -1,0 +1,85 @@
+"""Python packages in a folder of their own, beside what this environment already has."""
+
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from meshwright.assets.folders import remove_tree
+from meshwright.base.errors import MeshwrightError
+
+_FILE_OPTIONS = ("-r", "--requirement", "-c", "--constraint")
+
+
+def pip_words(requirements: Sequence[str], folder: Path) -> list[str | Path]:
+    """Return pip's arguments, with those that name something on disk as paths."""
+    words: list[str | Path] = []
+    for item in requirements:
+        for word in shlex.split(item) if item.startswith("-") else [item]:
+            if word in ("-e", "--editable"):
+                raise MeshwrightError("an editable package cannot be frozen; drop the -e")
+            looks_local = word.startswith((".", "/")) or word.endswith((".whl", ".tar.gz", ".txt"))
+            after_option = bool(words) and words[-1] in (*_FILE_OPTIONS, "-f", "--find-links")
+            local = (looks_local or after_option or "/" in word) and (folder / word).exists()
+            words.append(folder / word if local else word)
+    return words
+
+
+def install(words: Sequence[str | Path], into: Path, run: Callable[[list[str]], None]) -> str:
+    """Install what the environment lacks, and return the versions.
+
+    `pip install --target` alone would install every dependency again, and a second torch would
+    then hide the machine's own.
+    """
+    if find_spec("pip") is None:
+        raise MeshwrightError(f"pip is missing; install it with {sys.executable} -m ensurepip")
+    scratch = into.with_name("scratch")
+    scratch.mkdir()
+    pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
+    args, options = [], []
+    for index, word in enumerate(words):
+        before = str(words[index - 1]) if index else ""
+        is_value = before.startswith("-") and "=" not in before and not _is_switch(before)
+        if isinstance(word, Path) and word.is_dir() and not is_value:
+            # pip builds in place, which would leave build/ in the user's folder.
+            ignore = shutil.ignore_patterns(".venv*", "build", "__pycache__")
+            word = shutil.copytree(word, scratch / str(index) / word.name, ignore=ignore)
+        args.append(str(word))
+        if (is_value or args[-1].startswith("-")) and not _about_files(before, args[-1]):
+            options.append(args[-1])
+    run([*pip, "--quiet", "--dry-run", "--report", str(scratch / "report.json"), *args])
+    needed = json.loads((scratch / "report.json").read_bytes())["install"]
+    if needed:
+        run([*pip, "--quiet", "--no-deps", "--target", str(into), *options, *map(_exact, needed)])
+    else:
+        (into / "README").write_text("The environment had all of these packages already.\n")
+    remove_tree(scratch)
+    versions = sorted(f"{x['metadata']['name']}=={x['metadata']['version']}" for x in needed)
+    return " ".join(versions) or "installed already"
+
+
+def _is_switch(option: str) -> bool:
+    return (option.startswith("--no-") and option != "--no-binary") or option in (
+        "--pre",
+        "-U",
+        "--upgrade",
+    )
+
+
+def _about_files(before: str, word: str) -> bool:
+    return before in _FILE_OPTIONS or word.partition("=")[0] in _FILE_OPTIONS
+
+
+def _exact(item: Mapping[str, Any]) -> str:
+    name, origin = item["metadata"]["name"], item["download_info"]
+    if not item["is_direct"]:
+        return f"{name}=={item['metadata']['version']}"
+    vcs = origin.get("vcs_info")
+    url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
+    return f"{name} @ {url}" + (
+        f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+    )

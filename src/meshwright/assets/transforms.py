@@ -1,0 +1,137 @@
+"""Changing an asset's copy: files laid over it, and keys set in its JSON and YAML files."""
+
+import io
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from meshwright.assets.folders import copy_files, writable_path
+from meshwright.base.errors import InputError, nearest
+from meshwright.base.files import read_json, read_text
+from meshwright.base.units import MIB
+
+MAX_YAML_BYTES = MIB
+
+
+def apply_transforms(root: Path, transforms: Mapping[str, Any]) -> None:
+    """Apply `overlay`, a list of `from`, `to`, `files` and `optional`, and then `set`."""
+    for overlay in transforms["overlay"]:
+        source, patterns = Path(overlay["from"]), overlay["files"]
+        if not (copy_files(source, root, patterns, overlay["to"]) or overlay["optional"]):
+            matching = f" that match {', '.join(patterns)}" if patterns else ""
+            raise InputError(f"the overlay {source} has no files{matching}")
+    for name, changes in transforms["set"].items():
+        path = root / name
+        if not path.resolve().is_relative_to(root.resolve()):
+            raise InputError(f"{name} is a link to a file outside the asset")
+        if not path.is_file():
+            others = [str(x.relative_to(root)) for x in path.parent.glob(f"*{path.suffix}")]
+            raise InputError(f"the asset has no file {name}", remedy=nearest(name, others))
+        try:
+            text = _changed(path, changes)
+        except InputError as error:
+            place = f"{name}:{error.line}" if error.line else name
+            raise InputError(f"{place}: {error.message}", remedy=error.remedy) from None
+        writable_path(root, name).write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def _changed(path: Path, changes: Mapping[str, Any]) -> str:
+    if path.suffix.lower() == ".json":
+        document = read_json(path)
+        for key, value in _flat(changes):
+            _set(document, key, value)
+        return json.dumps(document, indent=2) + "\n"
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError("keys can be set in .json, .yaml and .yml files only")
+    from ruamel.yaml import YAML, YAMLError
+
+    yaml, output = YAML(), io.StringIO()
+    yaml.preserve_quotes, yaml.width = True, 1 << 20
+    try:
+        document = yaml.load(read_text(path, MAX_YAML_BYTES))
+    except (YAMLError, RecursionError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", -1) + 1
+        problem = getattr(error, "problem", "it is nested too deeply, or is not text")
+        raise InputError(f"not valid YAML: {problem}", line=line or None) from None
+    for key, value in _flat(changes):
+        _set(document, key, _for_any_reader(value, yaml))
+    yaml.dump(document, output)
+    return output.getvalue()
+
+
+def _flat(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Spell nested changes with dots, so that a map changes its keys and keeps the others."""
+    for name, value in changes.items():
+        new = name.startswith("+")
+        if isinstance(value, dict) and value and not new:
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield "+" * new + prefix + name.removeprefix("+"), value
+
+
+def _for_any_reader(value: Any, yaml: Any) -> Any:
+    """Write a value so that PyYAML, whose `no` is false and `1e-5` is text, reads the same."""
+    from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+    if isinstance(value, dict):
+        return {key: _for_any_reader(item, yaml) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_for_any_reader(item, yaml) for item in value]
+    if isinstance(value, float):
+        text = float.__repr__(value)
+        return yaml.load(text if "." in text else text.replace("e", ".0e"))
+    return DoubleQuotedScalarString(value) if isinstance(value, str) else value
+
+
+def _set(document: Any, key: str, value: Any) -> None:
+    new, name = key.startswith("+"), key.removeprefix("+")
+    parts, node = name.split("."), document
+    while True:
+        step, count = _step(node, parts)
+        if step is None and not (new and isinstance(node, dict)):
+            raise InputError(f"it has no key {name}", remedy=_remedy(document, name))
+        if step is None:
+            step, count = parts[0], 1
+            node[step] = {}
+        del parts[:count]
+        if not parts:
+            node[step] = value
+            return
+        if getattr(getattr(node[step], "anchor", None), "value", None) or hasattr(node, "merge"):
+            node[step] = _unshared(node[step])
+        node = node[step]
+
+
+def _unshared(node: Any) -> Any:
+    """Copy a YAML map or list that an alias may also reach, so that only the named key changes."""
+    if not (isinstance(node, dict | list) and hasattr(node, "copy_attributes")):
+        return node
+    copy = type(node)(node.items() if isinstance(node, dict) else node)
+    vars(copy).update({k: v for k, v in vars(node).items() if k == "_yaml_comment"})
+    copy.ca.comment, copy.ca._items = node.ca.comment, node.ca.items
+    if node.fa.flow_style():
+        copy.fa.set_flow_style()
+    return copy
+
+
+def _step(node: Any, parts: list[str]) -> tuple[Any, int]:
+    """Return the key of `node` that the first parts spell, and how many of them that takes."""
+    if isinstance(node, list) and parts[0].isdecimal() and int(parts[0]) < len(node):
+        return int(parts[0]), 1
+    keys = {str(key): key for key in node} if isinstance(node, dict) else {}
+    for count in range(len(parts), 0, -1):
+        if (name := ".".join(parts[:count])) in keys:
+            return keys[name], count
+    return None, 0
+
+
+def _remedy(document: Any, name: str) -> str:
+    names, pending = [], [("", document)]
+    while pending and len(names) < 2000:
+        prefix, node = pending.pop(0)
+        for key, child in node.items() if isinstance(node, dict) else ():
+            names.append(f"{prefix}{key}")
+            pending.append((f"{prefix}{key}.", child))
+    same_end = [other for other in names if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    return f"{nearest(name, same_end or names)} To add a key, write +{name}."

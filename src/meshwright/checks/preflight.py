@@ -1,0 +1,115 @@
+"""Preflight of a compiled launch against this machine."""
+
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from glob import escape
+from pathlib import Path
+
+from meshwright.agent.environment import inherit, source_scripts
+from meshwright.base.launch import Launch, Role, resolve_late
+from meshwright.base.secrets import MIN_UNDECLARED_LENGTH
+from meshwright.checks.programs import check_launcher, check_program, is_known, shell_operator
+from meshwright.recipe.findings import Findings
+from meshwright.recipe.load import Resolved
+from meshwright.recipe.references import marks
+
+BOOT = Path("/boot")
+DMABUF = "NCCL_DMABUF_ENABLE"
+DMABUF_PROBLEM = f"{DMABUF}=1 is unsafe without the running kernel's files in /boot"
+DMABUF_REMEDY = f"Mount /boot, or set {DMABUF}=0."
+
+
+def layered(base: Mapping[str, str], *layers: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment as the agent would build it, less what is known only at start."""
+    env = dict(base)
+    for layer in layers:
+        for name, value in layer.items():
+            env[name] = resolve_late(value, lambda key: env.get(key, ""))
+    return env
+
+
+@lru_cache(8)
+def _sourced(
+    scripts: tuple[str, ...], env: tuple[tuple[str, str], ...], cwd: str
+) -> dict[str, str]:
+    return source_scripts(scripts, dict(env), cwd)
+
+
+def base_environment(resolved: Resolved, scripts: tuple[str, ...] = ()) -> dict[str, str]:
+    """Return what a command inherits here, after the vendor scripts."""
+    env = inherit(resolved.source.inherited) | dict(resolved.secrets.given)
+    return _sourced(scripts, tuple(env.items()), str(resolved.folder)) if scripts else env
+
+
+def scripts_here(launch: Launch) -> tuple[str, ...]:
+    return tuple(script for script in launch.source if is_known(script) and Path(script).is_file())
+
+
+def command_environment(resolved: Resolved, launch: Launch) -> dict[str, str]:
+    """Return the environment of the recipe's own commands, with the scripts that exist here."""
+    return layered(base_environment(resolved, scripts_here(launch)), launch.env)
+
+
+def check_launch(
+    resolved: Resolved, launch: Launch, findings: Findings, *, here: bool, rehearsal: bool
+) -> None:
+    """Look for what would stop the ranks. Of another machine we see only the shared files."""
+    present = scripts_here(launch)
+    for index, script in enumerate(launch.source):
+        if is_known(script) and script not in present:
+            error = resolved.origin("source", index).error(f"the script {script} does not exist")
+            findings.add(error, fatal=here)
+    complete = here and len(present) == len(launch.source) and not launch.target.container
+    runnable = complete and not (launch.target.modules or launch.target.setup)
+    base = base_environment(resolved)
+    if runnable and present:
+        with findings.at():
+            base = base_environment(resolved, launch.source)
+    for role in launch.roles:
+        if role.name not in resolved.recipe.roles:
+            continue
+        origin = resolved.origin("roles", role.name, "run")
+        env = layered(base, launch.env, role.env)
+        for error in check_launcher(role, origin):
+            findings.add(error)
+        search_path = env.get("PATH", os.defpath)
+        argv = role.argv
+        if not (runnable and is_known(search_path)):
+            search_path = None  # type: ignore[assignment]
+        for error in check_program(argv, resolved.folder, search_path, origin):
+            # An absolute path may exist only on the nodes, or only in their container.
+            shared = f" {resolved.folder}{os.sep}" in f" {error.message}" and not rehearsal
+            findings.add(error, fatal=complete or shared)
+        if here and env.get(DMABUF) == "1" and not _has_kernel_files():
+            findings.add(
+                resolved.origin(*_set_at(resolved, role)).error(DMABUF_PROBLEM, DMABUF_REMEDY)
+            )
+        _check_arguments(resolved, role, findings)
+
+
+def _has_kernel_files() -> bool:
+    return any(BOOT.glob(f"*{escape(os.uname().release)}*"))
+
+
+def _set_at(resolved: Resolved, role: Role) -> tuple[str, ...]:
+    in_role = DMABUF in role.env
+    return ("roles", role.name, "env", DMABUF) if in_role else ("env", DMABUF)
+
+
+def _check_arguments(resolved: Resolved, role: Role, findings: Findings) -> None:
+    origin, secrets = resolved.origin("roles", role.name, "run"), resolved.secrets
+    for name in dict.fromkeys(name for word in role.argv for name in marks(word)):
+        if len(secrets.values.get(name, "")) >= MIN_UNDECLARED_LENGTH:
+            error = origin.error(
+                f"an argument of {role.name} holds the value of {name}, which other users of a "
+                "node can read with ps",
+                f"Let the program read {name} from its environment.",
+            )
+            findings.add(error, fatal=name in secrets.declared)
+    if operator := shell_operator(resolved.recipe.roles[role.name].run):
+        error = origin.error(
+            f"{operator} reaches the program as an argument, since no shell reads `run`",
+            'For a shell, write [bash, -c, "..."].',
+        )
+        findings.add(error, fatal=False)

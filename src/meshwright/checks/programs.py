@@ -1,0 +1,123 @@
+"""Preflight of a role's command line: its program, its script, and a launcher within a launcher."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from meshwright.base.errors import InputError, nearest
+from meshwright.base.launch import Role
+from meshwright.recipe.tree import Origin
+
+_INTERPRETER = re.compile(r"python[0-9.]*|bash|sh|zsh")
+_LAUNCHERS = {"torchrun", "deepspeed", "mpirun", "mpiexec", "srun", "horovodrun", "msrun"}
+_LAUNCHER_MODULE = re.compile(
+    r"torch\.distributed\.(run|launch)|deepspeed\.launcher\.\w+|accelerate\.commands\.launch"
+)
+_LAUNCHER_IN_SCRIPT = re.compile(
+    r"(?:^|[;&|(\n]|\bexec )\s*(?:\w+=\S* +)*(torchrun|deepspeed|mpirun|mpiexec|accelerate launch)\s"
+)
+_WRAPPERS = {
+    "env",
+    "nice",
+    "numactl",
+    "taskset",
+    "timeout",
+    "time",
+    "stdbuf",
+    "uv",
+    "conda",
+    "nsys",
+}
+_SHELL_OPERATORS = {"|", "||", "&&", ">", ">>", "2>&1"}
+
+
+def is_known(text: str) -> bool:
+    """Whether `text` is final, and so can be looked for on disk."""
+    return "\0" not in text and "${assets." not in text
+
+
+def script_position(argv: Sequence[str]) -> int | None:
+    """Return where the file stands that an interpreter is asked to run."""
+    if _INTERPRETER.fullmatch(Path(argv[0]).name):
+        for index, word in enumerate(argv[1:], 1):
+            if not word.startswith("-"):
+                return index
+            if not re.fullmatch("-[uBOIEex]+", word):
+                break
+    return None
+
+
+def check_launcher(role: Role, origin: Origin) -> Iterator[InputError]:
+    launcher = _launcher(role.argv) if role.per == "gpu" and role.gpus else None
+    if launcher:
+        yield origin.error(
+            f"{launcher} starts one process per GPU itself, and the role {role.name} would start "
+            f"one {launcher} for each GPU",
+            "Run the script directly (ranks get torchrun's variables), or set `per: node`.",
+        )
+
+
+def _launcher(argv: Sequence[str]) -> str | None:
+    names = [word.rpartition("/")[2] for word in argv]
+    for index in range(len(names) if names[0] in _WRAPPERS else 1):
+        name, rest = names[index], argv[index + 1 :]
+        if name in _LAUNCHERS or (name == "accelerate" and "launch" in rest[:1]):
+            return name
+        if _INTERPRETER.fullmatch(name):
+            for flag, value in zip(rest[:3], rest[1:4], strict=False):
+                if flag == "-m" and _LAUNCHER_MODULE.fullmatch(value):
+                    return value
+                if name.endswith("sh") and re.fullmatch("-[a-z]*c", flag):
+                    return (found := _LAUNCHER_IN_SCRIPT.search(value)) and found[1]
+            break
+    return None
+
+
+def check_program(
+    argv: Sequence[str], folder: Path, search_path: str | None, origin: Origin
+) -> Iterator[InputError]:
+    """Yield what is missing. With no `search_path`, only paths are looked for."""
+    program = argv[0]
+    if "/" in program and is_known(program):
+        path = folder / program
+        if not path.is_file():
+            yield _missing("program", path, origin)
+        elif not os.access(path, os.X_OK):
+            yield origin.error(
+                f"{path} is not executable", "Use chmod +x, or put its interpreter before it."
+            )
+    elif search_path is not None and is_known(program) and not _which(program, search_path, folder):
+        remedy = "Activate its environment, or extend PATH in `env`."
+        if program and (folder / program).is_file():
+            remedy = f"Write ./{program}, or put its interpreter before it."
+        elif " " in program:
+            remedy = "Write each argument as its own item of the list."
+        yield origin.error(f"the program {program!r} is not on PATH", remedy)
+    position = script_position(argv)
+    if position and is_known(script := argv[position]) and not (folder / script).exists():
+        yield _missing("script", folder / script, origin)
+
+
+def shell_operator(argv: Sequence[str]) -> str | None:
+    """Return a word that was probably meant for a shell."""
+    return next((word for word in argv if word in _SHELL_OPERATORS), None)
+
+
+def _which(program: str, search_path: str, folder: Path) -> str | None:
+    return shutil.which(program, path=_anchored(search_path, folder))
+
+
+@lru_cache(16)
+def _anchored(search_path: str, folder: Path) -> str:
+    return os.pathsep.join(str(folder / entry) for entry in search_path.split(os.pathsep))
+
+
+def _missing(kind: str, path: Path, origin: Origin) -> InputError:
+    alike = [x.name for x in path.parent.glob("*") if x.suffix == path.suffix and x.is_file()]
+    remedy = "Relative paths start in the recipe's folder."
+    if alike:
+        remedy += f" {nearest(path.name, alike[:500]).partition(' The choices')[0]}"
+    return origin.error(f"the {kind} {path} does not exist", remedy)

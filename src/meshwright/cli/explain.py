@@ -1,0 +1,46 @@
+"""`mw explain`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meshwright.cli.output import json_option, notice, print_json
+from meshwright.cli.recipe_options import RecipeCommand, recipe_options
+
+
+@click.command("explain", cls=RecipeCommand)
+@recipe_options
+@click.option("--env", is_flag=True, help="Print the whole environment of a role's first rank.")
+@json_option
+def command(
+    recipe: Path, overrides: tuple[str, ...], options: dict[str, Any], env: bool, as_json: bool
+) -> None:
+    """Show each value of a recipe, with its file and line and what it overrode.
+
+    \b
+    mw explain recipe.yaml
+    mw explain recipe.yaml roles.train cluster.nodes=4
+    mw explain recipe.yaml --env --role train
+    """
+    from meshwright.recipe.explain import one_line
+    from meshwright.recipe.load import load_recipe
+    from meshwright.runs.explain import explain_environment, explain_recipe
+
+    keys = [item for item in overrides if "=" not in item]
+    resolved = load_recipe(recipe, [item for item in overrides if "=" in item], **options)
+    if env:
+        variables, notices = explain_environment(resolved)
+        variables = [x for x in variables if not keys or x.name in keys]
+        for text in notices:
+            notice(text)
+        if as_json:
+            print_json({"env": {x.name: {"value": x.value, "from": x.origin} for x in variables}})
+        else:
+            click.echo("\n".join(f"{x.name}={one_line(x.value)}  # {x.origin}" for x in variables))
+        return
+    found = [item for key in keys or [""] for item in explain_recipe(resolved, key)]
+    if as_json:
+        print_json({"values": [item.as_json() for item in found]})
+    else:
+        click.echo("\n".join(item.text() for item in found))

@@ -1,0 +1,55 @@
+"""`mw run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meshwright.cli.output import json_option, notice, print_json
+from meshwright.cli.recipe_options import RecipeCommand, recipe_options
+
+
+@click.command("run", cls=RecipeCommand)
+@recipe_options
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder in which to make the run's directory.  [default: runs]",
+)
+@click.option("--dry-run", is_flag=True, help="Print what would be submitted, and start nothing.")
+@click.option("--detach", is_flag=True, help="Return once the job is submitted.")
+@json_option
+def command(
+    recipe: Path,
+    overrides: tuple[str, ...],
+    options: dict[str, Any],
+    out: Path | None,
+    dry_run: bool,
+    detach: bool,
+    as_json: bool,
+) -> None:
+    """Check a recipe, start its job, and follow it to its end.
+
+    KEY=VALUE overrides a key of the recipe. ARGS are appended, untouched, to the role's command;
+    `_env_NAME=VALUE` among them sets a variable.
+    """
+    from meshwright.recipe.load import load_recipe
+
+    resolved = load_recipe(recipe, overrides, **options)
+    if dry_run:
+        from meshwright.runs import start
+        from meshwright.runs.describe import launch_json, launch_text
+
+        compiled, submission = start.dry_run(resolved, out=out)
+        for text in compiled.notices:
+            notice(text)
+        if as_json:
+            print_json(launch_json(compiled, submission))
+        else:
+            click.echo(launch_text(compiled, submission))
+        return
+    from meshwright.cli.watch import watch
+    from meshwright.runs.start import start_run
+
+    job = start_run(resolved, out=out, detach=detach, notice=notice)
+    watch(job, detach=detach, as_json=as_json)

@@ -1,0 +1,111 @@
+"""Listing the cache, and removing from it what no queued or running job needs."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshwright.assets.cache import ABANDONED_S, Cache, User, is_alive
+from meshwright.assets.folders import remove_tree
+from meshwright.base.errors import unknown
+from meshwright.base.files import cache_root
+from meshwright.base.rundir import RunDir
+from meshwright.runs.state import read_statuses
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    name: str
+    source: str
+    revision: str
+    bytes: int
+    path: str
+    idle_s: float
+    """Since a run last asked for it."""
+    needed_by: tuple[str, ...]
+    """The runs that are starting, queued or running, or whose state is unknown."""
+
+
+def list_entries() -> list[Entry]:
+    """Return the cached assets, the most recently used first."""
+    cache = Cache.default()
+    users = {key: cache.users(key) for key in cache.keys()}
+    active = _active([user for group in users.values() for user in group])
+    entries = []
+    for key, group in users.items():
+        body = cache.entry(key) or {"name": "(damaged)"}
+        used = max([body.get("created", 0), *(user.since for user in group)])
+        entries.append(
+            Entry(
+                key,
+                body["name"],
+                body.get("source", ""),
+                body.get("revision", ""),
+                body.get("bytes", 0),
+                str(cache.data(key)),
+                max(time.time() - used, 0),
+                tuple(str(user.run) for user in group if user.run in active),
+            )
+        )
+    return sorted(entries, key=lambda entry: entry.idle_s)
+
+
+def prune(
+    names: Sequence[str] = (), *, older_than_s: float = 0, dry_run: bool = False
+) -> tuple[list[Entry], list[Entry]]:
+    """Remove entries, by default all, and return those removed and those spared as needed.
+
+    `names` are assets' names or the starts of keys. Without them, kept plans go too.
+    """
+    cache, started, entries = Cache.default(), time.time(), list_entries()
+    for name in names:
+        if not any(_is_named(entry, name) for entry in entries):
+            raise unknown("cached asset", name, [entry.name for entry in entries])
+    chosen = [e for e in entries if not names or any(_is_named(e, name) for name in names)]
+    removed, spared = [], []
+    for entry in (e for e in chosen if e.idle_s >= older_than_s):
+        gone = not entry.needed_by and (dry_run or _remove(cache, entry.key, started))
+        (removed if gone else spared).append(entry)
+    if not dry_run:
+        for path in cache.abandoned():
+            cache.discard(path)
+        for path in () if names else cache_root().glob("plans/*"):
+            if started - path.stat().st_mtime >= older_than_s:
+                remove_tree(path)
+    return removed, spared
+
+
+def _is_named(entry: Entry, name: str) -> bool:
+    return entry.name == name or (len(name) >= 6 and entry.key.startswith(name))
+
+
+def _remove(cache: Cache, key: str, since: float) -> bool:
+    """Remove an entry, unless a run has claimed it after we looked."""
+    stale = [user for user in cache.users(key) if user.since < since]
+
+    def claimed() -> bool:
+        return any(user not in stale for user in cache.users(key))
+
+    if claimed() or not cache.discard(cache.data(key).parent, unless=claimed):
+        return False
+    for user in stale:
+        user.file.unlink(missing_ok=True)
+    return True
+
+
+def _active(users: Sequence[User]) -> set[Path]:
+    runs = {user.run: RunDir(user.run) for user in users}
+    submitted = [run for run in runs.values() if run.launch.exists()]
+    statuses = {status.run.path: status for status in read_statuses(submitted)}
+    active = set()
+    for user in users:
+        status, alive = statuses.get(user.run), is_alive(user.owner)
+        if status is None or status.state == "created":
+            # It is still being prepared, or its directory is one that this machine cannot see.
+            needed = alive or (alive is None and time.time() - user.since < ABANDONED_S)
+        else:
+            needed = not status.ended
+        if needed:
+            active.add(user.run)
+    return active

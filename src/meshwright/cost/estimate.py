@@ -1,26 +1,34 @@
 """One call's time and memory under many layouts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from meshwright.cost.flops import forward_flops
-from meshwright.cost.profile import Profile
+from meshwright.cost.case import Case, Degrees, Hardware, Shape, Work
+from meshwright.cost.columns import Floats, Num, Parts, total
+from meshwright.cost.frameworks import FRAMEWORKS, framework_key
+from meshwright.cost.generation import generation
+from meshwright.cost.memory import Memory, training_memory, usable
+from meshwright.cost.profile import Profile, constants_for
+from meshwright.cost.training import training_time
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
-from meshwright.spec.layout import Layouts, Mask
+from meshwright.spec.layout import LAYOUT_KEYS, Layouts, Mask
 
-Floats = NDArray[np.float64]
+# Columns of this many rows stay in the processor's cache.
+CHUNK_ROWS = 8192
 
 
 @dataclass(frozen=True)
 class Estimates:
-    """One entry per layout. Memory is that of the worst rank."""
+    """One entry per layout. Memory is that of the fullest rank."""
 
     time_s: Floats
     static_bytes: Floats
+    """Held between calls."""
     active_bytes: Floats
+    """Reserved besides while the call runs."""
     allocated_bytes: Floats
     reserved_bytes: Floats
     fits: Mask
@@ -29,9 +37,8 @@ class Estimates:
 
 
 def usable_bytes(cluster: Cluster, profile: Profile | None = None) -> int:
-    device = cluster.device
-    share = min(cluster.gpus, cluster.gpus_per_node) if device.vendor == "cpu" else 1
-    return int(0.93 * device.memory_bytes / share)
+    """Return what the calls on one device may reserve: its memory less context and margin."""
+    return int(usable(Hardware.of(cluster, "bf16")))
 
 
 def estimate(
@@ -41,44 +48,47 @@ def estimate(
     *,
     profile: Profile | None = None,
     framework: str = "",
+    switches: Mapping[str, int] | None = None,
 ) -> Estimates:
-    x, model, device = layouts, call.model, cluster.device
-    train, size = call.kind == "train", 4 if call.dtype == "fp32" else 2
-    sequences = np.ceil(call.global_batch / x.dp)
-    batch = np.minimum(x.micro_batch, sequences)
-    passes, tokens = np.ceil(sequences / batch), batch * call.seq_len / x.cp
-    routed = model.moe_layers * model.routed_parameters
-    held = ((model.parameters - routed) / x.tp + routed / np.maximum(x.tp, x.ep)) / x.pp
-    work = (3 + (x.recompute == 2)) if train else 1
-    rate = 0.5e12 * device.bf16_tflops * tokens / (tokens + 256)
-    compute = work * sequences * forward_flops(model, call.seq_len) / (x.tp * x.pp * x.cp * rate)
-    link, net = 0.7e9 * device.link_gb_per_s, 0.1e9 * device.network_gbps
-    hidden = tokens * model.hidden * size * model.layers / x.pp
-    groups = np.log2(x.tp * x.cp * x.ep) / np.where(x.tp * x.ep > cluster.gpus_per_node, net, link)
-    gathers = np.where(x.zero == 3, passes, 1.0 * train * call.minibatches)
-    times = {
-        "compute": compute,
-        "tensor_parallel": passes * work * hidden * groups,
-        "data_parallel": gathers * held * size * (1 - 1 / x.dp) / net,
-        "bubble": compute * (x.pp - 1) * call.minibatches / (passes * x.vpp),
-    }
-    static = held * size / np.where(x.zero == 3, x.dp, 1)
-    active = tokens * 6 * (model.vocab + 4 * model.hidden) / x.tp
-    if train:
-        static = static + held * (16 - size) / np.where(x.zero > 0, x.dp, 1)
-        active = active + hidden * x.pp * np.where(x.recompute == 2, 1, 17) / x.tp
-    if call.kind == "generate":
-        cache = 2 * size * tokens * model.layers * model.kv_heads * model.head_dim / (x.tp * x.pp)
-        step = x.pp * (held * size + cache / 2) / (0.7e9 * device.memory_gb_per_s) + 3e-3
-        times["decode"], active = passes * call.response_len * step, cache
-    reserved = static + 1.05 * active
+    """Return the call's cost under each layout, on a span that starts at a node's first GPU.
+
+    `switches` override the framework's `Traits`, such as `tp_overlap` or `fsdp_group`.
+    """
+    key = framework_key(framework, call.kind)
+    fixed = Shape.of(call.model, call.scalar_head), Hardware.of(cluster, call.dtype), Work.of(call)
+    traits = replace(FRAMEWORKS[key], **(switches or {}))
+    constants = constants_for(cluster.device, key, profile)
+    count = len(layouts)
+    times: dict[str, Floats] = {}
+    sizes: dict[str, Floats] = {}
+    static = np.zeros(count)
+    for start in range(0, count, CHUNK_ROWS):
+        rows = slice(start, start + CHUNK_ROWS)
+        degrees = Degrees(*(_column(getattr(layouts, name)[rows]) for name in LAYOUT_KEYS))
+        parts, memory = evaluate(Case(*fixed, degrees, traits, constants), call.kind == "generate")
+        static[rows] = memory.static
+        for whole, chunk in ((times, parts), (sizes, memory.parts)):
+            for name, value in chunk.items():
+                if name not in whole:
+                    whole[name] = np.zeros(count)
+                whole[name][rows] = value
+    reserved = np.zeros(count) + total(sizes)
     return Estimates(
-        sum(times.values(), np.zeros(len(x))),
-        static,
-        reserved - static,
-        static + active,
-        reserved,
-        reserved <= usable_bytes(cluster, profile),
-        times,
-        {"weights": static, "activations": active},
+        time_s=np.zeros(count) + total(times),
+        static_bytes=static,
+        active_bytes=reserved - static,
+        allocated_bytes=reserved - sizes.get("fragmentation", 0.0),
+        reserved_bytes=reserved,
+        fits=reserved <= usable_bytes(cluster),
+        time_parts=times,
+        memory_parts=sizes,
     )
+
+
+def _column(values: Num) -> Num:
+    """Return floats; or one float if all are equal, which spares the formulas a column."""
+    return np.float64(values[0]) if (values == values[0]).all() else values.astype(np.float64)
+
+
+def evaluate(case: Case, generates: bool) -> tuple[Parts, Memory]:
+    return generation(case) if generates else (training_time(case), training_memory(case))

@@ -1,26 +1,78 @@
-"""A calibration profile."""
+"""A profile: what a user's own measurements change in the shipped constants."""
 
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from meshwright.base.errors import InputError, unknown
 from meshwright.base.files import read_document, write_document
+from meshwright.cost.constants import (
+    PRIORS,
+    Constants,
+    Factors,
+    constants_from,
+    scopes_of,
+    shipped,
+)
+from meshwright.spec.cluster import Device
 
 FORMAT = "profile/1"
+LARGEST_FACTOR = 1e4
 
 
 @dataclass(frozen=True)
 class Profile:
-    devices: dict[str, dict[str, float]] = field(default_factory=dict)
+    factors: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By scope (`accelerators`, `device:h100`, `framework:megatron`), then by constant."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """Median relative error on runs left out of the fit, by kind of call and for `memory`."""
+    runs: int = 0
 
     def covers(self, device: str) -> bool:
         """Whether estimates for this device are calibrated."""
-        return device in self.devices
+        return f"device:{device}" in self.factors
+
+
+def profile_scopes(device: Device, framework: str) -> dict[str, str]:
+    """Return the scopes of a profile that apply, by their level. A CPU shares none with others."""
+    own = {"device": f"device:{device.name}"}
+    if device.vendor == "cpu":
+        return own
+    return own | {"shared": "accelerators", "software": f"framework:{framework or 'generic'}"}
+
+
+def constants_for(
+    device: Device, framework: str, profile: Profile | None = None, base: Factors | None = None
+) -> Constants:
+    """Return the constants in force. `base` stands in for the shipped factors."""
+    base = shipped()["factors"] if base is None else base
+    factors = [base.get(scope, {}) for scope in scopes_of(device, framework).values()]
+    if profile:
+        scopes = profile_scopes(device, framework).values()
+        factors += [profile.factors.get(scope, {}) for scope in scopes]
+    return constants_from(device, factors)
 
 
 def load_profile(path: Path) -> Profile:
-    return Profile(**read_document(path, FORMAT))
+    body = read_document(path, FORMAT)
+    factors, errors, runs = body.get("factors"), body.get("errors", {}), body.get("runs", 0)
+    remedy = "Make it again with `mw calibrate`."
+    tables = [*factors.values(), errors] if isinstance(factors, dict) else [None]
+    if not (all(isinstance(table, dict) for table in tables) and isinstance(runs, int)):
+        raise InputError("its factors, errors or runs are malformed", file=path, remedy=remedy)
+    for table in tables:
+        for name, value in table.items():
+            least = 0 if table is errors else 1 / LARGEST_FACTOR
+            if table is not errors and name not in PRIORS:
+                raise unknown("constant", name, PRIORS, file=path)
+            if not (type(value) in (int, float) and least <= value <= LARGEST_FACTOR):
+                raise InputError(
+                    f"{name} is {value!r}, not a number from {least:g} to {LARGEST_FACTOR:g}",
+                    file=path,
+                    remedy=remedy,
+                )
+    return Profile(body["factors"], errors, runs)
 
 
 def save_profile(profile: Profile, path: Path) -> None:

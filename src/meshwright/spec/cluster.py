@@ -29,6 +29,10 @@ class Device:
     """Whether each pair has a link of its own, so that a small group gets part of the total."""
     cores: int = 108
     """Multiprocessors, over which a matrix product's tiles are spread."""
+    best_gemm: float = 0.8
+    """The share of `bf16_tflops` that the best matrix product reaches."""
+    chip: str = ""
+    """Devices built on one chip run the same kernels, and share fitted constants."""
 
 
 @dataclass(frozen=True)

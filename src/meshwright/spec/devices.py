@@ -19,6 +19,8 @@ _A100 = Device(
     memory_gb_per_s=2039,
     link_gb_per_s=300,
     gpus_per_node=8,
+    best_gemm=271 / 312,
+    chip="ampere",
 )
 _H100 = Device(
     name="h100",
@@ -33,6 +35,8 @@ _H100 = Device(
     network_gbps=400,
     host_gb_per_s=50,
     cores=132,
+    best_gemm=795 / 989,
+    chip="hopper",
 )
 _B200 = replace(
     _H100,
@@ -44,6 +48,8 @@ _B200 = replace(
     memory_gb_per_s=8000,
     link_gb_per_s=900,
     cores=148,
+    best_gemm=1745 / 2250,
+    chip="blackwell",
 )
 _ASCEND = Device(
     name="ascend-910b",
@@ -57,6 +63,8 @@ _ASCEND = Device(
     gpus_per_node=8,
     mesh=True,
     cores=24,
+    best_gemm=328 / 354,
+    chip="ascend-910b",
 )
 
 
@@ -72,7 +80,14 @@ DEVICES = {
         replace(_A100, name="a100-40gb", memory_bytes=40 * GIB, memory_gb_per_s=1555),
         _A100,
         _H100,
-        replace(_H100, name="h100-96gb", memory_bytes=97871 * MIB, memory_gb_per_s=2400),
+        replace(
+            _H100,
+            name="h100-96gb",
+            memory_bytes=97871 * MIB,
+            memory_gb_per_s=2400,
+            # Capped at 500 W of 700; the clock goes with about the square root of power.
+            best_gemm=_H100.best_gemm * (500 / 700) ** 0.5,
+        ),
         replace(_H100, name="h200", memory_bytes=143771 * MIB, memory_gb_per_s=4800),
         replace(
             _H100,
@@ -94,6 +109,7 @@ DEVICES = {
             gpus_per_node=4,
             host_gb_per_s=225,
             domain=72,
+            best_gemm=1822 / 2500,
         ),
         Device(
             name="mi300x",
@@ -109,6 +125,8 @@ DEVICES = {
             host_gb_per_s=50,
             mesh=True,
             cores=304,
+            best_gemm=668 / 1307,
+            chip="cdna3",
         ),
         _ASCEND,
         replace(_ASCEND, name="ascend-910b3", bf16_tflops=295, fp32_tflops=74, cores=20),
@@ -136,6 +154,8 @@ DEVICES = {
             network_gbps=1.25,
             host_gb_per_s=10,
             cores=1,
+            best_gemm=1,
+            chip="cpu",
         ),
     )
 }

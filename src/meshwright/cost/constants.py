@@ -1,0 +1,153 @@
+"""The constants that are fitted to measurements: what each means, and where it may vary.
+
+A constant's value is its prior times one factor per scope that applies: `all`, `chip:hopper`,
+`framework:megatron`. The shipped factors are in constants.json, and a profile adds its own.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.files import read_document
+from meshwright.cost.columns import Num
+from meshwright.spec.cluster import Device
+
+FORMAT = "constants/1"
+SHIPPED = Path(__file__).with_name("constants.json")
+Factors = Mapping[str, Mapping[str, float]]
+"""By scope, then by constant."""
+
+
+def _constant(
+    prior: float, spread: float, *, chip: float = 0, framework: float = 0, user: float = 0
+) -> Any:
+    """The spreads are standard deviations of the factors' logarithms; `user` is a profile's."""
+    spreads = {"all": spread, "chip": chip, "framework": framework, "user": user}
+    return field(default=prior, metadata=spreads)
+
+
+@dataclass(frozen=True)
+class Constants:
+    gemm: Num = _constant(1.0, 0.1, chip=0.1, user=0.08)
+    """Share of the device's best matrix product that a long job sustains."""
+    fp8_gemm: Num = _constant(0.88, 0.1, chip=0.05, user=0.12)
+    """Share of the doubled fp8 rate that is gained."""
+    expert_gemm: Num = _constant(0.8, 0.2, user=0.2)
+    """Rate of the experts' grouped products, relative to dense ones."""
+    gemm_traffic: Num = _constant(0.4, 0.5, user=0.4)
+    """Share of a product's reading and writing of activations that arithmetic does not hide."""
+    gemm_tail: Num = _constant(0.5, 0.5, user=0.4)
+    """Waves of tiles lost per product, because the last wave does not fill the device."""
+    attention: Num = _constant(0.7, 0.15, chip=0.15, framework=0.3, user=0.3)
+    """Rate of fused attention, relative to matrix products. Frameworks use different kernels."""
+    portable_attention: Num = _constant(0.6, 0.15)
+    """What FlashAttention-2 keeps of that rate on Hopper and later."""
+    score_bytes: Num = _constant(11, 0.25, user=0.3)
+    """Moved per attention score and pass, without fused attention."""
+    memory: Num = _constant(0.75, 0.1, chip=0.15, user=0.1)
+    """Share of memory bandwidth that kernels reach."""
+    elementwise: Num = _constant(1.3, 0.3, framework=0.3, user=0.4)
+    """Traffic of norms and activations over the least possible. Frameworks fuse more or less."""
+    routing: Num = _constant(2.0, 0.4, user=0.5)
+    """Times that a token's copy is read and written on its way to an expert, and on its return."""
+    optimizer_bytes: Num = _constant(48, 0.3, user=0.5)
+    """Moved per parameter by clipping, the update and zeroing."""
+    launch_s: Num = _constant(45e-6, 0.4, framework=0.4, user=0.5)
+    """Host time per operator. Frameworks wrap, compile or capture operators differently."""
+    kernel_s: Num = _constant(5e-6, 0.4, user=0.4)
+    """Device time that even an empty kernel takes."""
+    step_s: Num = _constant(0.01, 0.6, user=0.8)
+    """Host time per optimizer step: loading data, logging, waiting for the gradient norm."""
+    link: Num = _constant(0.75, 0.1, chip=0.15, user=0.3)
+    """Share of the link inside a node that collectives reach."""
+    network: Num = _constant(0.8, 0.15, user=0.5)
+    """Share of the network between nodes that collectives reach."""
+    link_latency_s: Num = _constant(20e-6, 0.4, user=0.5)
+    """Per collective."""
+    network_latency_s: Num = _constant(10e-6, 0.4, user=0.6)
+    """Per node that a collective passes through."""
+    all_to_all: Num = _constant(0.7, 0.3, user=0.4)
+    """Rate of the experts' all-to-all, relative to a ring collective."""
+    tp_backward: Num = _constant(0.7, 0.25, user=0.3)
+    """Share of tp's backward traffic that the weight gradient's product does not hide."""
+    tp_exposed: Num = _constant(0.45, 0.3, user=0.4)
+    """Share of tp's traffic that remains in view with overlap switched on."""
+    contention: Num = _constant(0.2, 0.4, user=0.6)
+    """Compute time lost per second of communication that runs beside it."""
+    dp_window: Num = _constant(0.7, 0.4, user=0.6)
+    """Share of one micro-batch's time behind which a step's gradient traffic can hide."""
+    handover_s: Num = _constant(3e-4, 0.6, user=0.8)
+    """Wait when a pipeline stage passes a micro-batch on."""
+    jitter: Num = _constant(0.008, 0.5, user=0.7)
+    """Time lost to the slowest rank, per doubling of the ranks."""
+
+    decode_memory: Num = _constant(0.75, 0.15, chip=0.15, framework=0.05, user=0.2)
+    """Share of memory bandwidth at which decoding reads weights."""
+    decode_cache: Num = _constant(0.7, 0.25, chip=0.3, framework=0.15, user=0.3)
+    """Share at which it reads the KV cache. Engines have their own paged attention kernels."""
+    decode_gemm: Num = _constant(0.8, 0.15, chip=0.6, user=0.5)
+    """Rate of a serving engine's products, relative to training's."""
+    decode_kernel_s: Num = _constant(3e-6, 0.4, chip=0.3, framework=0.3, user=0.4)
+    """Device time per kernel of a decoding step. Engines fuse more or fewer."""
+    decode_reduce_s: Num = _constant(12e-6, 0.5, chip=0.3, framework=0.3, user=0.5)
+    """Latency of an all-reduce in a decoding step. Engines bring their own."""
+    decode_step_s: Num = _constant(7e-4, 0.6, framework=0.6, user=0.5)
+    """The scheduler's time per step, in Python or in C++."""
+    decode_sequence_s: Num = _constant(2e-5, 0.6, chip=0.3, framework=0.8, user=0.6)
+    """Sampling and bookkeeping per sequence and step, likewise."""
+
+    activations: Num = _constant(1.0, 0.03, framework=0.1, user=0.15)
+    """Activations kept, over those counted. Frameworks keep different intermediates."""
+    logits: Num = _constant(1.0, 0.05, framework=0.3, user=0.4)
+    """Likewise for the loss, which each framework implements in its own way."""
+    workspace_bytes: Num = _constant(2e8, 0.6, user=1.0)
+    """Allocated for the libraries' scratch space."""
+    fragmentation: Num = _constant(0.1, 0.4, framework=0.7, user=0.7)
+    """Reserved but unused, per byte that comes and goes. It follows the order of allocations."""
+
+    # Only a profile moves these.
+    states: Num = _constant(1.0, 0, user=0.1)
+    """Weights, gradients and optimizer, over those counted."""
+    train_time: Num = _constant(1.0, 0, user=0.2)
+    inference_time: Num = _constant(1.0, 0, user=0.2)
+    generate_time: Num = _constant(1.0, 0, user=0.25)
+    move_time: Num = _constant(1.0, 0, user=0.5)
+
+
+PRIORS = vars(Constants())
+SPREADS = {constant.name: constant.metadata for constant in fields(Constants)}
+MEMORY_CONSTANTS = ("activations", "logits", "workspace_bytes", "fragmentation", "states")
+# Nothing measured on accelerators says anything about a CPU with gloo.
+_CPU_PRIORS = PRIORS | {
+    "gemm_tail": 0.01,
+    "link_latency_s": 3e-4,
+    "network_latency_s": 3e-4,
+    "step_s": 0.002,
+    "contention": 1.0,
+    "decode_reduce_s": 6e-4,
+    "workspace_bytes": 3e7,
+}
+
+
+@cache
+def shipped() -> dict[str, Any]:
+    """Return the fitted `factors`, and the held-out `errors` of estimates made with them."""
+    return read_document(SHIPPED, FORMAT)
+
+
+def scopes_of(device: Device, framework: str) -> dict[str, str]:
+    """Return the scopes of the shipped factors that apply, by their level."""
+    if device.vendor == "cpu":
+        return {}
+    scopes = {"all": "all", "chip": f"chip:{device.chip or device.name}"}
+    return scopes | ({"framework": f"framework:{framework}"} if framework else {})
+
+
+def constants_from(device: Device, factors: Iterable[Mapping[str, float]]) -> Constants:
+    values = dict(_CPU_PRIORS if device.vendor == "cpu" else PRIORS)
+    for scope in factors:
+        for name, factor in scope.items():
+            values[name] *= factor
+    return Constants(**values)

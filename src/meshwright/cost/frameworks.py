@@ -1,0 +1,112 @@
+"""What each training or serving framework does differently, as far as time and memory go.
+
+These are facts of the frameworks' design. Whatever is fitted to measurements is in `constants`.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from meshwright.cost.columns import Num
+from meshwright.spec.flow import Kind
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults describe the generic framework."""
+
+    sequence_parallel: Num = True
+    tp_overlap: Num = False
+    flash_attention: Num = True
+    fsdp_group: Num = 0
+    """Ranks over which ZeRO shards; zero for all of them."""
+    etp: Num = 0
+    """Expert tensor parallelism; zero for what of tp the experts' own spread leaves."""
+    usual_zero: Num = 1
+    fsdp: Num = False
+    """Keeps fp32 weights and casts them for use, as every framework does at ZeRO 3."""
+    gradient_bytes: Num = 4
+    """Per parameter, as accumulated."""
+    bucket_bytes: Num = 0
+    """Per parameter, in a second copy of the gradients that data parallelism makes."""
+    reduce_bytes: Num = 4
+    """Per parameter, as sent."""
+    eager: Num = False
+    """Norms and activations are chains of PyTorch operators, each keeping its input."""
+    saves_activation: Num = False
+    """A gated MLP keeps its activation's output as well as its input."""
+    regathers: Num = True
+    """With sequence parallelism, keeps a shard of a block's input and gathers it again."""
+    logit_bytes: Num = 8
+    """Alive per logit at the peak of the loss."""
+    selective_products: Num = False
+    """Selective recomputation redoes every other matrix product, not only attention's scores."""
+    portable_attention: Num = 0.5
+    """FlashAttention-2, which leaves the newer tensor cores half idle. A half where unknown."""
+    fp8_storage: Num = False
+    """In fp8, weights and the inputs of matrix products are stored only in fp8."""
+    balanced_stages: Num = False
+    """Pipeline stages get equal work, the output head included, rather than equal layers."""
+    packs: Num = True
+    """Spends nothing on padding, and in generation starts a sequence when another ends."""
+    graphs: Num = True
+    """Replays a decoding step from a CUDA graph."""
+    sizes_cache: Num = False
+    """Decodes as many sequences at once as memory holds, up to the micro-batch."""
+
+
+_MEGATRON = Traits(logit_bytes=6, portable_attention=0)
+_FSDP = Traits(
+    usual_zero=3,
+    fsdp=True,
+    eager=True,
+    saves_activation=True,
+    regathers=False,
+    logit_bytes=12,
+    portable_attention=1,
+)
+_TITAN = replace(_FSDP, selective_products=True)
+FRAMEWORKS = {
+    "": Traits(),
+    "megatron": _MEGATRON,
+    # Megatron under NVIDIA's tuned recipes.
+    "nemo": replace(_MEGATRON, tp_overlap=True, gradient_bytes=2, reduce_bytes=2, fp8_storage=True),
+    "deepspeed": Traits(sequence_parallel=False, reduce_bytes=2, portable_attention=1),
+    "nanotron": Traits(
+        gradient_bytes=6,
+        bucket_bytes=2,
+        saves_activation=True,
+        regathers=False,
+        portable_attention=1,
+        balanced_stages=True,
+    ),
+    "fsdp": _FSDP,
+    "composer": replace(_FSDP, eager=False, logit_bytes=6, reduce_bytes=2),
+    "torchtitan": replace(_TITAN, eager=False, saves_activation=False, logit_bytes=8),
+    "torchtitan-eager": _TITAN,
+    "meshwright": replace(_FSDP, sequence_parallel=False, packs=False, graphs=False),
+    "vllm": Traits(),
+    "tensorrt-llm": Traits(),
+}
+# The first pattern found in a framework's name decides. SGLang shares vLLM's design and kernels.
+_PATTERNS = {
+    r"titan.*eager": "torchtitan-eager",
+    r"titan": "torchtitan",
+    r"nemo(?!.*auto)|megatron.bridge": "nemo",
+    r"deepspeed|neox": "deepspeed",
+    r"megatron|mcore|mindspeed|modellink": "megatron",
+    r"nanotron": "nanotron",
+    r"composer|foundry": "composer",
+    r"meshwright": "meshwright",
+    r"vllm|sglang": "vllm",
+    r"tensorrt|trt": "tensorrt-llm",
+    r"fsdp|transformers|hugging.?face|accelerate": "fsdp",
+}
+
+
+@lru_cache(maxsize=256)
+def framework_key(name: str, kind: Kind = "train") -> str:
+    """Return the key in `FRAMEWORKS` for free text. `trainer+server` names one for each kind."""
+    trainer, _, server = name.lower().partition("+")
+    text = (server or trainer) if kind == "generate" else trainer
+    return next((key for pattern, key in _PATTERNS.items() if re.search(pattern, text)), "")

@@ -1,0 +1,160 @@
+"""Runs that were measured or are asked about, and their estimates, all at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+import numpy as np
+
+from meshwright.cost.case import Case, Degrees, Hardware, Shape, Work
+from meshwright.cost.columns import Floats, stack, total
+from meshwright.cost.constants import Constants, Factors
+from meshwright.cost.estimate import evaluate
+from meshwright.cost.frameworks import FRAMEWORKS, Traits, framework_key
+from meshwright.cost.memory import usable
+from meshwright.cost.profile import Profile, constants_for
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.flow import Call
+from meshwright.spec.layout import RECOMPUTE, Ints, Layout, Mask
+
+MOST_CHUNKS = 8
+LARGEST_MICRO_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One call in one layout, with whatever was measured of it."""
+
+    id: str
+    call: Call
+    cluster: Cluster
+    layout: Layout
+    framework: str = ""
+    switches: tuple[tuple[str, int], ...] = ()
+    """Overrides of the framework's `Traits`."""
+    open: tuple[str, ...] = ()
+    """Of micro_batch, vpp and recompute, those that are not known."""
+    ran: bool | None = None
+    """False if it ran out of memory, None if nobody has tried."""
+    time_s: float | None = None
+    allocated_bytes: float | None = None
+    reserved_bytes: float | None = None
+    source: str = ""
+    """Who measured it. Only the fit of the shipped constants looks, to weigh sources equally."""
+
+    @property
+    def framework_key(self) -> str:
+        return framework_key(self.framework, self.call.kind)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The last axis runs over observations."""
+
+    time_s: Floats
+    allocated_bytes: Floats
+    reserved_bytes: Floats
+    usable_bytes: Floats
+
+    @property
+    def fits(self) -> Mask:
+        return self.reserved_bytes <= self.usable_bytes
+
+
+_shape = lru_cache(maxsize=1024)(Shape.of)
+_hardware = lru_cache(maxsize=1024)(Hardware.of)
+
+
+@lru_cache(maxsize=1024)
+def _traits(key: str, switches: tuple[tuple[str, int], ...]) -> Traits:
+    return replace(FRAMEWORKS[key], **dict(switches))
+
+
+def _degrees(layout: Layout) -> Degrees:
+    return Degrees(**vars(layout) | {"recompute": RECOMPUTE.index(layout.recompute)})
+
+
+class Stacked:
+    """Observations as columns, ready to be estimated under any constants."""
+
+    def __init__(
+        self,
+        observations: Sequence[Observation],
+        profile: Profile | None = None,
+        base: Factors | None = None,
+    ) -> None:
+        keys = [(row.cluster.device, row.framework_key) for row in observations]
+        in_force = {key: constants_for(*key, profile, base) for key in set(keys)}
+        self.constants = stack([in_force[key] for key in keys])
+        generates = np.array([row.call.kind == "generate" for row in observations])
+        self._groups: list[tuple[bool, Ints, Case]] = [
+            (wanted, index, self._case([observations[i] for i in index]))
+            for wanted in (False, True)
+            if len(index := np.flatnonzero(generates == wanted))
+        ]
+
+    @staticmethod
+    def _case(rows: list[Observation]) -> Case:
+        return Case(
+            stack([_shape(row.call.model, row.call.scalar_head) for row in rows]),
+            stack([_hardware(row.cluster, row.call.dtype) for row in rows]),
+            stack([Work.of(row.call) for row in rows]),
+            stack([_degrees(row.layout) for row in rows]),
+            stack([_traits(row.framework_key, row.switches) for row in rows]),
+            Constants(),
+        )
+
+    def predict(self, constants: Constants | None = None) -> Predictions:
+        """Return the estimates. `constants` may have a leading axis, which the result keeps."""
+        values = vars(constants or self.constants).values()
+        out = np.zeros((4, *np.broadcast_shapes(*(value.shape for value in values))))
+        for generates, index, case in self._groups:
+            own = Constants(*(value[..., index] for value in values))
+            parts, memory = evaluate(replace(case, constants=own), generates)
+            columns = total(parts), memory.allocated, memory.reserved, usable(case.hardware)
+            for whole, column in zip(out, columns, strict=True):
+                whole[..., index] = column
+        return Predictions(*out)
+
+
+def settle(observations: Sequence[Observation], base: Factors | None = None) -> list[Observation]:
+    """Fill in what is open as whoever tuned the run would: with the fastest choice that fits."""
+    settled = list(observations)
+    unsettled = [index for index, row in enumerate(settled) if row.open]
+    # In batches, so that memory does not grow with the rows times their choices.
+    for start in range(0, len(unsettled), 500):
+        choices = {index: _choices(settled[index]) for index in unsettled[start : start + 500]}
+        found = Stacked([row for rows in choices.values() for row in rows], base=base).predict()
+        # Where nothing fits, the smallest comes nearest.
+        rank = np.where(found.fits, -1 / found.time_s, found.reserved_bytes)
+        first = 0
+        for index, rows in choices.items():
+            settled[index] = rows[np.argmin(rank[first : first + len(rows)])]
+            first += len(rows)
+    return settled
+
+
+def _choices(row: Observation) -> list[Observation]:
+    x, call = row.layout, row.call
+    sequences = -(-call.global_batch // (x.dp * call.minibatches))
+    sizes = [n for n in range(1, min(sequences, LARGEST_MICRO_BATCH) + 1) if sequences % n == 0]
+    layers = -(-call.model.layers // x.pp)
+    chunks = [n for n in range(1, MOST_CHUNKS + 1) if layers % n == 0]
+    return [
+        replace(row, layout=replace(x, micro_batch=size, vpp=vpp, recompute=recompute), open=())
+        for size, vpp, recompute in product(
+            sizes if "micro_batch" in row.open else [x.micro_batch],
+            chunks if "vpp" in row.open else [x.vpp],
+            RECOMPUTE if "recompute" in row.open else [x.recompute],
+        )
+        # Interleaving needs at least one round of micro-batches.
+        if "vpp" not in row.open or vpp == 1 or sequences >= size * x.pp
+    ]
+
+
+def predict(
+    observations: Sequence[Observation], profile: Profile | None = None, base: Factors | None = None
+) -> Predictions:
+    """Return each observation's estimate. No measurement, id or source bears on it."""
+    return Stacked(settle(observations, base), profile, base).predict()

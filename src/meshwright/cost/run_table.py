@@ -1,0 +1,262 @@
+"""The table of runs that `mw estimate --runs` and `mw calibrate` read."""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from meshwright.base.errors import InputError, nearest
+from meshwright.base.units import GIB
+from meshwright.cost.frameworks import FRAMEWORKS, framework_key
+from meshwright.cost.observations import Observation
+from meshwright.cost.sheet import Sheet, read_sheet
+from meshwright.spec.catalogue import resolve_model
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.devices import find_device
+from meshwright.spec.flow import Call, Dtype, Kind
+from meshwright.spec.layout import Layout, Recompute
+from meshwright.spec.model import Model
+from meshwright.spec.shapes import model_from_shape, reshape
+
+Choice = TypeVar("Choice")
+LARGEST_COUNT = 2**31
+MOST_ERRORS = 10
+_MOE = ("top_k", "expert_ffn", "shared_experts", "dense_layers")
+SHAPE_COLUMNS = (
+    *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab", "experts", *_MOE),
+    *("mla_q_rank", "mla_kv_rank", "mla_nope_dim", "mla_rope_dim", "mla_v_dim"),
+    *("window", "window_layers", "image_size", "patch_size"),
+)
+_SHAPE_FLAGS = ("gated", "tied_embeddings")
+_SWITCHES = ("sequence_parallel", "tp_overlap", "flash_attention")
+COLUMNS = (
+    *("id", "source", "assumed", "framework", "kind", "device", "gpus", "gpus_per_node"),
+    *("network_gbps", "model", *SHAPE_COLUMNS, *_SHAPE_FLAGS),
+    *("seq_len", "response_len", "mean_response_len", "global_batch", "micro_batch"),
+    *("dp", "tp", "pp", "vpp", "cp", "ep", "etp", "zero", "fsdp_group", "recompute", *_SWITCHES),
+    *("dtype", "lora_rank", "offload", "outcome", "step_s", "allocated_gib", "reserved_gib"),
+)
+_YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on"), True)
+_YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "n", "off"), False)
+_KINDS: dict[str, Kind] = {"train": "train", "generate": "generate", "inference": "inference"}
+_DTYPES: dict[str, Dtype] = {
+    **{"bf16": "bf16", "fp16": "fp16", "fp8": "fp8", "fp32": "fp32"},
+    **{"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32"},
+}
+_RECOMPUTE: dict[str, Recompute] = {"none": "none", "selective": "selective", "full": "full"}
+
+
+@dataclass(frozen=True)
+class RunTable:
+    observations: list[Observation]
+    notices: list[str]
+    """What was assumed or ignored, for the user to know."""
+
+
+def read_run_table(path: Path) -> RunTable:
+    """Return the rows of a table of runs, or raise InputError naming the bad ones."""
+    sheet = read_sheet(path, COLUMNS)
+    ignored = [name for name in sheet.header if name and name not in COLUMNS]
+    absent = [name for name in COLUMNS if name not in sheet.header]
+    for name in ignored:
+        if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
+            raise InputError(
+                f"unknown column {name!r}",
+                file=path,
+                remedy=f"Did you mean {close[0]!r}? To have it ignored, name it less like that.",
+            )
+    table = _Table(sheet, path.parent)
+    observations, errors = [], []
+    for line, cells in sheet.rows:
+        try:
+            observations.append(_Row(table, cells).observation(str(len(observations) + 1)))
+        except InputError as error:
+            row = f"row {cells['id']!r}: " if "id" in cells else ""
+            errors.append(
+                InputError(row + error.message, file=path, line=line, remedy=error.remedy)
+            )
+            if len(errors) == MOST_ERRORS:
+                break
+    if errors:
+        first, more = errors[0], "".join(f"\n{error}" for error in errors[1:])
+        remedy = first.remedy + more if first.remedy else more.lstrip("\n")
+        raise InputError(first.message, file=path, line=first.line, remedy=remedy)
+    if not observations:
+        raise InputError("it has a header but no runs", file=path)
+    notices = [
+        f"{count} of {len(observations)} rows {what}" for what, count in table.assumed.items()
+    ]
+    notices += [f"ignored columns: {', '.join(ignored)}"] if ignored else []
+    return RunTable(observations, notices)
+
+
+@dataclass
+class _Table:
+    sheet: Sheet
+    folder: Path
+    models: dict[tuple[str | None, ...], Model] = field(default_factory=dict)
+    assumed: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class _Row:
+    table: _Table
+    cells: dict[str, str]
+
+    def number(self, name: str, least: float, *, whole: bool = False) -> float | None:
+        text = self.cells.get(name)
+        if text is None:
+            return None
+        try:
+            value = self.table.sheet.number(text, whole=whole)
+        except ValueError as error:
+            raise InputError(f"{name} is {text!r}, which {error}") from None
+        if not least <= value <= LARGEST_COUNT:
+            raise InputError(f"{name} is {text}, outside {least:g} to {LARGEST_COUNT:,}")
+        return value
+
+    def count(self, name: str, default: int = 0, least: int = 1) -> int:
+        value = self.number(name, least, whole=True)
+        return default if value is None else int(value)
+
+    def choice(self, name: str, choices: Mapping[str, Choice], default: Choice) -> Choice:
+        text = self.cells.get(name)
+        if text is None:
+            return default
+        if text.lower() not in choices:
+            raise InputError(f"{name} is {text!r}", remedy=nearest(text, choices))
+        return choices[text.lower()]
+
+    def assume(self, name: str, default: Choice, read: Callable[[], Choice]) -> Choice:
+        if name in self.cells:
+            return read()
+        self.table.assumed[f"give no {name}; {default} is assumed"] += 1
+        return default
+
+    def observation(self, position: str) -> Observation:
+        cells, framework = self.cells, self.cells.get("framework", "")
+        kind = self.choice("kind", _KINDS, "train")
+        device = find_device(self.assume("device", "h100", lambda: cells["device"]))
+        layout = self.layout(kind, framework)
+        call = self.call(kind, layout, "fp32" if device.vendor == "cpu" else "bf16")
+        node = self.count("gpus_per_node", device.gpus_per_node)
+        cluster = Cluster(device, layout.gpus, node, self.number("network_gbps", 0.001))
+        switches = {
+            name: int(self.choice(name, _YES_NO, False)) for name in _SWITCHES if name in cells
+        }
+        switches |= {
+            name: self.count(name, least=0) for name in ("fsdp_group", "etp") if name in cells
+        }
+        tunable = {
+            "train": ("micro_batch", "recompute", *("vpp",) * (layout.pp > 1)),
+            "inference": ("micro_batch",),
+            "generate": (),
+        }[kind]
+        unknown = tuple(name for name in tunable if name not in cells)
+        for name in unknown:
+            self.table.assumed[f"give no {name}; the fastest that fits is assumed"] += 1
+        time_s = self.number("step_s", 1e-9)
+        sizes = [self.number(name, 1e-9) for name in ("allocated_gib", "reserved_gib")]
+        allocated, reserved = (size and size * GIB for size in sizes)
+        outcomes: dict[str, bool | None] = {"ok": True, "oom": False}
+        ran = self.choice("outcome", outcomes, True if time_s or any(sizes) else None)
+        _check(call, layout)
+        return Observation(
+            cells.get("id", position),
+            call,
+            cluster,
+            layout,
+            framework,
+            (*switches.items(), ("sizes_cache", 1)),
+            unknown,
+            ran,
+            *((time_s, allocated, reserved) if ran else (None, None, None)),
+            source=cells.get("source", ""),
+        )
+
+    def layout(self, kind: Kind, framework: str) -> Layout:
+        tp, pp, cp = self.count("tp", 1), self.count("pp", 1), self.count("cp", 1)
+        gpus = self.count("gpus") or self.count("dp", 1) * tp * pp * cp
+        dp = self.count("dp", max(1, gpus // (tp * pp * cp)))
+        if dp * tp * pp * cp != gpus:
+            raise InputError(
+                f"dp {dp} x tp {tp} x pp {pp} x cp {cp} = {dp * tp * pp * cp}, but gpus is {gpus}"
+            )
+        usual_zero = FRAMEWORKS[framework_key(framework)].usual_zero if kind == "train" else 0
+        zero = self.count("zero", usual_zero, least=0)
+        if zero > 3:
+            raise InputError(f"zero is {zero}, but ZeRO's stages are 0 to 3")
+        return Layout(
+            dp=dp,
+            tp=tp,
+            pp=pp,
+            vpp=max(1, self.count("vpp", least=0)) if pp > 1 else 1,
+            cp=cp,
+            ep=max(1, self.count("ep", least=0)),
+            zero=zero,
+            micro_batch=self.count("micro_batch", LARGEST_COUNT if kind == "generate" else 1),
+            recompute=self.choice("recompute", _RECOMPUTE, "none"),
+        )
+
+    def call(self, kind: Kind, layout: Layout, dtype: Dtype) -> Call:
+        model = self.model()
+        seq_len = self.assume("seq_len", model.fixed_seq_len or 4096, lambda: self.count("seq_len"))
+        if "global_batch" not in self.cells:
+            self.table.assumed["give no global_batch; one micro-batch a rank is assumed"] += 1
+        response = self.count("response_len", least=0)
+        if kind == "generate" and not response:
+            self.table.assumed["give no response_len; half of seq_len is assumed"] += 1
+            response = max(1, seq_len // 2)
+        mean = self.count("mean_response_len", least=0)
+        if not mean <= response <= seq_len:
+            raise InputError(
+                f"mean_response_len {mean or response}, response_len {response} and "
+                f"seq_len {seq_len} must each be at most the next"
+            )
+        return Call(
+            name=kind,
+            kind=kind,
+            model=model,
+            global_batch=self.count("global_batch", layout.dp * self.count("micro_batch", 1)),
+            seq_len=seq_len,
+            response_len=response,
+            mean_response_len=mean,
+            dtype=self.choice("dtype", _DTYPES, dtype),
+            offload=self.choice("offload", _YES_NO, False),
+            lora_rank=self.count("lora_rank", least=0),
+        )
+
+    def model(self) -> Model:
+        key = tuple(map(self.cells.get, ("model", *SHAPE_COLUMNS, *_SHAPE_FLAGS)))
+        if key not in self.table.models:
+            self.table.models[key] = self.new_model()
+        return self.table.models[key]
+
+    def new_model(self) -> Model:
+        cells = self.cells
+        shape = {name: self.count(name, least=0) for name in SHAPE_COLUMNS if name in cells}
+        shape |= {name: self.choice(name, _YES_NO, False) for name in _SHAPE_FLAGS if name in cells}
+        if "model" in cells and not {"layers", "hidden"} <= shape.keys():
+            return reshape(resolve_model(cells["model"], self.table.folder), shape)
+        if shape.get("experts", 0) <= 1:
+            shape = {name: value for name, value in shape.items() if name not in ("experts", *_MOE)}
+        if "hidden" in shape and "heads" not in shape:
+            shape["heads"] = max(1, shape["hidden"] // (shape.get("head_dim") or 128))
+        return model_from_shape({"name": cells.get("model"), **shape})
+
+
+def _check(call: Call, x: Layout) -> None:
+    """Refuse only what no framework can run: real runs have uneven batches and empty stages."""
+    model = call.model
+    if model.heads % x.tp:
+        raise InputError(f"tp {x.tp} does not divide the {model.heads} attention heads")
+    if max(model.experts, 1) % x.ep:
+        raise InputError(f"ep {x.ep} does not divide the model's {model.experts} experts")
+    if x.ep > x.dp * x.tp * x.cp:
+        raise InputError(
+            f"ep {x.ep} is more than dp {x.dp} x tp {x.tp} x cp {x.cp} = {x.dp * x.tp * x.cp}"
+        )
+    if call.kind == "generate" and model.architecture.encoder:
+        raise InputError(f"{model.name} is a ViT, which cannot generate")

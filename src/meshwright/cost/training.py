@@ -1,0 +1,150 @@
+"""The time of a training or inference call: micro-batches through a pipeline, then the update."""
+
+import numpy as np
+
+from meshwright.cost.case import Case
+from meshwright.cost.collectives import exposed, ring, send_seconds
+from meshwright.cost.columns import Num, Parts, larger, pick, smooth_max, some, total
+from meshwright.cost.layers import (
+    Block,
+    MicroBatch,
+    attention_block,
+    combine,
+    expert_block,
+    head_block,
+    mlp_block,
+    tower_block,
+)
+from meshwright.cost.stages import Held, Stage, held_by, telling_stages
+
+HOST_ADAM_PARAMETERS_PER_S = 1e9
+
+
+def passes_time(case: Case, stages: list[Stage], *, logits: bool = True) -> Parts:
+    """Return the time of all micro-batches of one step, on the slowest stage."""
+    s, x, work, count = case.shape, case.degrees, case.work, case.micro_batches
+    unused = case.traits.packs * (work.response_len - work.mean_response_len)
+    batch = MicroBatch(case, case.sequences / count, work.seq_len - unused)
+    attention = attention_block(batch)
+    dense = attention + mlp_block(batch, s.ffn)
+    extras = {"moe_layers": attention + expert_block(batch)} if some(s.experts) else {}
+    extras |= {"last": head_block(batch)} if logits else {}
+    extras |= {"first": tower_block(batch)} if some(s.tower_layers) else {}
+
+    def stage_time(stage: Stage) -> Parts:
+        counted = ((getattr(stage, key), block) for key, block in extras.items())
+        return _launched(case, combine((stage.layers - stage.moe_layers, dense), *counted))
+
+    times = [stage_time(stage) for stage in stages]
+    slowest = times[0]
+    for other in times[1:]:
+        slowest = larger(slowest, other)
+    parts = {name: count * value for name, value in slowest.items()}
+    if some(x.pp > 1):
+        # The stages before the last share the other layers between them.
+        body = total(times[-2]) / stages[0].layers * (s.layers - stages[-1].layers)
+        parts |= _pipeline(batch, total(slowest), body + total(times[-1]), stages[0].layers)
+    return parts
+
+
+def _launched(case: Case, block: Block) -> Parts:
+    """Add what launching the block's operators costs: the host works ahead of an accelerator."""
+    k, hardware = case.constants, case.hardware
+    busy = total(block.parts)
+    device, host = busy + block.ops * k.kernel_s, block.ops * k.launch_s
+    elapsed = pick(hardware.cpu, busy + host * hardware.cpu, smooth_max(device, host))
+    return block.parts | {"launch": elapsed - busy}
+
+
+def _pipeline(batch: MicroBatch, slowest_s: Num, through_s: Num, layers: Num) -> Parts:
+    """Return 1F1B's bubble and sends, given one micro-batch's time through all stages."""
+    case, x = batch.case, batch.case.degrees
+    count, chunks = case.micro_batches, np.minimum(x.vpp, layers)
+    # Too few micro-batches cannot keep the stages busy, however finely the layers interleave.
+    filled = (through_s - slowest_s) / chunks
+    starved = through_s + slowest_s * ((count - 1) / chunks - count)
+    size = batch.tokens * case.shape.hidden * case.work.size / x.tp
+    send = send_seconds(case, size, case.gpus > case.hardware.domain) + case.constants.handover_s
+    sends = (1 + case.work.trains) * (count * chunks + x.pp - 1)
+    piped = x.pp > 1
+    return {"bubble": piped * np.maximum(filled, starved), "pipeline_sends": piped * sends * send}
+
+
+def training_time(case: Case) -> Parts:
+    """Return the time of a whole call that trains or only scores."""
+    k, work = case.constants, case.work
+    stages = telling_stages(case)
+    parts = passes_time(case, stages)
+    busy = total(parts) - parts.get("bubble", 0.0)
+    # The first stage ends its backward pass last, so nothing hides its traffic or its update.
+    held = held_by(case, stages[0])
+    parts["data_parallel"] = _data_parallel(case, held, stages[0], busy / case.micro_batches)
+    parts["stragglers"] = k.jitter * np.log2(case.gpus) * busy
+    parts["optimizer"] = work.trains * _update(case, held)
+    scale = work.steps * pick(work.trains, k.train_time, k.inference_time)
+    parts = {name: scale * value for name, value in parts.items()}
+    parts["offload"] = reload_seconds(case, held)
+    return parts
+
+
+def reload_seconds(case: Case, held: Held) -> Num:
+    """Return the time to bring back frozen weights that idled in host memory."""
+    work = case.work
+    if not some(work.offload * (1 - work.trains)):
+        return 0.0
+    count = sharded(case, held.dense, held.routed, case.degrees.zero == 3)
+    return work.offload * (1 - work.trains) * count * work.size / case.hardware.host_rate
+
+
+def sharded(case: Case, dense: Num, routed: Num, where: Num) -> Num:
+    """Return one rank's share of these parameters, given where ZeRO shards them."""
+    share = dense / case.shards(case.replicas)
+    if some(case.shape.experts):
+        share = share + routed / case.shards(case.expert_replicas)
+    return pick(where, share, dense + routed)
+
+
+def _update(case: Case, held: Held) -> Num:
+    k, hardware = case.constants, case.hardware
+    own = sharded(case, held.trained_dense, held.trained_routed, case.degrees.zero > 0)
+    on_host = (4 + case.work.size) / hardware.host_rate + 1 / HOST_ADAM_PARAMETERS_PER_S
+    return k.step_s + own * pick(case.work.offload, on_host, k.optimizer_bytes / case.memory_rate)
+
+
+def _data_parallel(case: Case, held: Held, stage: Stage, micro_batch_s: Num) -> Num:
+    x, traits, trains = case.degrees, case.traits, case.work.trains
+    # Beyond ZeRO 1 each layer is a message; otherwise buckets grow with the group.
+    buckets = np.ceil(held.trained_dense / np.maximum(4e7, 1e6 * case.replicas))
+    messages = pick(x.zero > 1, stage.layers + 1, buckets)
+    gather, reduce, across = _traffic(case, held.dense, held.trained_dense, x.tp, messages)
+    if some(case.shape.experts):
+        stride, some_experts = x.ep * case.etp, messages * (held.routed > 0)
+        more = _traffic(case, held.routed, held.trained_routed, stride, some_experts)
+        gather, reduce, across = gather + more[0], reduce + more[1], across + more[2]
+    # A pipeline keeps its gathered weights and its gradients for the whole step.
+    streams = (x.zero > 1) & (x.pp == 1)
+    gathers = pick(x.zero == 3, 1 + trains, traits.fsdp * trains)
+    each = streams * (gathers * gather + trains * reduce)
+    updated = gather * (held.trained_dense / held.dense)
+    unstreamed = pick(x.zero == 0, 2 * reduce, reduce + updated)
+    once = trains * (across + pick(streams, (gathers == 0) * updated, unstreamed))
+    once = once + (1 - trains) * ((x.zero == 3) & (x.pp > 1)) * gather
+    # The first gather and the last reduction have nothing to hide behind.
+    first = 1 / messages
+    each_s = each * first + exposed(case, each * (1 - first), micro_batch_s)
+    window = case.constants.dp_window * micro_batch_s
+    return case.micro_batches * each_s + once * first + exposed(case, once * (1 - first), window)
+
+
+def _traffic(case: Case, weights: Num, trained: Num, stride: Num, messages: Num) -> tuple[Num, ...]:
+    """Return the times to gather weights, reduce gradients, and reduce between hybrid groups."""
+    replicas = np.maximum(case.replicas * case.degrees.tp / stride, 1)
+    shards = case.shards(replicas)
+    inside = ring(case, shards, stride)
+    gradients = trained * np.maximum(case.traits.reduce_bytes, case.work.size)
+    across = 0.0
+    if some(case.traits.fsdp_group):
+        between = ring(case, replicas / shards, stride * shards)
+        across = 2 * between.seconds(gradients / shards, messages)
+    gather = inside.seconds(weights * case.work.size, messages)
+    return gather, inside.seconds(gradients, messages), across

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint check-engines check-maxtext
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
 .venv/.ready: pyproject.toml constraints.txt
@@ -23,3 +23,23 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The engines need Python 3.12, and pins that conflict with ours and with each other's.
+.venv-engines/.ready:
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=3.12 pip pytorch-cpu=2.13
+	$(@D)/bin/pip install -q torch==2.13.0 triton==3.9.0 \
+		megatron-core==0.21.0 torchtitan==0.3.0 verl==0.9.1
+	touch $@
+
+.venv-maxtext/.ready:
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=3.12 pip
+	$(@D)/bin/pip install -q --no-deps maxtext==0.2.7
+	$(@D)/bin/pip install -q jax==0.12.0.1 jaxlib==0.12.0.1 \
+		-r "$$(find $(@D) -name decoupled-requirements.txt)"
+	touch $@
+
+check-engines: .venv/.ready .venv-engines/.ready .venv-maxtext/.ready
+	unshare -rn $(BIN)/pytest -n 2 tests/engines/real/check_validation.py
+
+check-maxtext: .venv/.ready .venv-maxtext/.ready
+	$(BIN)/pytest tests/engines/real/check_maxtext.py

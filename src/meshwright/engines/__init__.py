@@ -13,6 +13,15 @@ BUILT_IN = (
     "command",
     "train",
     "rl",
+    "megatron",
+    "deepspeed",
+    "torchtitan",
+    "maxtext",
+    "mindspeed",
+    "verl",
+    "slime",
+    "areal",
+    "realhf",
 )
 
 

@@ -1,0 +1,40 @@
+"""A model's constants that cost nothing, yet matter to an engine that builds it from settings."""
+
+from typing import NamedTuple
+
+from meshwright.spec.model import Model
+
+
+class Router(NamedTuple):
+    scale: float
+    groups: int
+    top_groups: int
+
+
+# DeepSeek-V2, DeepSeek-V3 and Kimi-K2, by their family and their number of experts.
+_ROUTERS = {
+    ("deepseek_v2", 160): Router(16.0, 8, 3),
+    ("deepseek_v3", 256): Router(2.5, 8, 4),
+    ("deepseek_v3", 384): Router(2.827, 1, 1),
+}
+
+
+def known_router(model: Model) -> Router | None:
+    router = _ROUTERS.get((model.family, model.experts))
+    return router if router and model.top_k >= router.top_groups else None
+
+
+def unknown_constants(model: Model) -> list[str]:
+    """Return a note on what stays at the engine's default, for want of the model's own value."""
+    scaling_exported = model.family == "llama" or model.mla_kv_rank
+    unknown = {
+        "norm epsilon": not getattr(model, "norm_eps", 0),
+        "RoPE base": not getattr(model, "rope_theta", 0) and model.family != "gpt2",
+        "RoPE scaling": getattr(model, "rope_scaling", 0) and not scaling_exported,
+        "router's scale and groups": model.architecture.mla and not known_router(model),
+        "router's scale, QK norm": model.family == "glm4_moe",
+    }
+    names = ", ".join(name for name, missing in unknown.items() if missing)
+    return [f"Not exported for {model.name}, so set them for pretrained weights: {names}."] * bool(
+        names
+    )

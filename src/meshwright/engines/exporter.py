@@ -1,0 +1,215 @@
+"""What the outside engines share: one path from a plan and the user's settings to a command."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from meshwright.engines.interface import Command, Engine, Export, Per, Role, SettingError, Settings
+from meshwright.engines.limits import cannot
+from meshwright.engines.planned import Planned, checked
+from meshwright.engines.spelling import Values, dotted, leaves
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.flow import Dtype, Flow
+from meshwright.spec.job import Job
+from meshwright.spec.placement import Plan
+from meshwright.spec.space import Space
+
+_PLANNED = (
+    "The plan decides it: use the role's `layout`, or the recipe's `batch`, `plan` or `model`."
+)
+
+
+@dataclass
+class Draft:
+    """A plan in an engine's words, before the user's settings join it."""
+
+    fixed: Values
+    """What the plan means. A setting that contradicts one is an error."""
+    defaults: Values = field(default_factory=dict)
+    """What a setting may replace."""
+    needs: list[tuple[str, ...]] = field(default_factory=list)
+    """What only the user knows, each with the names that would do instead."""
+    env: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Exporter(Engine, ABC):
+    """An engine that takes named settings. A subclass gives `narrow`, `draft` and `spell`."""
+
+    dtypes: tuple[Dtype, ...] = ("bf16",)
+    lora: bool = False
+    per: Per = "gpu"
+    reads_config: bool = False
+    """Whether the setting `config` names a file of the user's that ours is laid over."""
+
+    @abstractmethod
+    def narrow(self, flow: Flow, cluster: Cluster) -> Space:
+        """Return the space of a flow whose kind, precision and adapters the engine takes."""
+
+    @abstractmethod
+    def draft(self, planned: Planned, given: Values, folder: Path) -> Draft:
+        """Translate the plan. `given` holds the user's settings, to look at."""
+
+    @abstractmethod
+    def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
+        """Return the arguments and the files that say `values`."""
+
+    def program(self, flow: Flow) -> tuple[str, ...]:
+        """Return what users usually start; nothing where that is always their own script."""
+        return ()
+
+    def key(self, name: str) -> str:
+        """Return the one spelling of a name that has several."""
+        return name
+
+    def prepare(self, job: Job, settings: Settings | None = None) -> Job:
+        return job if job.dtype or "fp32" in self.dtypes else replace(job, dtype="bf16")
+
+    def space(self, flow: Flow, cluster: Cluster) -> Space:
+        pretraining = [call.kind for call in flow.calls] == ["train"] and "train" in self.flows
+        if flow.name not in self.flows and not (pretraining and flow.name == "custom"):
+            what = "a flow of your own" if flow.name == "custom" else f"the {flow.name} flow"
+            raise cannot(self.name, f"run {what}", f"It runs {', '.join(self.flows)}.")
+        for call in flow.calls:
+            if call.dtype not in self.dtypes:
+                raise cannot(self.name, f"run in {call.dtype}", f"Use {' or '.join(self.dtypes)}.")
+            if call.lora_rank and not self.lora:
+                raise cannot(self.name, "be set up for LoRA", "Leave out lora_rank.")
+            if pretraining and call.scalar_head:
+                raise cannot(self.name, f"give {call.name} a scalar head")
+        return replace(self.narrow(flow, cluster), engine=self.name)
+
+    def export(self, plan: Plan, settings: Settings | None = None, folder: Path = Path()) -> Export:
+        planned = checked(self, plan)
+        export, missing = self._export(planned, Role("", settings=settings or {}, folder=folder))
+        nodes, each = planned.nodes(planned.gpus)
+        program = " ".join(self.program(planned.flow)) or "your script"
+        processes = {"gpu": "once per GPU", "node": "once per node", "job": "once"}[self.per]
+        notes = [f"For {program}, started {processes}, on {nodes} x {each} GPUs.", *export.notes]
+        notes += [f"Add your own {', '.join(missing)}."] if missing else []
+        return replace(export, notes=tuple(notes))
+
+    def command(self, role: Role) -> Command:
+        planned = checked(self, role.plan)
+        program = role.run or self.program(planned.flow)
+        if not program:
+            raise SettingError(
+                ("run",),
+                f"the {self.name} engine needs your training script",
+                remedy="Give the role `run: [python3, train.py]`; the settings are appended.",
+            )
+        if role.per not in (None, self.per):
+            raise SettingError(
+                ("per",),
+                f"the {self.name} engine starts one process per {self.per}, not per {role.per}",
+                remedy="Leave `per` out.",
+            )
+        export, missing = self._export(planned, role)
+        if missing and not role.run:
+            raise SettingError(
+                ("settings",),
+                f"the {self.name} engine cannot start without {', '.join(missing)}",
+                remedy="Add them to the role's `settings`.",
+            )
+        # A script of the user's may supply what is missing itself.
+        notes = [f"{self.name} still needs {', '.join(missing)}."] if missing else []
+        return Command(
+            (*program, *export.args, *role.args),
+            per=self.per,
+            env=export.env,
+            files=export.files,
+            ray=self.per == "job",
+            notes=(*export.notes, *notes),
+        )
+
+    def _export(self, planned: Planned, role: Role) -> tuple[Export, list[str]]:
+        """Merge, lowest first: defaults, the user's file, settings and arguments, the plan."""
+        settings = dict(role.settings)
+        config = settings.pop("config", None) if self.reads_config else None
+        given = dict(leaves(settings))
+        own = {dotted(path): value for path, value in given.items()}
+        base = _read_config(config, role.workdir)
+        draft = self.draft(planned, base | {self.key(k): v for k, v in own.items()}, role.folder)
+        fixed = {self.key(name): value for name, value in draft.fixed.items()}
+        typed = {self.key(name): word for name, word in _names_in([*role.run, *role.args])}
+        self._refuse_clashes(given, typed, fixed)
+        draft.notes += [
+            f"{name} is {fixed[name]} in the plan, in place of {value} in {config}."
+            for name, value in base.items()
+            if fixed.get(name, value) != value and value != "auto"
+        ]
+        values: Values = {}
+        for layer in (draft.fixed, own, base, draft.defaults):
+            taken = _Names([*map(self.key, values), *typed])
+            values |= {name: value for name, value in layer.items() if self.key(name) not in taken}
+        present = _Names([*(self.key(k) for k, v in values.items() if v is not None), *typed])
+        missing = [names[0] for names in draft.needs if not any(n in present for n in names)]
+        args, files = self.spell(values, role.folder)
+        export = Export(self.name, self.version, tuple(args), draft.env, files, tuple(draft.notes))
+        return export, missing
+
+    def _refuse_clashes(
+        self, given: dict[tuple[str, ...], Any], typed: dict[str, str], fixed: Values
+    ) -> None:
+        owned, seen = _Names(fixed), _Names(typed)
+        for name, word in typed.items():
+            if name in owned:
+                raise SettingError(
+                    ("run",), f"the argument {word} repeats the plan", remedy=_PLANNED
+                )
+        for path, value in given.items():
+            name, key = self.key(dotted(path)), ("settings", *path)
+            if name in owned and (name not in fixed or fixed[name] != value):
+                raise SettingError(key, f"{name}: {value} contradicts the plan", remedy=_PLANNED)
+            if name in seen and name not in typed:
+                raise SettingError(key, f"{name} is set twice", remedy="Keep one.")
+            if self.reads_config and "\0" in str(value):
+                raise SettingError(
+                    key,
+                    f"{name} holds a secret or an address, and would be written to a file",
+                    remedy="Pass it in `env` or `run`.",
+                )
+            seen.add(name)
+
+
+class _Names:
+    """Dotted names. One is among them if it, a map above it or a key below it is."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._whole: set[str] = set()
+        self._maps: set[str] = set()
+        for name in names:
+            self.add(name)
+
+    def add(self, name: str) -> None:
+        self._whole.add(name)
+        self._maps.update(_parents(name))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._maps or not self._whole.isdisjoint([name, *_parents(name)])
+
+
+def _parents(name: str) -> list[str]:
+    return [name[:at] for at, letter in enumerate(name) if letter == "."]
+
+
+def _names_in(words: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the name in each `--name` or `name=value`, with the word as written."""
+    named = (word for word in words if word.startswith("--") or "=" in word)
+    return [(word.partition("=")[0].lstrip("-~"), word) for word in named]
+
+
+def _read_config(name: object, workdir: Path) -> Values:
+    if name is None:
+        return {}
+    from meshwright.base.files import read_json
+    from meshwright.recipe.parse import MAX_BYTES, read_layer
+    from meshwright.recipe.tree import typed
+
+    if not isinstance(name, str) or "\0" in name:
+        raise SettingError(("settings", "config"), "`config` must be the path of a file")
+    path = workdir / Path(name).expanduser()
+    tree = read_json(path, MAX_BYTES) if path.suffix == ".json" else typed(read_layer(path))
+    return {".".join(key): value for key, value in leaves(tree)}

@@ -1,0 +1,130 @@
+"""The layout rules that several engines share, and the refusal of what no layout can mend."""
+
+from collections.abc import Callable, Collection, Iterable
+from math import gcd
+
+import numpy as np
+
+from meshwright.base.errors import InputError
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.flow import Call
+from meshwright.spec.layout import RECOMPUTE, Ints, Layout, Layouts, Mask, Recompute
+from meshwright.spec.model import Model
+from meshwright.spec.rules import Rule
+
+
+def cannot(engine: str, what: str, remedy: str = "") -> InputError:
+    return InputError(f"the {engine} engine cannot {what}", remedy=remedy)
+
+
+def check_family(engine: str, model: Model, families: Collection[str]) -> None:
+    """Refuse a model whose layers we cannot describe in the engine's settings."""
+    remedy = "Choose an engine that builds the model from its config.json, such as deepspeed."
+    if model.vision:
+        raise cannot(engine, f"train {model.name}'s vision tower", remedy)
+    if model.family not in families:
+        known = ", ".join(families)
+        raise cannot(
+            engine,
+            f"describe {model.name}, a {model.family} model",
+            f"It knows {known}. {remedy}",
+        )
+
+
+def micro_batches(call: Call, x: Layouts) -> Ints:
+    """Return the passes that one data-parallel rank makes in one optimizer step."""
+    return call.global_batch // (call.minibatches * x.dp * x.micro_batch)
+
+
+def passes(call: Call, layout: Layout) -> int:
+    return int(micro_batches(call, Layouts.of([layout]))[0])
+
+
+def only(engine: str, key: str, *values: int) -> Rule:
+    listing = " or ".join(map(str, values))
+    return Rule(
+        lambda _, __, x: np.isin(getattr(x, key), values),
+        lambda _, __, x: f"{engine} takes {key} {listing}, not {getattr(x, key)}",
+    )
+
+
+def recomputes(engine: str, *names: Recompute) -> Rule:
+    return Rule(
+        lambda _, __, x: np.isin(x.recompute, [RECOMPUTE.index(name) for name in names]),
+        lambda _, __, x: f"{engine} takes recompute {' or '.join(names)}, not {x.recompute}",
+    )
+
+
+def when(condition: Callable[[Call, Layouts], Mask | bool], *rules: Rule) -> tuple[Rule, ...]:
+    """Return `rules`, binding only the calls and layouts that meet `condition`."""
+
+    def narrowed(rule: Rule) -> Rule:
+        def holds(call: Call, cluster: Cluster, x: Layouts) -> Mask | bool:
+            bound = condition(call, x)
+            return bound is False or np.logical_not(bound) | rule.holds(call, cluster, x)
+
+        return Rule(holds, rule.explain)
+
+    return tuple(map(narrowed, rules))
+
+
+def tp_divides(what: str, sizes: Callable[[Call], Iterable[int]]) -> Rule:
+    def size(call: Call) -> int:
+        return gcd(*sizes(call))
+
+    return Rule(
+        lambda call, _, x: size(call) % x.tp == 0,
+        lambda call, _, x: (
+            f"tp {x.tp} does not divide {what}, {' and '.join(str(n) for n in sizes(call) if n)}"
+        ),
+    )
+
+
+def mlp_widths(call: Call) -> list[int]:
+    """Return the widths that tensor parallelism cuts, with 0 for one that the model lacks."""
+    model = call.model
+    return [model.ffn * (model.moe_layers < model.layers), model.shared_experts * model.expert_ffn]
+
+
+def _sequence_pieces(x: Layouts | Layout) -> Ints:
+    return np.asarray(x.tp * np.where(x.cp > 1, 2 * x.cp, 1))
+
+
+TP_DIVIDES_KV_HEADS = tp_divides("the KV heads", lambda call: [call.model.kv_heads])
+TP_DIVIDES_MLP = tp_divides("the MLP's width", mlp_widths)
+SEQUENCE_DIVIDES = Rule(
+    lambda call, _, x: call.seq_len % _sequence_pieces(x) == 0,
+    lambda call, _, x: (
+        f"sequence parallelism with tp {x.tp} and cp {x.cp} needs a multiple of "
+        f"{_sequence_pieces(x)} tokens, not {call.seq_len}"
+    ),
+)
+EVEN_STAGES = Rule(
+    lambda call, _, x: call.model.layers % (x.pp * x.vpp) == 0,
+    lambda call, _, x: (
+        f"pp {x.pp} x vpp {x.vpp} = {x.pp * x.vpp} does not divide the {call.model.layers} layers"
+    ),
+)
+WHOLE_ROUNDS = Rule(
+    lambda call, _, x: micro_batches(call, x) % x.pp == 0,
+    lambda call, _, x: (
+        f"this schedule needs a multiple of pp {x.pp} micro-batches in a step, "
+        f"not {passes(call, x)}"
+    ),
+)
+ULYSSES = Rule(
+    lambda call, _, x: (
+        (call.model.heads % (x.tp * x.cp) == 0)
+        & ((call.model.kv_heads % (x.tp * x.cp) == 0) | ((x.tp * x.cp) % call.model.kv_heads == 0))
+    ),
+    lambda call, _, x: (
+        f"Ulysses cannot spread {call.model.heads} heads and {call.model.kv_heads} KV heads "
+        f"over tp {x.tp} x cp {x.cp} GPUs"
+    ),
+)
+EQUAL_NODES = Rule(
+    lambda _, cluster, x: (x.gpus < cluster.gpus_per_node) | (x.gpus % cluster.gpus_per_node == 0),
+    lambda _, cluster, x: (
+        f"{x.gpus} GPUs are neither part of one node nor whole nodes of {cluster.gpus_per_node}"
+    ),
+)

@@ -1,0 +1,124 @@
+"""ReaLHF: the allocation list that its own search stores, and that its workers load."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from meshwright.engines import limits
+from meshwright.engines.interface import Engine, Export, SettingError, Settings
+from meshwright.engines.planned import Planned, checked
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.flow import Call, Flow
+from meshwright.spec.flows import FLOWS
+from meshwright.spec.job import Job
+from meshwright.spec.placement import Plan
+from meshwright.spec.rules import Rule
+from meshwright.spec.space import Space
+
+FILE = "allocations.json"
+# What its own experiments call our calls. Any other keeps its name.
+_NAMES = {
+    "train": "trainDefault",
+    "actor_generate": "actor_gen",
+    "reward_score": "rew_inf",
+    "reference_score": "ref_inf",
+    "critic_score": "critic_inf",
+}
+_RULES = (
+    *(limits.only("realhf", key, 1) for key in ("vpp", "cp", "ep")),
+    limits.only("realhf", "zero", 0, 1),
+    limits.recomputes("realhf", "none", "full"),
+    *limits.when(lambda call, _: call.kind == "train", limits.only("realhf", "zero", 1)),
+    Rule(
+        lambda _, cluster, x: (
+            (x.gpus % cluster.gpus_per_node == 0) | (cluster.gpus_per_node % x.gpus == 0)
+        ),
+        lambda _, __, x: f"{x.gpus} GPUs are neither whole nodes nor a power of two within one",
+    ),
+)
+
+
+def _nodes(prefix: str, first: int, last: int) -> str:
+    """Return a Slurm node list, counting from 1 as ReaLHF does."""
+    if first == last:
+        return f"{prefix}{first + 1:02d}"
+    return f"{prefix}[{first + 1:02d}-{last + 1:02d}]"
+
+
+def _allocation(planned: Planned, call: Call, prefix: str) -> dict[str, Any]:
+    cluster, span = planned.cluster, planned.plan.calls[call.name].span
+    each, layout = cluster.gpus_per_node, planned.layout(call)
+    name = _nodes(prefix, span[0] // each, span[-1] // each)
+    if len(span) < each:
+        name += ":" + ",".join(str(gpu % each) for gpu in span)
+    return {
+        "rpc": call.name if planned.flow.name == "custom" else _NAMES.get(call.name, call.name),
+        "device_mesh": {
+            "n_nodes": cluster.nodes,
+            "n_gpus_per_node": each,
+            "mapping": [
+                [int(node * each + gpu in span) for gpu in range(each)]
+                for node in range(cluster.nodes)
+            ],
+            "global_mesh_name": _nodes(prefix, 0, cluster.nodes - 1),
+            "name": name,
+            "gpu_memory_capacity": cluster.device.memory_bytes,
+        },
+        "parallel": {
+            "model_parallel_size": layout.tp,
+            "pipeline_parallel_size": layout.pp,
+            "data_parallel_size": layout.dp,
+            "use_sequence_parallel": layout.tp > 1 and call.kind == "train",
+        },
+    }
+
+
+class ReaLHF(Engine):
+    name = "realhf"
+    version = "0.3"
+    flows = ("ppo", *(name for name in FLOWS if name != "ppo"))
+
+    def prepare(self, job: Job, settings: Settings | None = None) -> Job:
+        return job if job.dtype else replace(job, dtype="bf16")
+
+    def space(self, flow: Flow, cluster: Cluster) -> Space:
+        if cluster.gpus_per_node.bit_count() != 1:
+            raise limits.cannot(
+                self.name, f"use nodes of {cluster.gpus_per_node} GPUs", "It needs a power of two."
+            )
+        for call in flow.calls:
+            if call.dtype not in ("bf16", "fp16"):
+                raise limits.cannot(self.name, f"run in {call.dtype}", "Use bf16 or fp16.")
+            if call.lora_rank or (call.offload and call.kind == "train"):
+                raise limits.cannot(self.name, "be set up for LoRA or an offloaded optimizer")
+        return Space(engine=self.name, rules=_RULES)
+
+    def export(self, plan: Plan, settings: Settings | None = None, folder: Path = Path()) -> Export:
+        planned = checked(self, plan)
+        for key in settings or {}:
+            if key != "node_prefix":
+                raise SettingError(
+                    ("settings", key),
+                    f"the {self.name} engine has no setting {key!r}",
+                    remedy="Its only one is node_prefix.",
+                )
+        prefix = str((settings or {}).get("node_prefix", "NODE"))
+        rows = [json.dumps(_allocation(planned, call, prefix)) for call in planned.flow.calls]
+        notes = [
+            f"The list has no place for {call.name}'s {layout.recompute} recompute, so turn it on."
+            for call in planned.flow.calls
+            if (layout := planned.layout(call)).recompute != "none"
+        ]
+        notes += [
+            f"The list has no place for {call.name}'s offload, so turn it on."
+            for call in planned.flow.calls
+            if call.offload
+        ]
+        dtype = planned.flow.calls[0].dtype
+        notes.append(f"Give the experiment the plan's batch sizes and its precision, {dtype}.")
+        text = "[\n" + ",\n".join(rows) + "\n]\n"
+        return Export(self.name, self.version, files={FILE: text}, notes=tuple(notes))
+
+
+ENGINE = ReaLHF()

@@ -1,0 +1,88 @@
+"""The ways in which engines take their settings: flags, assignments and nested files."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Values = dict[str, Any]
+"""Settings by their dotted names."""
+
+# Text that neither Hydra nor YAML 1.1 would read as anything else.
+_BARE = re.compile(
+    r"(?!(?i:true|false|null|yes|no|on|off|inf|nan)$)(\.*/|[A-Za-z_])[\w./:-]*(?<!:)", re.A
+)
+
+
+def leaves(
+    tree: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def dotted(path: tuple[str, ...]) -> str:
+    """Join a path, moving to its front any `+` by which Hydra adds a key."""
+    pluses = max(len(part) - len(part.lstrip("+")) for part in path)
+    return "+" * pluses + ".".join(part.lstrip("+") for part in path)
+
+
+def under(section: str, values: Values) -> Values:
+    return {dotted((section, name)): value for name, value in values.items()}
+
+
+def nested(values: Values) -> dict[str, Any]:
+    """Return dotted names as maps within maps, holding only what JSON can."""
+    tree: dict[str, Any] = {}
+    for name, value in json.loads(json.dumps(values)).items():
+        *parents, last = name.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[last] = value
+    return tree
+
+
+def flags(values: Values) -> list[str]:
+    """Return argparse's words. A switch that is off is left out."""
+    words: list[str] = []
+    for name, value in values.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None and value is not False:
+            text = str(value)
+            words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+    return words
+
+
+def hydra_overrides(values: Values) -> list[str]:
+    return [f"{name}={_hydra(value)}" for name, value in values.items()]
+
+
+def _hydra(value: Any) -> str:
+    if isinstance(value, str):
+        if _BARE.fullmatch(value):
+            return value
+        # Inside Hydra's quotes, backslashes count only before a quote, the closing one included.
+        escaped = re.sub(r"(\\+)(?='|\Z)", r"\1\1", value).replace("'", r"\'")
+        return f"'{escaped}'"
+    if isinstance(value, list):
+        return f"[{','.join(map(_hydra, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{_hydra(item)}' for key, item in value.items())}}}"
+    return json.dumps(value)
+
+
+def yaml_assignments(values: Values) -> list[str]:
+    """Return `name=value` words whose values are read as YAML, which JSON also is."""
+    return [
+        f"{name}={value}"
+        if isinstance(value, str) and _BARE.fullmatch(value)
+        else f"{name}={json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
+        for name, value in values.items()
+    ]

@@ -1,0 +1,56 @@
+"""Run Megatron's own parser, `validate_args` and `TransformerConfig` on each case."""
+
+import os
+import sys
+from unittest.mock import patch
+
+from answering import answer
+from megatron.core.parallel_state import RankGenerator
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.training import arguments
+
+
+def understand(case):
+    os.environ["WORLD_SIZE"] = str(case["gpus"])
+    sys.argv = ["pretrain_gpt.py", *case["args"]]
+    args = arguments.validate_args(arguments.parse_args())
+    config = arguments.core_transformer_config_from_args(args)
+    pp, vpp = config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size
+    stages = [
+        sum(
+            get_num_layers_to_build(config, chunk, rank)
+            for chunk in (range(vpp) if vpp else [None])
+        )
+        for rank in range(pp)
+    ]
+    ep, etp = config.expert_model_parallel_size, config.expert_tensor_parallel_size
+    experts = RankGenerator(etp, ep, case["gpus"] // (etp * ep * pp), pp, 1, "tp-cp-ep-dp-pp")
+    assert experts.world_size == case["gpus"]
+    assert sum(stages) == config.num_layers
+    assert min(stages) >= 1 and max(stages) == -(-config.num_layers // pp)
+    dtype = "bf16" if config.bf16 else "fp16" if config.fp16 else "fp32"
+    return {
+        "train": {
+            "dp": args.data_parallel_size,
+            "tp": config.tensor_model_parallel_size,
+            "pp": pp,
+            "vpp": vpp or 1,
+            "cp": config.context_parallel_size,
+            "ep": ep,
+            "zero": int(args.use_distributed_optimizer),
+            "micro_batch": args.micro_batch_size,
+            "recompute": config.recompute_granularity or "none",
+            "step_batch": args.global_batch_size,
+            "seq_len": args.seq_length,
+            "offload": args.optimizer_cpu_offload,
+            "dtype": "fp8" if config.fp8 else dtype,
+        }
+    }
+
+
+# The validation asks the GPU for its generation; answer for an H100.
+with (
+    patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+    patch.object(arguments, "get_device_arch_version", return_value=9),
+):
+    answer(understand)

@@ -1,0 +1,94 @@
+"""Random exports before the engines' own validation. `make check-engines` runs this."""
+
+import random
+from itertools import count, islice
+from pathlib import Path
+
+import pytest
+from engines.asking import ask, assert_accepted
+from engines.cases import random_plan
+
+from meshwright.engines import find_engine
+
+ROOT = Path(__file__).parents[3]
+CASES = 300
+AWKWARD = ["1e3", "no", "a b,c=[d]", 'it\'s "x"', "back\\", "a\\'b", "é: #", ""]
+
+
+def python(name):
+    return ROOT / (".venv-maxtext" if name == "maxtext" else ".venv-engines") / "bin/python"
+
+
+def can_be_asked(name, plan):
+    """Leave out what needs a GPU library, or a config function of the user's, even to validate."""
+    call = plan.flow.calls[0]
+    if name == "torchtitan":
+        return call.dtype != "fp8" and "--config" in find_engine(name).export(plan).args
+    return not (name == "megatron" and call.dtype == "fp8" and call.model.experts)
+
+
+def plans_for(name, cases):
+    drawn = (random_plan(name, random.Random(seed)) for seed in count())
+    return [*islice((plan for plan in drawn if can_be_asked(name, plan)), cases)]
+
+
+@pytest.fixture
+def settings(name, tmp_path):
+    """Return, for a plan, the least that a user would add."""
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}'
+    )
+
+    def of(plan):
+        if name == "megatron":
+            data = {"mock_data": True, "tokenizer_type": "NullTokenizer"}
+            return {"train_iters": 10, "lr": 1e-4, "no_rope_fusion": True, **data}
+        if name == "maxtext":
+            return {"steps": 5, "skip_jax_distributed_system": True}
+        own = {}
+        if name == "verl" and "ppo" in plan.flow.name:
+            own["critic.model"] = {"path": str(tmp_path), "+load_tokenizer": False}
+        if name == "verl" and plan.flow.call("actor_train").lora_rank:
+            # With vLLM, verl imports it to check the rank.
+            own["actor_rollout_ref.rollout.name"] = "sglang"
+        return own
+
+    return of
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("name", ["megatron", "torchtitan", "verl", "maxtext"])
+def test_the_engine_accepts_each_export_and_reads_the_planned_layout(name, settings, tmp_path):
+    plans = plans_for(name, CASES)
+    assert_accepted(plans, ask(python(name), name, plans, settings, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("megatron", lambda case: {"args": [*case["args"], "--global-batch-size", "0"]}),
+        ("torchtitan", lambda case: {"gpus": case["gpus"] + 1}),
+        ("verl", lambda case: {"args": [*case["args"], "trainer.n_gpus_per_node=7"]}),
+        ("maxtext", lambda case: {"gpus_per_node": 1, "gpus": 7}),
+    ],
+)
+def test_the_validation_does_refuse_what_is_wrong(name, change, settings, tmp_path):
+    answers = ask(
+        python(name), name, plans_for(name, 5), settings, tmp_path, lambda case: case | change(case)
+    )
+    assert all("refused" in answer for answer in answers)
+
+
+@pytest.mark.parametrize(("name", "key"), [("verl", "data.prompt_key"), ("maxtext", "hf_data_dir")])
+def test_text_reaches_the_engine_as_written(name, key, settings, tmp_path):
+    texts = iter(AWKWARD)
+    plans = plans_for(name, len(AWKWARD))
+    answers = ask(
+        python(name),
+        name,
+        plans,
+        lambda plan: settings(plan) | {key: next(texts)},
+        tmp_path,
+        lambda case: case | {"echo": key},
+    )
+    assert [answer.get("understood") or "" for answer in answers] == AWKWARD

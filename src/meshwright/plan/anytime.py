@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from random import Random
 
-from meshwright.plan.regions import every_region, region_near
+from meshwright.plan.regions import Region, every_region, region_near
 from meshwright.plan.relax import keep_heaviest, only, plain_bound_us
 from meshwright.plan.schedule import Choice, makespan_us, overlaps
 from meshwright.plan.table import CostTable
@@ -20,9 +20,11 @@ NEVER_US = 2**53
 # In units of work, which are about a nanosecond.
 _SLICE = 1_000_000
 _HEAD_START = 60 * _SLICE
-_NEIGHBOURHOOD = 2 * _SLICE
+_NEIGHBOURHOOD = 3 * _SLICE
 _SCORING = 100_000
 
+_DETOUR = 1.05
+"""How much worse than the best a plan may be for the search to step to it."""
 _PATIENCE = 40
 """Neighbourhoods without a gain, after which the search steps to a worse plan."""
 
@@ -48,10 +50,11 @@ class Search:
             self.history.append((time.perf_counter(), cost))
         return cost
 
-    def best_in_written_order(self) -> Choice | None:
-        """Search one order only, for a table in which the order makes no difference."""
-        region = next(every_region(self.table))
-        self._tree.enter(region, [-1] * len(region.order), NEVER_US, 0)
+    def best_in_turn(self) -> Choice | None:
+        """Return the best plan that runs the calls one after another, as if all shared a GPU."""
+        count = len(self.table.calls)
+        everyone = [(1 << count) - 1] * count
+        self._tree.enter(Region(tuple(range(count)), everyone, [0] * count), everyone, NEVER_US, 0)
         return self._tree.advance(_HEAD_START)
 
     def steps(self) -> Iterator[int]:
@@ -62,6 +65,9 @@ class Search:
             yield work
 
     def _take_turns(self) -> Iterator[int]:
+        if first := self.best_in_turn():
+            self.offer(first)
+        yield self._tree.work
         # Most flows are proved within the head start. For the rest, the proof goes on with a
         # share of the work, in case it is close.
         proof = self._exhaust(self._tree, 0)
@@ -72,12 +78,13 @@ class Search:
                 break
         else:
             return
-        costs = {proof: 3, self._raise_bound(): 3, self._improve(): 2}
-        used = dict.fromkeys(costs, 0)
+        # A worker's share of the work is inverse to its number.
+        turns = {proof: 6, self._raise_bound(): 3, self._improve(): 1}
+        used = dict.fromkeys(turns, 0)
         while proof in used:
             worker = min(used, key=used.__getitem__)
             work = next(worker, 0)
-            used[worker] += work * costs[worker]
+            used[worker] += work * turns[worker]
             if not work:
                 del used[worker]
             yield work
@@ -122,20 +129,17 @@ class Search:
                 current, current_us, known_us = self.best, self.best_us, self.best_us
             meets = overlaps(self.table, current) if current else [-1] * count
             order = current.order if current else tuple(range(count))
-            region = region_near(self.table, order, meets, random)
-            target_us = current_us - 1
             if failures > _PATIENCE and count > 1:
                 a, b = random.sample(range(count), 2)
-                region.meets[a] = region.meets[b] = region.apart[a] = region.apart[b] = 0
-                for call in range(count):
-                    region.meets[call] &= ~(1 << a | 1 << b)
-                    region.apart[call] &= ~(1 << a | 1 << b)
+                region = region_near(self.table, order, meets, random, (a, b))
                 (region.apart if meets[a] >> b & 1 else region.meets)[a] |= 1 << b
-                target_us = min(int(self.best_us * 1.05), NEVER_US)
+                target_us = min(int(self.best_us * _DETOUR), NEVER_US)
+            else:
+                region, target_us = region_near(self.table, order, meets, random), current_us - 1
             hint = [met ^ (random.getrandbits(count) & random.getrandbits(count)) for met in meets]
             before = tree.work
             tree.enter(region, hint, target_us, 0)
-            found = tree.advance(_NEIGHBOURHOOD)
+            found = tree.advance(int(_NEIGHBOURHOOD * max(1, count / 9) ** 3))
             failures += 1
             if found:
                 current, current_us, failures = found, self.offer(found), 0

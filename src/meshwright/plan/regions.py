@@ -38,14 +38,18 @@ def every_region(table: CostTable) -> Iterator[Region]:
 
 
 def region_near(
-    table: CostTable, order: tuple[int, ...], meets: list[int], random: Random
+    table: CostTable,
+    order: tuple[int, ...],
+    meets: list[int],
+    random: Random,
+    also: tuple[int, ...] = (),
 ) -> Region:
     """Free a few calls to go anywhere, and keep who shares GPUs with whom among the rest."""
     count, needs = len(order), _needs(table)
-    free = random.sample(range(count), min(count, random.choice((1, 2, 2, 3, 3, 4))))
+    free = [*also, *random.sample(range(count), min(count, random.randint(1, 5)))]
     moved = list(order)
     for call in free:
-        if random.random() < 0.5:
+        if random.random() < 0.9:
             moved.remove(call)
             after = [at + 1 for at, other in enumerate(moved) if needs[call] >> other & 1]
             before = [at for at, other in enumerate(moved) if needs[other] >> call & 1]

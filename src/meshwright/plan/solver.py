@@ -73,7 +73,7 @@ def _on_all_gpus(table: CostTable, groups: tuple[Group, ...]) -> Choice | None:
     if not all(map(len, kept)):
         return None
     calls = tuple(call.keeping(rows) for call, rows in zip(table.calls, kept, strict=True))
-    best = Search(replace(table, calls=calls), groups).best_in_written_order()
+    best = Search(replace(table, calls=calls), groups).best_in_turn()
     if not best:
         return None
     return replace(best, rows=tuple(int(k[row]) for k, row in zip(kept, best.rows, strict=True)))

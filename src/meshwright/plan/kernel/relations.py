@@ -69,13 +69,14 @@ def maximal_sets(related: Ints, calls: int, sets: Ints) -> int:
 @kernel
 def update_relations(s: Record, node: Record) -> bool:
     """Bring the waits, cliques and chains up to date. Return False on a contradiction."""
-    differs = 0
+    differs = node.tied ^ s.seen_tied
     for call in range(s.calls):
         differs |= node.meets[call] ^ s.seen_meets[call] | node.apart[call] ^ s.seen_apart[call]
     if not differs:
         return True
     if not close_relations(s, node):
         return False
+    s.seen_tied = node.tied
     for call in range(s.calls):
         s.seen_meets[call] = node.meets[call]
         s.seen_apart[call] = node.apart[call]

@@ -70,6 +70,7 @@ SEARCH = _record(
     # What follows from a node's relations, kept until they change
     seen_meets=(CALLS,),
     seen_apart=(CALLS,),
+    seen_tied=(),
     waits=(_TASKS, 2 * _TASKS + 1),
     clique_count=(),
     cliques=(MAX_SETS,),  # Maximal sets of calls that share a GPU

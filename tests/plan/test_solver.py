@@ -1,0 +1,117 @@
+from dataclasses import replace
+from itertools import islice
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plan.plan_oracle import checked_rows, optimum, random_table, small_table
+
+from meshwright.plan import anytime, solver
+from meshwright.plan.relax import keep_heaviest, plain_bound_us
+from meshwright.plan.solver import solve
+from meshwright.plan.table_file import parse_table
+from meshwright.spec.space import Space
+
+SEEDS = st.integers(0, 2**32)
+
+
+def assert_optimal(written, table, accepted=lambda rows: True):
+    best, solution = optimum(written, accepted), solve(table)
+    assert solution.finished
+    assert (solution.plan and solution.plan.makespan_us) == best
+    if solution.plan:
+        assert solution.plan.lower_bound_us == best
+        assert accepted(checked_rows(written, solution.plan))
+    return solution.plan
+
+
+@settings(max_examples=300)
+@given(SEEDS)
+def test_it_finds_what_exhaustive_search_finds(seed):
+    written = small_table(seed)
+    plan = assert_optimal(written, parse_table(written))
+    on_all = optimum(written, lambda rows: all(r["gpus"] == written["gpus"] for r in rows.values()))
+    assert not plan or (plan.all_gpus_us is None) == (on_all is None)
+
+
+@settings(max_examples=80)
+@given(SEEDS)
+def test_pins_and_ties_bind_it(seed):
+    written, random = small_table(seed), Random(seed)
+    table = parse_table(written)
+    pins = {c.name: random.choice((None, None, 0, 2)) for c in table.calls}
+    tied = tuple(random.sample(list(pins), min(len(pins), random.choice((1, 2)))))
+
+    def accepted(rows):
+        shapes = {(min(rows[n]["on"]), rows[n]["dp"], rows[n]["tp"], rows[n]["pp"]) for n in tied}
+        return len(shapes) == 1 and all(at in (None, min(rows[n]["on"])) for n, at in pins.items())
+
+    calls = tuple(replace(call, first_gpu=pins[call.name]) for call in table.calls)
+    assert_optimal(written, replace(table, calls=calls, space=Space(same_degrees=(tied,))), accepted)
+
+
+@settings(max_examples=80)
+@given(SEEDS)
+def test_an_engines_arrangements_bind_it(seed):
+    written, random = small_table(seed), Random(seed)
+    written["gpus_per_node"] = written["gpus"]
+    for row in (row for call in written["calls"] for row in call["layouts"]):
+        row[1] = 1
+    names = [call["name"] for call in written["calls"]]
+    cut = random.randint(1, len(names))
+    arrangements = ((tuple(names),), tuple(tuple(g) for g in (names[:cut], names[cut:]) if g))
+
+    def follows(rows, groups):
+        at = 0
+        for group in groups:
+            span = set(range(at, at + rows[group[0]]["gpus"]))
+            if any(rows[name]["on"] != span for name in group):
+                return False
+            at += len(span)
+        return True
+
+    table = replace(parse_table(written), space=Space(arrangements=arrangements))
+    assert_optimal(written, table, lambda rows: any(follows(rows, a) for a in arrangements))
+
+
+@settings(max_examples=60)
+@given(SEEDS)
+def test_no_relaxation_costs_more_than_the_real_problem(seed):
+    written = small_table(seed)
+    table, best = parse_table(written), optimum(written)
+    if best is not None:
+        assert plain_bound_us(table) <= best
+        for count in range(1, len(table.calls)):
+            assert solve(keep_heaviest(table, count)).plan.makespan_us <= best
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_wherever_it_stops_the_plan_is_valid_and_the_bound_true(seed, monkeypatch):
+    written = random_table(Random(seed), 6, 12, 6) | {"memory_bytes": 300}
+    table = parse_table(written).fitting()
+    best = solve(table, time_limit_s=60).plan
+    assert best.optimal
+    monkeypatch.setattr(anytime, "_HEAD_START", 0)
+    monkeypatch.setattr(anytime, "_SLICE", 20_000)
+    search = anytime.Search(table)
+    for _ in islice(search.steps(), 1500):
+        assert search.bound_us <= best.makespan_us <= search.best_us
+    checked_rows(written, solver.as_plan(table, search.best))
+
+
+def test_a_stopped_search_repeats_and_reports_its_gap(monkeypatch):
+    written = random_table(Random(1), 14, 32, 12) | {"memory_bytes": 10_000}
+    monkeypatch.setattr(solver, "DEFAULT_WORK", 150_000_000)
+    first, second = (solve(parse_table(written)) for _ in range(2))
+    assert first.plan == second.plan
+    assert not first.finished
+    assert 0 < first.plan.lower_bound_us < first.plan.makespan_us
+    checked_rows(written, first.plan)
+
+
+def test_no_time_at_all_still_gives_a_plan_for_the_largest_flow():
+    written = random_table(Random(2), 32, 64, 12) | {"memory_bytes": 100_000}
+    plan = solve(parse_table(written), time_limit_s=0).plan
+    assert not plan.optimal
+    checked_rows(written, plan)

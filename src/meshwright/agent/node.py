@@ -99,8 +99,7 @@ class NodeAgent:
         self._base = base | {"PWD": launch.cwd}
         self._redactor = Redactor(self._base, launch.secrets)
         self._devices = environment.node_devices(launch, self._node, inherited)
-        alone = launch.nodes == 1 or launch.target.backend == "local"
-        usual = "127.0.0.1" if alone else socket.gethostname()
+        usual = "127.0.0.1" if launch.on_one_machine else socket.gethostname()
         host = self._base.pop("MESHWRIGHT_HOST", "") or usual
         endpoints = {
             name: asdict(self._reserve_ports(role, host))

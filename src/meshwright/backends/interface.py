@@ -1,6 +1,6 @@
 """What a backend is: a way to start one agent per node, and a keeper that knows about the job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -109,8 +109,8 @@ class Scheduler(Keeper):
         """Submit, and return the job's id. Raises QueueFull, Refused or Outage."""
         raise NotImplementedError
 
-    def own_jobs(self) -> Sequence[tuple[str, str, str]]:
-        """Return the id, name and queue of each job of this user that has not ended."""
+    def own_jobs(self, queue: str = "") -> dict[str, str]:
+        """Return the names, by id, of this user's jobs that have not ended."""
         raise NotImplementedError
 
     def warns(self, launch: Launch) -> bool:

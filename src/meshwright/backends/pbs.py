@@ -4,7 +4,7 @@ import getpass
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -68,14 +68,14 @@ class Pbs(Scheduler):
     def send(self, submission: Submission, env: Mapping[str, str]) -> str:
         return batch.send(submission, env, r"^(\d+(?:\.\S+)?)\s*$", _QUEUE_FULL, _DOWN)
 
-    def own_jobs(self) -> Sequence[tuple[str, str, str]]:
+    def own_jobs(self, queue: str = "") -> dict[str, str]:
         user = getpass.getuser()
-        return [
-            (job_id, str(job.get("Job_Name")), str(job.get("queue")))
-            for job_id, job in _qstat().items()
+        return {
+            job_id: str(job.get("Job_Name"))
+            for job_id, job in (_qstat(queue) if queue else _qstat()).items()
             if str(job.get("Job_Owner", user)).partition("@")[0] == user
             and job.get("job_state") != "F"
-        ]
+        }
 
     def query(self, jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
         try:

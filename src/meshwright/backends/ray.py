@@ -6,7 +6,6 @@ from pathlib import Path
 
 from meshwright.backends.interface import Backend, Submission
 from meshwright.backends.local import render_here
-from meshwright.base.errors import InputError
 from meshwright.base.launch import Launch
 from meshwright.base.rundir import Attempt, SubmissionDir
 
@@ -21,20 +20,10 @@ class Ray(Backend):
     name = "ray"
 
     def render(self, launch: Launch, place: SubmissionDir) -> Submission:
-        if launch.target.container:
-            raise InputError(
-                "the ray backend starts no containers",
-                remedy="Start the cluster's nodes in the image, and remove `cluster.container`.",
-            )
         return render_here(launch, place)
 
     def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
-        # Such a role drives the cluster by itself: it needs one process here, and no actors.
-        return [] if drives_ray_itself(launch) else [ray_launcher(attempt, private)]
-
-
-def drives_ray_itself(launch: Launch) -> bool:
-    return not launch.target.ray_address and any(role.ray for role in launch.roles)
+        return [ray_launcher(attempt, private)]
 
 
 BACKEND = Ray()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,9 +48,8 @@ class Slurm(Scheduler):
         queue = choose_queue(launch.target, launch.nodes).name
         options = [f"--job-name={place.job_name}", *self._options(launch, queue)]
         script = job_script(launch, place, batch.directives("#SBATCH", options), private)
-        return Submission(
-            place, self.name, ("sbatch", "--parsable", "job.sh"), script, queue, private
-        )
+        command = ("sbatch", "--parsable", f"--output={_literal(place.run.job_log)}", "job.sh")
+        return Submission(place, self.name, command, script, queue, private)
 
     def _options(self, launch: Launch, queue: str) -> list[str]:
         target, devices = launch.target, launch.devices_per_node
@@ -70,11 +69,7 @@ class Slurm(Scheduler):
         if self.warns(launch):
             options.append(f"--signal=B:USR2@{int(target.warning_lead_s)}")
         requeue = launch.preemption_requeues or launch.time_limit_requeues
-        options += [
-            "--requeue" if requeue else "--no-requeue",
-            "--output=job.log",
-            "--open-mode=append",
-        ]
+        options += ["--requeue" if requeue else "--no-requeue", "--open-mode=append"]
         return [*options, *target.options]
 
     def warns(self, launch: Launch) -> bool:
@@ -102,9 +97,9 @@ class Slurm(Scheduler):
     def send(self, submission: Submission, env: Mapping[str, str]) -> str:
         return batch.send(submission, env, r"^(?:Submitted batch job )?(\d+)\b", _QUEUE_FULL, _DOWN)
 
-    def own_jobs(self) -> Sequence[tuple[str, str, str]]:
-        rows = _squeue(f"--user={os.getuid()}", "--format=%i|%P|%j", fields=3)
-        return [(job_id, name, queue) for job_id, queue, name in rows]
+    def own_jobs(self, queue: str = "") -> dict[str, str]:
+        where = [f"--partition={queue}"] if queue else []
+        return dict(_squeue(f"--user={os.getuid()}", *where, "--format=%i|%j", fields=2))
 
     def query(self, jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
         rows = _squeue("--states=all", f"--jobs={','.join(jobs)}", "--format=%i|%T|%r|%j", fields=4)
@@ -144,6 +139,12 @@ class Slurm(Scheduler):
         with suppress(Outage):
             return batch.call(["scontrol", "requeue", self.own_job_id()]).returncode == 0
         return False
+
+
+def _literal(path: Path) -> str:
+    """Escape a file pattern. With a backslash anywhere in it, Slurm leaves `%` alone."""
+    text = str(path)
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
 def _client_env() -> Env:

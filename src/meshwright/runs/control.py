@@ -64,10 +64,12 @@ def resume(
         notice(f"{run.id} has already succeeded, so nothing was started")
         return Job(run, (status.attempt or 0) + 1)
     secrets: Mapping[str, str] = {}
-    if overrides:
-        from meshwright.runs.compile import recompile
+    from meshwright.runs import start
 
-        launch, secrets = recompile(run, overrides)
+    if overrides:
+        launch, secrets = start.recompile(run, overrides, notice=notice)
+    else:
+        start.restore_assets(run, notice=notice)
     if missing := [name for name in launch.secrets if name not in {**os.environ, **secrets}]:
         raise InputError(
             f"the run needs {', '.join(missing)}, and secrets are not stored",

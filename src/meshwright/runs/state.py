@@ -125,7 +125,7 @@ def _without_record(run: RunDir, submissions: list[SubmissionDir]) -> Status:
 def _ask(keeper: Keeper, submissions: list[_Open]) -> list[Status]:
     try:
         if isinstance(keeper, Scheduler) and any(not s.status.job_id for s in submissions):
-            by_name = {name: job_id for job_id, name, _ in keeper.own_jobs()}
+            by_name = {name: job_id for job_id, name in keeper.own_jobs().items()}
         else:
             by_name = {}
         ids = [

@@ -144,10 +144,8 @@ def _check_room(scheduler: Scheduler, launch: Launch) -> None:
     """Keep to the site's limit ourselves, since some schedulers drop a job past it silently."""
     queue = choose_queue(launch.target, launch.nodes)
     with suppress(Outage):
-        if queue.max_jobs:
-            count = sum(name == queue.name for _, _, name in scheduler.own_jobs())
-            if count >= queue.max_jobs:
-                raise QueueFull(f"{queue.name} takes {queue.max_jobs} of your jobs at a time")
+        if queue.max_jobs and len(scheduler.own_jobs(queue.name)) >= queue.max_jobs:
+            raise QueueFull(f"{queue.name} takes {queue.max_jobs} of your jobs at a time")
 
 
 def _not_sent(error: MeshwrightError, record: Record, place: SubmissionDir) -> None:

@@ -1,0 +1,137 @@
+"""What every backend must do, on two nodes: this machine, real Slurm, real Ray, PBS's stand-ins."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from beds.bed import wait_until
+from beds.jobs import LINGER, Project, python, shell
+
+from meshwright.backends import BUILT_IN
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+AWKWARD = ["I'm", '72" tall', "--k=a b", '{"a": [1, "b"]}', "$HOME", "`id`", "", "é\\", "%j"]
+AWKWARD += ["a\nb", "\n#SBATCH --hold\n#PBS -h\n"]
+
+
+@pytest.fixture(params=BUILT_IN)
+def project(request, tmp_path):
+    return Project(request.getfixturevalue(request.param), tmp_path)
+
+
+def two_nodes(size=1, **more):
+    return {"nodes": 2, "gpus_per_node": size, **more}
+
+
+def test_text_and_secrets_arrive_intact_and_secrets_nowhere_else(project, tmp_path):
+    project.folder = tmp_path / 'it\'s a "folder" %j\n#SBATCH --hold'
+    project.folder.mkdir()
+    code = """
+        import json, os, sys
+        values = [os.environ[f"V{n}"] for n in range(len(sys.argv) - 1)]
+        print(json.dumps([sys.argv[1:], values, os.environ["PLAIN"][::-1]]))
+        print(os.environ["PLAIN"], os.environ["HUB_TOKEN"])
+    """
+    project.write(
+        {"run": python(code), "gpus": 2},
+        cluster=two_nodes(),
+        secrets=["PLAIN"],
+        name="it's\n#SBATCH --hold",
+    )
+    variables = [word for n, text in enumerate(AWKWARD) for word in ("-e", f"V{n}={text}")]
+    secrets = {"PLAIN": "canary-one", "HUB_TOKEN": "canary-two"}
+    dry = project.mw("run", "job.yaml", "--dry-run", *variables, env=secrets, check=True)
+    project.succeed(*variables, "--", *AWKWARD, env=secrets)
+    for rank in range(2):
+        first, second = project.log(rank).splitlines()
+        assert json.loads(first) == [AWKWARD, AWKWARD, "eno-yranac"]
+        assert second == "[redacted] [redacted]"
+    shown = dry.stdout + dry.stderr + project.done.stdout + project.done.stderr
+    assert "canary" not in shown
+    assert b"canary" not in project.all_files()
+    assert not list(project.bed.folder.glob(f"private/{project.run_dir.name}"))
+
+
+def test_a_split_of_two_four_and_two_with_leases(project):
+    show = 'echo "$RANK/$WORLD_SIZE $LOCAL_RANK $GROUP_RANK $CUDA_VISIBLE_DEVICES $SIDE"'
+    hold = 'mkdir "$0/$CUDA_VISIBLE_DEVICES" && sleep 0.2 && rmdir "$0/$CUDA_VISIBLE_DEVICES"'
+    borrow = f"mw lease eval -- sh -c '{hold} && echo $CUDA_VISIBLE_DEVICES' $MESHWRIGHT_RUN_DIR"
+    roles = {
+        "train": {"gpus": 2, "run": shell(show), "env": {"SIDE": "t"}},
+        "rollout": {
+            "gpus": 4,
+            "run": shell(f"{show}; [ $GROUP_RANK = 0 ] || {{ {borrow} & {borrow} && wait $!; }}"),
+            "env": {"SIDE": "r"},
+        },
+    }
+    project.write(roles, cluster=two_nodes(4, device="h100"), pools={"eval": {"gpus": 2}})
+    local = project.bed.cluster["backend"] == "local"
+    project.succeed(env={"CUDA_VISIBLE_DEVICES": "7,6,5,4,3,2,1,0"} if local else {})
+    first, second = (project.events("node", node)[0]["devices"] for node in (0, 1))
+    assert len(set(first)) == len(set(second)) == 4
+    assert not local or first + second == list("76543210")
+    for rank in range(2):
+        assert project.log(rank, "train") == f"{rank}/2 {rank} 0 {','.join(first[:2])} t\n"
+    for rank in range(4):
+        line, *leased = project.log(rank, "rollout").splitlines()
+        mask = ",".join(first[2:] if rank < 2 else second[:2])
+        assert line == f"{rank}/4 {rank % 2} {rank // 2} {mask} r"
+        assert len(leased) == (0 if rank < 2 else 2)
+        assert set(leased) <= set(second[2:])
+
+
+def test_a_crash_ends_the_other_nodes_ranks(project):
+    crash = 'until [ -e "$MESHWRIGHT_RUN_DIR/up.0" ]; do sleep 0.05; done; echo broke; exit 7'
+    role = {"gpus": 4, "run": shell(f"{LINGER}; [ $RANK = 3 ] && {{ {crash}; }}; wait")}
+    failure = project.write(role, cluster=two_nodes(2)).run()["failure"]
+    assert project.done.returncode == 1
+    assert (failure["kind"], failure["role"], failure["rank"]) == ("error", "work", 3)
+    assert (failure["exit_status"], failure["last_lines"]) == (7, ["up", "broke"])
+    assert not project.survivors()
+
+
+def test_a_detached_run_can_be_cancelled(project):
+    role = {"gpus": 2, "run": shell(f"trap 'echo told; exit' TERM; {LINGER}; wait")}
+    run = project.write(role, cluster=two_nodes()).run("--detach")["run_dir"]
+    project.wait_until_up(2)
+    assert project.bed.status(run)["state"] == "running"
+    assert json.loads(project.mw("cancel", run, "--json").stdout)["state"] == "cancelled"
+    wait_until(lambda: not project.survivors())
+    assert "told" in project.log(0)
+    assert "told" in project.log(1)
+
+
+def test_a_role_finds_a_service_on_another_node_by_name(project):
+    fetch = """
+        import sys, urllib.request as web
+        print(web.build_opener(web.ProxyHandler({})).open(f"http://{sys.argv[1]}/").status)
+    """
+    server = [
+        sys.executable,
+        "-m",
+        "http.server",
+        "-b",
+        "${roles.server.host}",
+        "${roles.server.port}",
+    ]
+    roles = {
+        "work": {"run": [*python(fetch), "${roles.server.address}"], "after": "server"},
+        "server": {"run": server, "service": True, "ready": {"http": "/"}},
+    }
+    project.write(roles, cluster=two_nodes()).succeed()
+    assert project.log() == "200\n"
+    assert not project.survivors()
+
+
+def test_the_trainer_learns_across_both_nodes(project):
+    pytest.importorskip("transformers")
+    for name in ("quickstart.yaml", "quickstart.txt"):
+        shutil.copy(EXAMPLES / name, project.folder)
+    train = {"train": {"settings": {"steps": 8}}}
+    project.write(train, cluster=two_nodes(), extends="quickstart.yaml").succeed()
+    losses = list(project.losses().values())
+    assert len(losses) == 8
+    assert losses[-1] < losses[0] - 0.3
+    assert project.events("started", node=1)[0]["guards"].keys() == {"1"}

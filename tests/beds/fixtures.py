@@ -1,0 +1,49 @@
+"""The beds as fixtures. Each xdist worker starts its own servers, once, when a test needs them."""
+
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from beds.bed import Bed, NamespaceBed
+from beds.pbs import PbsBed
+from beds.ray import RayBed
+from beds.slurm import SlurmBed
+
+
+@contextmanager
+def _opened(kind):
+    # Not under pytest's folder, whose paths are too long for a socket.
+    folder = Path(tempfile.mkdtemp(prefix="bed-", dir="/tmp"))
+    try:
+        bed = kind(folder)
+        try:
+            yield bed
+        finally:
+            bed.close()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _fixture(name, kind, scope):
+    @pytest.fixture(name=name, scope=scope)
+    def bed():
+        with _opened(kind) as opened:
+            yield opened
+
+    return bed
+
+
+local = _fixture("local", Bed, "function")
+loopback = _fixture("loopback", NamespaceBed, "function")
+pbs = _fixture("pbs", PbsBed, "function")
+ray = _fixture("ray", RayBed, "module")
+slurm_servers = _fixture("slurm_servers", SlurmBed, "session")
+
+
+@pytest.fixture
+def slurm(slurm_servers):
+    yield slurm_servers
+    slurm_servers.clear()

@@ -82,7 +82,7 @@ class Cache:
             return None
         return body if self.data(key).is_dir() else None
 
-    def keys(self) -> list[str]:
+    def entry_keys(self) -> list[str]:
         return sorted(path.name for path in self.root.glob("entries/*"))
 
     def ensure(
@@ -206,7 +206,7 @@ class Cache:
         write_document(self.root / "refs" / f"{digest(source)}.json", REF, body)
 
     def claim(self, key: str, run: Path) -> None:
-        """Note that a run needs an entry. Do so before looking for it, or pruning may slip between."""
+        """Note that a run needs an entry, before looking for it: pruning could come between."""
         body = {"run": str(run), "owner": this_process(), "since": time.time()}
         write_document(self.root / "users" / key / f"{digest(run)}.json", USER, body)
 

@@ -6,6 +6,7 @@ import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 
 from meshwright.base.errors import MeshwrightError
@@ -19,9 +20,9 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def walk(
-    root: Path, patterns: Sequence[str] = (), *, follow: bool = True
+    root: Path, patterns: Sequence[str] = (), *, follow: bool = True, limit: int | None = None
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Yield the relative path and the entry of each file, in a fixed order.
+    """Yield the relative path and the entry of each file, in order, and at most `limit` a folder.
 
     A user's links are followed, since a model folder is often all links into a download cache.
     """
@@ -29,26 +30,25 @@ def walk(
         with os.scandir(root.parent) as entries:
             yield from ((entry.name, entry) for entry in entries if entry.name == root.name)
         return
-    pending = [(str(root), "", frozenset([root.resolve()]))]
+    pending = [(str(root), "", (root.stat().st_ino,))]
     while pending:
         folder, prefix, above = pending.pop()
         with os.scandir(folder) as entries:
-            listing = sorted(entries, key=lambda entry: entry.name)
-        for entry in listing:
+            listing = sorted(islice(entries, limit), key=lambda entry: entry.name)
+        for entry in (entry for entry in listing if entry.name not in _NEVER):
             name = prefix + entry.name
             if entry.is_dir(follow_symlinks=follow):
-                real = Path(entry.path).resolve()
-                if real not in above and entry.name not in _NEVER:
-                    pending.append((entry.path, f"{name}/", above | {real}))
-            elif (entry.is_file() or not follow) and entry.name != ".git":
-                if not patterns or matches(name, patterns):
-                    yield name, entry
+                # A link to a folder above would lead round for ever.
+                if not (entry.is_symlink() and entry.stat().st_ino in above):
+                    pending.append((entry.path, f"{name}/", (*above, entry.stat().st_ino)))
+            elif (entry.is_file() or not follow) and (not patterns or matches(name, patterns)):
+                yield name, entry
 
 
 def fingerprint(root: Path, patterns: Sequence[str] = (), limit: int | None = None) -> str:
-    """Return a digest that changes when a file does, without reading any. Past `limit` files, ""."""
+    """Return a digest that changes when a file does, reading none. From `limit` files on, ""."""
     digest = hashlib.sha256()
-    for count, (name, entry) in enumerate(walk(root, patterns)):
+    for count, (name, entry) in enumerate(walk(root, patterns, limit=limit and 2 * limit), 1):
         if count == limit:
             return ""
         info = entry.stat()

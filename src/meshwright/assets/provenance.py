@@ -28,7 +28,7 @@ def git_environment(environ: Mapping[str, str], **config: str) -> dict[str, str]
 
 
 def ask_git(folder: Path, args: Sequence[str], max_bytes: int) -> str | None:
-    """Return up to `max_bytes` + 1 of what a command that only reads prints, or None if it fails."""
+    """Return up to `max_bytes` + 1 of a git command's output, or None if it fails."""
     with (
         suppress(FileNotFoundError),
         subprocess.Popen(
@@ -64,44 +64,50 @@ def files_with_secrets(resolved: Resolved) -> set[Path]:
     }
 
 
-def record_code(resolved: Resolved, diff_file: Path) -> dict[str, Any] | None:
-    """Return the state of the recipe's repository, and write its uncommitted changes."""
-    root = repository_of(resolved.folder)
-    status = root and ask_git(
-        root, ["status", "--porcelain=v2", "--branch", "-z", "--no-renames"], MIB
-    )
-    if not (root and status):
+def record_code(
+    resolved: Resolved, diff_file: Path, *, again: bool = False
+) -> dict[str, Any] | None:
+    """Return the state of the recipe's repository, and write its uncommitted changes.
+
+    With `again`, both are as this reading of the recipe last found them, since it froze the code.
+    """
+    answers = resolved.source.answers
+    if not (again and "code" in answers):
+        state = _state(root) if (root := repository_of(resolved.folder)) else None
+        changed = root and state and state["commit"] and state["changed"]
+        answers["code"] = state, _diff(root, resolved) if root and changed else ""
+    state, diff = answers["code"]
+    if diff:
+        write_atomic(diff_file, diff)
+    return state
+
+
+def _state(root: Path) -> dict[str, Any] | None:
+    status = ask_git(root, ["status", "--porcelain=v2", "--branch", "-z", "--no-renames"], MIB)
+    if not status:
         return None
     lines = status.split("\0")[:-1]
     head = dict(line.split(" ", 2)[1:] for line in lines if line.startswith("# "))
-    changed = [line.split(" ", 8)[-1] for line in lines if line.startswith(("1 ", "u "))]
-    commit = None if head["branch.oid"] == "(initial)" else head["branch.oid"]
-    if commit and changed:
-        hidden = [path for path in files_with_secrets(resolved) if path.is_relative_to(root)]
-        paths = [".", *(f":(exclude,literal){path.relative_to(root)}" for path in hidden)]
-        # Unlike `git diff`, this never rewrites the index.
-        diff = (
-            ask_git(
-                root, ["diff-index", "-p", "--submodule=diff", "HEAD", "--", *paths], MAX_DIFF_BYTES
-            )
-            or ""
-        )
-        if len(diff) > MAX_DIFF_BYTES:
-            diff = diff[: diff.rfind("\n") + 1] + "[the rest is cut off]\n"
-        write_atomic(diff_file, resolved.secrets.redact(diff))
-    modules = (
-        ask_git(root, ["submodule", "status", "--recursive"], MIB)
-        if (root / ".gitmodules").exists()
-        else ""
-    )
+    modules = None
+    if (root / ".gitmodules").exists():
+        modules = ask_git(root, ["submodule", "status", "--recursive"], MIB)
+    commits = [line[1:].partition(" ") for line in (modules or "").splitlines()]
     return {
         "root": str(root),
-        "commit": commit,
+        "commit": None if head["branch.oid"] == "(initial)" else head["branch.oid"],
         "branch": head["branch.head"],
-        "changed": changed[:MAX_NAMES],
-        "untracked": [line[2:] for line in lines if line.startswith("? ")][:MAX_NAMES],
-        "submodules": {
-            line[1:].partition(" ")[2].partition(" (")[0]: line[1:].partition(" ")[0]
-            for line in (modules or "").splitlines()
-        },
+        "changed": [line.split(" ", 8)[-1] for line in lines if line[:2] == "1 "][:MAX_NAMES],
+        "untracked": [line[2:] for line in lines if line[:2] == "? "][:MAX_NAMES],
+        "submodules": {path.partition(" (")[0]: commit for commit, _, path in commits},
     }
+
+
+def _diff(root: Path, resolved: Resolved) -> str:
+    hidden = [path for path in files_with_secrets(resolved) if path.is_relative_to(root)]
+    paths = [".", *(f":(exclude,literal){path.relative_to(root)}" for path in hidden)]
+    # Unlike `git diff`, this never rewrites the index.
+    command = ["diff-index", "-p", "--submodule=diff", "HEAD", "--", *paths]
+    diff = ask_git(root, command, MAX_DIFF_BYTES) or ""
+    if len(diff) > MAX_DIFF_BYTES:
+        diff = diff[: diff.rfind("\n") + 1] + "[the rest is cut off]\n"
+    return resolved.secrets.redact(diff)

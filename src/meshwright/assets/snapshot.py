@@ -24,7 +24,7 @@ from meshwright.base.files import cache_root
 from meshwright.base.launch import Launch, Role
 from meshwright.base.units import MIB, format_bytes
 from meshwright.recipe.load import Resolved
-from meshwright.recipe.tree import COMMAND_LINE, Key, Text, rewrite
+from meshwright.recipe.tree import COMMAND_LINE, Origin, Text, texts
 
 MAX_FILES = 200_000
 _MAX_LISTING_BYTES = 32 * MIB
@@ -53,7 +53,7 @@ class Snapshot:
         return cls(Path(body["snapshot_of"]), Path(body["snapshot"]))
 
     def frozen(self, text: str) -> str:
-        """Return the copy's path for an absolute path of the checkout, and any other text as it is."""
+        """Return the copy's path for an absolute path of the checkout, else the text itself."""
         if not text.startswith("/") or "\0" in text or not os.path.exists(text):  # noqa: PTH110
             return text
         real = Path(text).parent.resolve() / Path(text).name
@@ -67,23 +67,15 @@ class Snapshot:
     def applied_to(self, launch: Launch, inherited: Mapping[str, str]) -> Launch:
         """Return the launch with its folder, scripts and imports taken from the copy."""
 
-        def imports(env: Mapping[str, str]) -> dict[str, str]:
-            entries = env.get("PYTHONPATH", "").split(":")
-            return (
-                {**env, "PYTHONPATH": ":".join(map(self.frozen, entries))}
-                if any(entries)
-                else dict(env)
-            )
+        def imports(env: Mapping[str, str]) -> Mapping[str, str]:
+            if "PYTHONPATH" not in env:
+                return env
+            return {**env, "PYTHONPATH": ":".join(map(self.frozen, env["PYTHONPATH"].split(":")))}
 
         def moved(role: Role) -> Role:
-            if not role.argv[1:2] == ("-c",):
-                code = [w.endswith((".py", ".sh")) or i == 0 for i, w in enumerate(role.argv)]
-                argv = [
-                    self.frozen(w) if is_code else w
-                    for w, is_code in zip(role.argv, code, strict=True)
-                ]
-                role = replace(role, argv=tuple(argv))
-            return replace(role, env=imports(role.env))
+            program, *args = role.argv
+            scripts = [self.frozen(x) if x.endswith((".py", ".sh")) else x for x in args]
+            return replace(role, argv=(self.frozen(program), *scripts), env=imports(role.env))
 
         live = [*inherited.get("PYTHONPATH", "").split(":"), *_editable_folders()]
         folders = [copy for entry in dict.fromkeys(live) if (copy := self.frozen(entry)) != entry]
@@ -100,12 +92,18 @@ class Snapshot:
 def _editable_folders() -> Iterator[str]:
     """Yield the folders from which `pip install -e` has this Python import."""
     for packages in map(Path, (*site.getsitepackages(), site.getusersitepackages())):
-        for file in packages.glob("*.pth"):
-            yield from (x for x in file.read_text(errors="replace").splitlines() if x[:1] == "/")
+        lines = [
+            x for f in packages.glob("*.pth") for x in f.read_text(errors="replace").split("\n")
+        ]
+        yield from (line for line in lines if line.startswith("/"))
         for file in packages.glob("*.dist-info/direct_url.json"):
             origin = json.loads(file.read_bytes())
-            if origin.get("dir_info", {}).get("editable"):
-                yield unquote(origin["url"].removeprefix("file://"))
+            folder = unquote(origin["url"].removeprefix("file://"))
+            # A project with no such line is found by an import hook, at its top.
+            if origin.get("dir_info", {}).get("editable") and not any(
+                x.startswith(folder) for x in lines
+            ):
+                yield folder
 
 
 def survey_code(resolved: Resolved, runs: Path) -> Survey:
@@ -185,10 +183,8 @@ def _listing(root: Path, left_out: Iterable[str] = ()) -> list[str]:
     names = list(dict.fromkeys(text.split("\0")[:-1]))
     modules = (root / ".gitmodules").exists()
     # Git gives a submodule, or another repository in this one, as one name.
-    for name in [
-        n for n in names if (modules or n.endswith("/")) and os.path.exists(f"{root}/{n}/.git")
-    ]:  # noqa: PTH110
-        if not (root / name).is_symlink():
+    for name in [name for name in names if modules or name.endswith("/")]:
+        if (root / name / ".git").exists() and not (root / name).is_symlink():
             names += [f"{name.rstrip('/')}/{inner}" for inner in _listing(root / name)]
     return names
 
@@ -244,34 +240,32 @@ def _copy(
 def link_named_paths(snapshot: Snapshot, resolved: Resolved, notice: Callable[[str], None]) -> None:
     """Keep relative paths working that lead to ignored files, such as .venv/bin/python or data."""
     folder, root = resolved.folder.resolve(), snapshot.root
-
-    def link(key: Key, text: Text) -> str:
-        for word in {text, text.partition("=")[2]}:
-            live = os.path.normpath(folder / word)
-            if word and word[0] != "/" and "\0" not in word and os.path.exists(live):  # noqa: PTH110
-                _link(Path(live), text)
-        return text
-
-    def _link(live: Path, text: Text) -> None:
+    for word, origin in _words(resolved):
+        live = Path(os.path.normpath(folder / word))
+        if not os.path.exists(live):  # noqa: PTH110 (an argument may be too long for a path)
+            continue
         if not live.is_relative_to(root):
-            if not root.is_relative_to(live):
-                raise text.origin.error(
-                    f"{live} lies outside {root}, of which the job runs a copy",
-                    "Write it as an absolute path or a `path` asset, or widen code.root.",
-                )
-            return
+            raise origin.error(
+                f"{word} lies outside {root}, of which the job runs a copy",
+                "Write it as an absolute path or a `path` asset, or widen code.root.",
+            )
         inside = live.relative_to(root)
         for part in (*reversed(inside.parents), inside):
             if not os.path.lexists(snapshot.path / part):
                 (snapshot.path / part).symlink_to(root / part)
                 notice(f"{part} is left out of the frozen code, so the job uses it where it lies.")
-                return
+                break
 
-    for name, role in resolved.tree["roles"].items():  # type: ignore[union-attr]
-        for key in ("run", "env", "settings"):
-            if isinstance(role, dict) and key in role:
-                rewrite(role[key], link, (name, key))
-    if "env" in resolved.tree:
-        rewrite(resolved.tree["env"], link)
-    for argument in resolved.source.args:
-        link((), Text(argument, COMMAND_LINE))
+
+def _words(resolved: Resolved) -> Iterator[tuple[str, Origin]]:
+    """Yield what the roles are given that could be a relative path."""
+    given = [Text(argument, COMMAND_LINE) for argument in resolved.source.args]
+    for key, text in texts(resolved.tree):
+        if key[0] == "env" or (
+            key[0] == "roles" and key[2:3] in (("run",), ("env",), ("settings",))
+        ):
+            given.append(text)
+    for text in given:
+        for word in dict.fromkeys([text, text.partition("=")[2]]):
+            if word and not word.startswith("/") and "\0" not in word:
+                yield word, text.origin

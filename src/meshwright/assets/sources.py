@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from meshwright.assets.build import derive
 from meshwright.assets.cache import digest
 from meshwright.assets.commands import run_command
 from meshwright.assets.folders import copy_files, fingerprint, keep_only
+from meshwright.assets.staged import Staged
 from meshwright.base.errors import MeshwrightError
+from meshwright.base.files import cache_root
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.staging import SourceSection
 from meshwright.recipe.tree import Key
@@ -23,89 +26,109 @@ HUB_REFRESH_S = 24 * 3600
 
 @dataclass(frozen=True)
 class Context:
-    """What every source may need."""
+    """Where a source stands in its recipe."""
 
     resolved: Resolved
+    key: Key
+    inputs: Mapping[str, Staged]
+    """The assets that it names."""
     environment: Callable[[], Mapping[str, str]]
     """For the recipe's own commands. It may have to source scripts, so it is made on use."""
     show: Callable[[str], None]
 
+    @property
+    def environ(self) -> dict[str, str]:
+        """For git and pip."""
+        return {**self.resolved.source.environ, **self.resolved.secrets.given}
+
+    def path(self, source: SourceSection) -> Path:
+        path = self.resolved.path(source.path, *self.key, "path") / source.subfolder
+        if not path.exists():
+            raise MeshwrightError(f"{path} does not exist")
+        return path
+
 
 @dataclass(frozen=True)
 class Fetch:
-    label: str
+    kind: str
+    question: Any
+    """Plain data, without secrets, that says what `look_up` asks."""
     identity: Any
-    """Plain data that, with a revision, decides the files."""
+    """The same for what decides the files, together with a revision."""
     fill: Callable[[str, Path], str | None]
     """Writes a revision's files into a folder, and may return a better name for the revision."""
+    look_up: Callable[[str | None], str] | None
+    """Returns the newest revision, given the last one seen."""
+    refresh_s: float
+    """How long an answer of `look_up` holds."""
     revision: str = ""
     """Where it is known without asking."""
-    look_up: Callable[[str | None], str] | None = None
-    """Returns the newest revision, given the last one seen."""
-    refresh_s: float = 0
-    """How long an answer of `look_up` holds."""
     network: bool = True
     order: Mapping[str, Any] | None = None
     """A command's, for `build.derive`."""
 
 
-def describe(source: SourceSection, key: Key, context: Context, inputs: Mapping[str, str]) -> Fetch:
-    """`inputs` holds the revisions of the assets that the source names."""
-    if source.command:
-        return _command(source, key, context, inputs)
-    return {"hub": _hub, "git": _git, "path": _path, "pip": _pip}[source.kind](source, key, context)
+def describe(source: SourceSection, context: Context) -> Fetch:
+    kinds = {"hub": _hub, "git": _git, "path": _path, "pip": _pip, "command": _command}
+    return kinds[source.kind](source, context)
 
 
-def local_path(source: SourceSection, key: Key, resolved: Resolved) -> Path:
-    path = resolved.path(source.path, *key, "path") / source.subfolder
-    if not path.exists():
-        raise MeshwrightError(f"{path} does not exist")
-    return path
+def _path(source: SourceSection, context: Context) -> Fetch:
+    path = context.path(source)
 
-
-def _path(source: SourceSection, key: Key, context: Context) -> Fetch:
-    path = local_path(source, key, context.resolved)
-
-    def fill(revision: str, into: Path) -> None:
+    def fill(_: str, into: Path) -> str:
+        before = fingerprint(path, source.files)
         copy_files(path, into, source.files)
-        if fingerprint(path, source.files) != revision:
+        if fingerprint(path, source.files) != before:
             raise MeshwrightError(f"{path} changed while it was being copied")
+        return before
 
     identity = ["path", path, source.files]
-    return Fetch(source.label, identity, fill, fingerprint(path, source.files), network=False)
-
-
-def _hub(source: SourceSection, _: Key, context: Context) -> Fetch:
-    token = context.resolved.secrets.given.get("HF_TOKEN")
     return Fetch(
-        source.label,
-        ["hub", os.environ.get("HF_ENDPOINT", ""), source.hub, source.files],
-        lambda commit, into: hub.download(source.hub, commit, source.files, into, token),
-        source.revision if git.is_commit(source.revision) else "",
-        lambda _: hub.look_up(source.hub, source.revision, token),
-        source.refresh or HUB_REFRESH_S,
+        "path",
+        identity,
+        identity,
+        fill,
+        (lambda _: fingerprint(path, source.files)) if source.refresh else None,
+        source.refresh or 0,
+        "" if source.refresh else fingerprint(path, source.files),
+        network=False,
     )
 
 
-def _git(source: SourceSection, key: Key, context: Context) -> Fetch:
-    resolved, url = context.resolved, source.git
-    remote = re.match(r"[\w+]+://|[^/]+:", url)
-    url = url if remote else str(resolved.path(url, *key, "git"))
-    environ = {**resolved.source.environ, **resolved.secrets.given}
+def _hub(source: SourceSection, context: Context) -> Fetch:
+    token = context.resolved.secrets.given.get("HF_TOKEN")
+    where = ["hub", os.environ.get("HF_ENDPOINT", ""), source.hub]
+    return Fetch(
+        "hub",
+        [*where, source.revision],
+        [*where, source.files],
+        lambda commit, into: hub.download(source.hub, commit, source.files, into, token),
+        lambda _: hub.look_up(source.hub, source.revision, token),
+        source.refresh or HUB_REFRESH_S,
+        source.revision if git.is_commit(source.revision) else "",
+    )
+
+
+def _git(source: SourceSection, context: Context) -> Fetch:
+    remote = re.match(r"[\w+]+://|[^/]+:", source.git)
+    url = source.git if remote else str(context.resolved.path(source.git, *context.key, "git"))
+    where = ["git", context.resolved.secrets.redact(url)]
 
     def fill(commit: str, into: Path) -> str:
-        whole = git.fetch(url, commit, source.subfolder, into, environ, source.timeout)
+        whole = git.fetch(url, commit, source.subfolder, into, context.environ, source.timeout)
         if source.files:
             keep_only(into, source.files)
         return whole
 
     return Fetch(
-        source.label,
-        ["git", resolved.secrets.redact(url), source.subfolder, source.files],
+        "git",
+        [*where, source.revision],
+        [*where, source.subfolder, source.files],
         fill,
-        source.revision if git.is_commit(source.revision) else "",
-        lambda _: git.look_up(url, source.revision, environ, source.timeout),
+        lambda _: git.look_up(url, source.revision, context.environ, source.timeout),
         source.refresh or 0,
+        source.revision if git.is_commit(source.revision) else "",
         network=bool(remote) and not url.startswith("file://"),
     )
 
@@ -115,47 +138,54 @@ def _next_build(last: str | None) -> str:
     return str(int(last) + 1) if last and last.isdecimal() else "1"
 
 
-def _pip(source: SourceSection, key: Key, context: Context) -> Fetch:
+def _pip(source: SourceSection, context: Context) -> Fetch:
     resolved = context.resolved
-    words = packages.pip_words(source.pip, resolved.origin(*key, "pip").folder)
+    words = packages.pip_words(source.pip, resolved.origin(*context.key, "pip").folder)
     named = [
         [word, fingerprint(word)] if isinstance(word, Path) else resolved.secrets.redact(word)
         for word in words
     ]
 
     def run(argv: list[str]) -> None:
-        environ = {**resolved.source.environ, **resolved.secrets.given}
+        environ = context.environ
         environ.pop("PYTHONPATH", None)  # The nodes may not have what it names.
         run_command(argv, environ, Path("/"), timeout_s=source.timeout)
 
+    identity = ["pip", sys.prefix, sys.version, named]
     return Fetch(
-        source.label,
-        ["pip", sys.prefix, sys.version, named],
+        "pip",
+        identity,
+        identity,
         lambda _, into: packages.install(words, into, run),
-        look_up=_next_build,
-        refresh_s=source.refresh or float("inf"),
+        _next_build,
+        source.refresh or inf,
         network="--no-index" not in words,
     )
 
 
-def _command(source: SourceSection, key: Key, context: Context, inputs: Mapping[str, str]) -> Fetch:
-    resolved, secrets = context.resolved, context.resolved.secrets
-    order = {
-        "argv": [secrets.defer(word) for word in source.command],
-        "env": {name: secrets.defer_at((*key, "env", name), v) for name, v in source.env.items()},
-        "timeout_s": source.timeout,
-        "gpus": source.gpus,
-    }
+def _command(source: SourceSection, context: Context) -> Fetch:
+    folder, secrets = context.resolved.folder, context.resolved.secrets
+    argv = [secrets.defer(word) for word in source.command]
+    env = {k: secrets.defer_at((*context.key, "env", k), v) for k, v in source.env.items()}
+    inputs = {n: x.revision if x.keys else fingerprint(x.path) for n, x in context.inputs.items()}
     # An edited conversion script makes a new asset.
-    named = [
-        resolved.folder / word.rpartition("=")[2] for word in source.command if "\0" not in word
-    ]
-    scripts = [fingerprint(path) for path in named if os.path.isfile(path)]  # noqa: PTH113 (any length)
-    identity = ["command", resolved.folder, order["argv"], order["env"], scripts, inputs]
+    named = [folder / word.rpartition("=")[2] for word in source.command if "\0" not in word]
+    scripts = [fingerprint(path) for path in named if os.path.isfile(path)]  # noqa: PTH113 (long)
+    identity = ["command", folder, argv, env, scripts, inputs]
+    revision = digest([repr([argv, env]).replace(str(cache_root()), ""), inputs])[:12]
+    order = {"argv": argv, "env": env, "timeout_s": source.timeout, "gpus": source.gpus}
 
     def fill(_: str, into: Path) -> str:
-        derive(order, into, context.environment(), resolved.folder, context.show, secrets.declared)
-        return digest([source.command[-1:], inputs])[:12]
+        derive(order, into, context.environment(), folder, context.show, secrets.declared)
+        return revision
 
-    refresh_s = source.refresh or float("inf")
-    return Fetch(source.label, identity, fill, "", _next_build, refresh_s, False, order)
+    return Fetch(
+        "command",
+        identity,
+        identity,
+        fill,
+        _next_build,
+        source.refresh or inf,
+        network=False,
+        order=order | {"revision": revision},
+    )

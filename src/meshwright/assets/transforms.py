@@ -2,11 +2,12 @@
 
 import io
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from meshwright.assets.folders import copy_files, writable_path
+from meshwright.assets.folders import copy_files, matches, writable_path
 from meshwright.base.errors import InputError, nearest
 from meshwright.base.files import read_json, read_text
 from meshwright.base.units import MIB
@@ -15,10 +16,14 @@ MAX_YAML_BYTES = MIB
 
 
 def apply_transforms(root: Path, transforms: Mapping[str, Any]) -> None:
-    """Apply `overlay`, a list of `from`, `to`, `files` and `optional`, and then `set`."""
+    """Apply `overlay`, a list of `from`, `to`, `files` and `only`, and then `set`."""
     for overlay in transforms["overlay"]:
         source, patterns = Path(overlay["from"]), overlay["files"]
-        if not (copy_files(source, root, patterns, overlay["to"]) or overlay["optional"]):
+        if overlay["only"]:  # The one file that is wanted, if this overlay has it.
+            inside = os.path.relpath(overlay["only"], overlay["to"])
+            if not patterns or matches(inside, patterns):
+                copy_files(source, root, [inside], overlay["to"])
+        elif not copy_files(source, root, patterns, overlay["to"]):
             matching = f" that match {', '.join(patterns)}" if patterns else ""
             raise InputError(f"the overlay {source} has no files{matching}")
     for name, changes in transforms["set"].items():
@@ -44,7 +49,8 @@ def _changed(path: Path, changes: Mapping[str, Any]) -> str:
         return json.dumps(document, indent=2) + "\n"
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise InputError("keys can be set in .json, .yaml and .yml files only")
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     yaml, output = YAML(), io.StringIO()
     yaml.preserve_quotes, yaml.width = True, 1 << 20
@@ -98,18 +104,16 @@ def _set(document: Any, key: str, value: Any) -> None:
         if not parts:
             node[step] = value
             return
-        if getattr(getattr(node[step], "anchor", None), "value", None) or hasattr(node, "merge"):
-            node[step] = _unshared(node[step])
-        node = node[step]
+        node[step] = node = _unshared(node[step])
 
 
 def _unshared(node: Any) -> Any:
-    """Copy a YAML map or list that an alias may also reach, so that only the named key changes."""
-    if not (isinstance(node, dict | list) and hasattr(node, "copy_attributes")):
+    """Copy a YAML map or list, which an alias may also reach, so that only one key changes."""
+    if not hasattr(node, "ca"):
         return node
-    copy = type(node)(node.items() if isinstance(node, dict) else node)
-    vars(copy).update({k: v for k, v in vars(node).items() if k == "_yaml_comment"})
-    copy.ca.comment, copy.ca._items = node.ca.comment, node.ca.items
+    copy = type(node)(node.items() if hasattr(node, "items") else node)
+    copy.ca.comment, copy.ca.end = node.ca.comment, node.ca.end
+    copy.ca.items.update(node.ca.items)
     if node.fa.flow_style():
         copy.fa.set_flow_style()
     return copy
@@ -127,7 +131,8 @@ def _step(node: Any, parts: list[str]) -> tuple[Any, int]:
 
 
 def _remedy(document: Any, name: str) -> str:
-    names, pending = [], [("", document)]
+    names: list[str] = []
+    pending = [("", document)]
     while pending and len(names) < 2000:
         prefix, node = pending.pop(0)
         for key, child in node.items() if isinstance(node, dict) else ():

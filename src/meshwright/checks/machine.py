@@ -106,5 +106,5 @@ def _nvidia(search_path: str | None) -> list[tuple[str, int]]:
         return []
     raise MeshwrightError(
         f"this machine has NVIDIA devices, but nvidia-smi {fault}",
-        remedy="Mend the driver, name the devices in CUDA_VISIBLE_DEVICES, or set cluster.device=cpu.",
+        remedy="Mend the driver, set CUDA_VISIBLE_DEVICES, or set cluster.device=cpu.",
     )

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from meshwright.agent.environment import inherit, source_scripts
 from meshwright.base.launch import Launch, Role, resolve_late
-from meshwright.base.secrets import MIN_UNDECLARED_LENGTH
-from meshwright.checks.programs import check_launcher, check_program, is_known, shell_operator
+from meshwright.checks.programs import check_launcher, is_known, missing_programs, shell_operator
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.references import marks
@@ -55,37 +54,40 @@ def check_launch(
     resolved: Resolved, launch: Launch, findings: Findings, *, here: bool, rehearsal: bool
 ) -> None:
     """Look for what would stop the ranks. Of another machine we see only the shared files."""
-    present = scripts_here(launch)
+    scripts, target = scripts_here(launch), launch.target
+    here = here and not target.container
     for index, script in enumerate(launch.source):
-        if is_known(script) and script not in present:
+        if is_known(script) and script not in scripts:
             error = resolved.origin("source", index).error(f"the script {script} does not exist")
             findings.add(error, fatal=here)
-    complete = here and len(present) == len(launch.source) and not launch.target.container
-    runnable = complete and not (launch.target.modules or launch.target.setup)
     base = base_environment(resolved)
-    if runnable and present:
+    if here and scripts:
         with findings.at():
-            base = base_environment(resolved, launch.source)
+            base = base_environment(resolved, scripts)
+    prepared_unseen = target.modules or target.setup or target.container
+    path_known = not prepared_unseen and launch.source == (scripts if here else ())
+    finishing = {role.name for role in launch.roles if not (role.service or role.ready)}
     for role in launch.roles:
-        if role.name not in resolved.recipe.roles:
-            continue
         origin = resolved.origin("roles", role.name, "run")
         env = layered(base, launch.env, role.env)
         for error in check_launcher(role, origin):
             findings.add(error)
-        search_path = env.get("PATH", os.defpath)
-        argv = role.argv
-        if not (runnable and is_known(search_path)):
-            search_path = None  # type: ignore[assignment]
-        for error in check_program(argv, resolved.folder, search_path, origin):
-            # An absolute path may exist only on the nodes, or only in their container.
-            shared = f" {resolved.folder}{os.sep}" in f" {error.message}" and not rehearsal
-            findings.add(error, fatal=complete or shared)
+        path = env.get("PATH", os.defpath)
+        # Packages may bring programs, and an earlier role may write this one's.
+        path_final = path_known and is_known(path) and not _has_packages(resolved)
+        for word, error in missing_programs(
+            role.argv, resolved.folder, path if path_final else None, origin
+        ):
+            shared = bool(word) and not word.startswith("/") and not rehearsal
+            findings.add(error, fatal=(here or shared) and not finishing.intersection(role.after))
         if here and env.get(DMABUF) == "1" and not _has_kernel_files():
-            findings.add(
-                resolved.origin(*_set_at(resolved, role)).error(DMABUF_PROBLEM, DMABUF_REMEDY)
-            )
+            origin = resolved.origin(*_set_at(resolved, role))
+            findings.add(origin.error(DMABUF_PROBLEM, DMABUF_REMEDY))
         _check_arguments(resolved, role, findings)
+
+
+def _has_packages(resolved: Resolved) -> bool:
+    return any(asset.pip for asset in resolved.recipe.assets.values())
 
 
 def _has_kernel_files() -> bool:
@@ -100,7 +102,7 @@ def _set_at(resolved: Resolved, role: Role) -> tuple[str, ...]:
 def _check_arguments(resolved: Resolved, role: Role, findings: Findings) -> None:
     origin, secrets = resolved.origin("roles", role.name, "run"), resolved.secrets
     for name in dict.fromkeys(name for word in role.argv for name in marks(word)):
-        if len(secrets.values.get(name, "")) >= MIN_UNDECLARED_LENGTH:
+        if secrets.values.get(name) in secrets.unmistakable:
             error = origin.error(
                 f"an argument of {role.name} holds the value of {name}, which other users of a "
                 "node can read with ps",

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 from meshwright.base.errors import InputError, nearest
@@ -17,7 +18,8 @@ _LAUNCHER_MODULE = re.compile(
     r"torch\.distributed\.(run|launch)|deepspeed\.launcher\.\w+|accelerate\.commands\.launch"
 )
 _LAUNCHER_IN_SCRIPT = re.compile(
-    r"(?:^|[;&|(\n]|\bexec )\s*(?:\w+=\S* +)*(torchrun|deepspeed|mpirun|mpiexec|accelerate launch)\s"
+    r"(?:^|[;&|(\n]|\bexec )[ \t]*(?:\w+=\S* +)*"
+    r"(torchrun|deepspeed|mpirun|mpiexec|accelerate launch)\s"
 )
 _WRAPPERS = {
     "env",
@@ -67,7 +69,7 @@ def _launcher(argv: Sequence[str]) -> str | None:
         if name in _LAUNCHERS or (name == "accelerate" and "launch" in rest[:1]):
             return name
         if _INTERPRETER.fullmatch(name):
-            for flag, value in zip(rest[:3], rest[1:4], strict=False):
+            for flag, value in pairwise(rest[:4]):
                 if flag == "-m" and _LAUNCHER_MODULE.fullmatch(value):
                     return value
                 if name.endswith("sh") and re.fullmatch("-[a-z]*c", flag):
@@ -76,29 +78,28 @@ def _launcher(argv: Sequence[str]) -> str | None:
     return None
 
 
-def check_program(
+def missing_programs(
     argv: Sequence[str], folder: Path, search_path: str | None, origin: Origin
-) -> Iterator[InputError]:
-    """Yield what is missing. With no `search_path`, only paths are looked for."""
+) -> Iterator[tuple[str, InputError]]:
+    """Yield each word that names nothing, and why. Without a `search_path`, only paths count."""
     program = argv[0]
     if "/" in program and is_known(program):
         path = folder / program
-        if not path.is_file():
-            yield _missing("program", path, origin)
+        if not os.path.isfile(path):  # noqa: PTH113 (an argument may be too long for a path)
+            yield program, _missing("program", path, origin)
         elif not os.access(path, os.X_OK):
-            yield origin.error(
-                f"{path} is not executable", "Use chmod +x, or put its interpreter before it."
-            )
+            remedy = "Use chmod +x, or put its interpreter before it."
+            yield program, origin.error(f"{path} is not executable", remedy)
     elif search_path is not None and is_known(program) and not _which(program, search_path, folder):
         remedy = "Activate its environment, or extend PATH in `env`."
-        if program and (folder / program).is_file():
+        if os.path.isfile(folder / program):  # noqa: PTH113
             remedy = f"Write ./{program}, or put its interpreter before it."
         elif " " in program:
             remedy = "Write each argument as its own item of the list."
-        yield origin.error(f"the program {program!r} is not on PATH", remedy)
-    position = script_position(argv)
-    if position and is_known(script := argv[position]) and not (folder / script).exists():
-        yield _missing("script", folder / script, origin)
+        yield "", origin.error(f"the program {program!r} is not on PATH", remedy)
+    script = argv[script_position(argv) or 0]
+    if script_position(argv) and is_known(script) and not os.path.exists(folder / script):  # noqa: PTH110
+        yield script, _missing("script", folder / script, origin)
 
 
 def shell_operator(argv: Sequence[str]) -> str | None:
@@ -116,7 +117,8 @@ def _anchored(search_path: str, folder: Path) -> str:
 
 
 def _missing(kind: str, path: Path, origin: Origin) -> InputError:
-    alike = [x.name for x in path.parent.glob("*") if x.suffix == path.suffix and x.is_file()]
+    beside = path.parent.glob("*") if os.path.isdir(path.parent) else ()  # noqa: PTH112
+    alike = [x.name for x in beside if x.suffix == path.suffix and x.is_file()]
     remedy = "Relative paths start in the recipe's folder."
     if alike:
         remedy += f" {nearest(path.name, alike[:500]).partition(' The choices')[0]}"

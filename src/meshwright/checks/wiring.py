@@ -9,11 +9,18 @@ from meshwright.base.errors import InputError, nearest
 from meshwright.base.launch import role_variable
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.load import Resolved
+from meshwright.recipe.references import marks
 from meshwright.recipe.secrecy import carrier
+from meshwright.recipe.tree import Map, dotted, texts
 
 
 def check_wiring(resolved: Resolved, vendor: str, findings: Findings, *, rehearsal: bool) -> None:
-    for error in (*_order(resolved), *_variables(resolved, vendor), *_arguments(resolved)):
+    for error in (
+        *_order(resolved),
+        *_variables(resolved, vendor),
+        *_arguments(resolved),
+        *_scripted(resolved),
+    ):
         findings.add(error)
     for error in _unset_secrets(resolved):
         findings.add(error, fatal=not rehearsal)
@@ -38,6 +45,10 @@ def _order(resolved: Resolved) -> Iterator[InputError]:
         if (twin := variables.setdefault(role_variable(name, "HOST"), name)) != name:
             message = f"the roles {twin!r} and {name!r} would share their address variables"
             yield resolved.origin("roles", name).error(message, "Rename one.")
+        owner = name.removesuffix("-worker").removesuffix("-ray")
+        if owner in roles and name in (f"{owner}-ray", f"{owner}-ray-worker"):
+            message = f"{name} is the name of a service that {owner} gets if it uses Ray"
+            yield resolved.origin("roles", name).error(message, "Rename it.")
         for other in role.after:
             if other not in roles:
                 origin = resolved.origin("roles", name, "after")
@@ -83,6 +94,19 @@ def _arguments(resolved: Resolved) -> Iterator[InputError]:
             "the recipe has several roles, so the arguments after -- need --role",
             remedy=f"The roles are {', '.join(roles)}.",
         )
+
+
+def _scripted(resolved: Resolved) -> Iterator[InputError]:
+    """Refuse in `cluster` what cannot be written into the job's script."""
+    for key, text in texts(resolved.tree.get("cluster", Map()), ("cluster",)):
+        for name in resolved.secrets.inside(text):
+            yield text.origin.error(
+                f"{dotted(key)} holds the value of {name}, which would be written into job.sh",
+                "List the variable under `secrets`: it reaches the ranks by a private way.",
+            )
+        for name in marks(text):
+            if name not in resolved.late:
+                yield text.origin.error(f"{dotted(key)} cannot use {name}, which only ranks have")
 
 
 def _unset_secrets(resolved: Resolved) -> Iterator[InputError]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from meshwright.base.errors import nearest
+from meshwright.base.launch import show_late
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.layers import find_site, read_chain, with_model_layers, written_path
 from meshwright.recipe.overrides import command_line_layer, point_layer, split_arguments
@@ -22,12 +23,13 @@ from meshwright.recipe.tree import (
     Node,
     Origin,
     Text,
+    dotted,
     find,
     is_null,
     merge,
     new_map,
     origin_of,
-    rewrite,
+    texts,
 )
 from meshwright.recipe.validate import default_at, validate
 
@@ -66,6 +68,8 @@ class Resolved:
 
     def path(self, text: str, *key: str | int) -> Path:
         """Return what a path means that was written at `key`, in whichever file that was."""
+        if "\0" in text:
+            raise self.origin(*key).error(f"{show_late(text)} is known too late for {dotted(key)}")
         return written_path(text, self.origin(*key))
 
     def filled(self, values: Mapping[str, str]) -> "Resolved":
@@ -96,8 +100,8 @@ class Source:
     """Take assets from the cache and this machine only."""
     refresh: bool = False
     """Ask each asset's source again, and repeat installations and commands."""
-    staged: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What each asset's source resolved to, so that all points of a sweep get one revision."""
+    answers: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What assets' sources and git said, so that all points of a sweep get one revision."""
     _sites: dict[Path, list[Map]] = field(default_factory=dict, repr=False)
 
     def resolve(self, point: Mapping[str, Any] | None = None) -> Resolved:
@@ -123,7 +127,7 @@ class Source:
         findings.raise_errors()
         if point is None and sweep is not None:
             tree["sweep"] = sweep
-        secrets = find_secrets(tree, self.environ, resolver.read)
+        secrets = find_secrets(tree, self.args, self.environ, resolver.read)
         findings = Findings(secrets.redact)
         if "out" in resolver.late:
             _check_out(tree, findings)
@@ -224,10 +228,7 @@ def _check_new_vars(below: Map, outer: list[Map], used: set[Key], findings: Find
 
 
 def _check_out(tree: Map, findings: Findings) -> None:
-    def check(key: Key, text: Text) -> str:
+    for key, text in texts(tree):
         if "out" in marks(text) and key[0] not in ("assets", "vars"):
             message = "${out} is the folder that an asset's command fills, and means nothing here"
             findings.add(text.origin.error(message, "The run's folder is ${run.dir}."))
-        return text
-
-    rewrite(tree, check)

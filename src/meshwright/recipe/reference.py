@@ -105,7 +105,7 @@ def _sections_in(field: Any, suffix: str = "") -> Iterator[tuple[str, str]]:
         return
     if "$ref" in field:
         yield suffix, field["$ref"].rpartition("/")[2]
-    for choice in field.get("anyOf", field.get("oneOf", ())):
+    for choice in field.get("anyOf") or field.get("oneOf") or ():
         yield from _sections_in(choice, suffix)
     yield from _sections_in(field.get("items"), f"{suffix}[]")
     yield from _sections_in(field.get("additionalProperties"), f"{suffix}.NAME")

@@ -1,16 +1,19 @@
 """The secrets of one recipe, and how each is kept out of a launch, a record and a message."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from meshwright.base.launch import late, show_late
 from meshwright.base.secrets import MASK, MIN_UNDECLARED_LENGTH, Redactor, is_secret, secrets_in
 from meshwright.recipe.overrides import is_variable
-from meshwright.recipe.tree import Key, Map, Node, Seq, Text, leaves, rewrite
+from meshwright.recipe.tree import Key, Map, Node, Seq, Text, dotted, rewrite, texts
 
 _RANDOM_LENGTH = 16
+_ASSIGNMENT = re.compile(
+    rf"\b([A-Z][A-Z0-9_]*)=[\"']?([\w+.-][\w+/=.-]{{{MIN_UNDECLARED_LENGTH - 1},}})(?![^\s\"';])"
+)
 _USER_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s]+@")
 _SECRET_IN_QUERY = re.compile(
     r"([?&][\w-]*(?:token|key|secret|password|sig|signature)=)[^&\s]+", re.I
@@ -82,9 +85,11 @@ class Secrets:
 
     def defer_at(self, key: Key, text: str) -> str:
         """Return the same for a value of the recipe, which its name alone may make a secret."""
-        if self._is_secret_at(key) and self.values.get(carrier(key)) == text and text:
-            return late(carrier(key))
-        return self.defer(text)
+        return (
+            late(carrier(key))
+            if is_variable(key) and self.given.get(carrier(key))
+            else self.defer(text)
+        )
 
     def redact(self, text: str) -> str:
         """Return `text` fit to print."""
@@ -95,29 +100,45 @@ class Secrets:
         return rewrite(node, self._public, key)
 
     def _public(self, key: Key, text: Text) -> str:
-        only_reference = re.fullmatch(r"\$\{[\w.:]+\}", text)
-        return (
-            MASK if self._is_secret_at(key) and text and not only_reference else self.redact(text)
-        )
-
-    def _is_secret_at(self, key: Key) -> bool:
-        return is_variable(key) and is_secret(str(key[-1]), self.declared)
+        # The variable may stand in a sweep point or under a model's name.
+        *_, section, name = ["", "", *dotted(key).split(".")]
+        named = section == "env" and is_secret(name, self.declared)
+        return MASK if named and text and not is_reference(text) else self.redact(text)
 
 
-def find_secrets(tree: Map, environ: Mapping[str, str], read: Iterable[str]) -> Secrets:
-    names = tree.get("secrets", Seq())
-    declared = tuple(
-        str(x) for x in (names if isinstance(names, Seq) else [names]) if isinstance(x, Text)
-    )
-    given = {
-        carrier(key): str(node)
-        for name in ("env", "roles", "assets")
-        if name in tree
-        for key, node in leaves(tree[name], (name,))
-        if is_variable(key)
-        and is_secret(str(key[-1]), declared)
-        and isinstance(node, Text)
-        and "\0" not in node
-    }
-    inherited = secrets_in(environ, declared)
-    return Secrets(declared, inherited | given, given, tuple(read))
+def is_reference(text: str) -> bool:
+    return re.fullmatch(r"\$\{[\w.:]+(:-)?\}", text) is not None
+
+
+def find_secrets(
+    tree: Map, args: Sequence[str], environ: Mapping[str, str], read: Mapping[str, str]
+) -> Secrets:
+    """Return the secrets of a resolved recipe, its passed-on arguments and our environment."""
+    declared = [str(text) for _, text in texts(tree.get("secrets", Seq()))]
+    inherited, given = secrets_in(environ, declared), {}
+    embedded = [value for arg in args for value in _embedded(arg)]
+    for key, text in texts(tree):
+        if is_variable(key) and is_secret(name := str(key[-1]), declared) and "\0" not in text:
+            given[carrier(key)] = str(text)
+            declared += [carrier(key)] if name in declared and len(key) > 2 else []
+        else:
+            embedded += _embedded(text)
+    # The recipe may replace a variable, and still use what it held.
+    embedded += [v for k, v in inherited.items() if k in read and given.get(k, v) != v]
+    known = {*given.values(), *(v for k, v in inherited.items() if k not in given)}
+    for index, value in enumerate(dict.fromkeys(x for x in embedded if x not in known), 1):
+        given[f"MESHWRIGHT_WRITTEN_{index}_SECRET"] = value
+    return Secrets(tuple(declared), inherited | given, given, tuple(read))
+
+
+def _embedded(text: str) -> list[str]:
+    """Return the secrets that show as such in a text: `HF_TOKEN=...`, and a URL's password."""
+    found = []
+    if "=" in text:
+        found += [value for name, value in _ASSIGNMENT.findall(text) if is_secret(name)]
+    if "://" in text:
+        for user, colon, password in (x[:-1].partition(":") for x in _USER_IN_URL.findall(text)):
+            secret = password if colon else user * (len(user) >= _RANDOM_LENGTH)
+            short = secret and len(secret) < MIN_UNDECLARED_LENGTH
+            found.append(f"://{user}:{password}@" if short else secret)
+    return [value for value in found if value and "\0" not in value and "$" not in value[:1]]

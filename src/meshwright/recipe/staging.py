@@ -14,7 +14,6 @@ _OPTIONS = {
     "revision": ("hub", "git"),
     "files": ("hub", "git", "path"),
     "subfolder": ("git", "path"),
-    "refresh": ("hub", "git", "pip", "command"),
     "env": ("command",),
     "where": ("command",),
     "gpus": ("command",),
@@ -49,7 +48,7 @@ class SourceSection(Section):
     subfolder: Inside = "."
     """Take only this folder."""
     refresh: Duration | None = None
-    """Look at the source again after this long. By default a day for a branch, else never."""
+    """Trust what the source last gave for this long. See assets.md for the defaults."""
     env: Env = Field(default_factory=dict)
     """Variables for the command, over the recipe's."""
     where: Literal["here", "compute"] = "here"
@@ -104,6 +103,12 @@ class AssetSection(SourceSection):
     """For each JSON or YAML file, dotted keys and their new values. `+key` adds a key."""
     pythonpath: bool | None = None
     """Put the asset on the ranks' `PYTHONPATH`. By default only packages go there."""
+
+    @model_validator(mode="after")
+    def _compute_comes_last(self) -> Self:
+        if any(source.where == "compute" for source in (self, *self.fallback)[:-1]):
+            raise ValueError("a command that runs in the job can have no fallback after it")
+        return self
 
 
 class CodeSection(Section):

@@ -179,6 +179,14 @@ def leaves(node: Node, key: Key = ()) -> Iterator[tuple[Key, Node]]:
         yield key, node
 
 
+def texts(node: Node, key: Key = ()) -> Iterator[tuple[Key, Text]]:
+    if isinstance(node, Text):
+        yield key, node
+    else:
+        for part, child in node.items() if isinstance(node, Map) else enumerate(node):
+            yield from texts(child, (*key, part))
+
+
 def rewrite(node: Node, change: Callable[[Key, Text], str], key: Key = ()) -> Node:
     """Return `node` with `change` applied to each text and its path."""
     if isinstance(node, Map):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from meshwright import engines
 from meshwright.assets.staged import NotStaged, Staged, placeholder
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.launch import Launch, Pool, Ready, Role
+from meshwright.base.launch import Launch, Pool, Ready, Role, late
 from meshwright.base.rundir import RunDir
 from meshwright.checks.preflight import check_launch
 from meshwright.checks.split import Split, split_devices
@@ -18,6 +18,7 @@ from meshwright.checks.wiring import check_wiring
 from meshwright.recipe.findings import Findings, placed
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.roles import ReadySection
+from meshwright.recipe.tree import Map, texts
 from meshwright.runs import jobs
 from meshwright.runs.stages import with_stages
 from meshwright.runs.variables import job_variables, role_variables
@@ -50,9 +51,14 @@ class Compiled:
         return self.resolved.secrets.given
 
     @property
+    def role(self) -> str:
+        """The role that does the recipe's work."""
+        return jobs.main_role(self.resolved) or ""
+
+    @property
     def plan(self) -> Plan | None:
         """The main role's."""
-        return self.plans.get(jobs.main_role(self.resolved) or "")
+        return self.plans.get(self.role)
 
     def frozen(self, code: Snapshot) -> Compiled:
         """Return the same run, started from a copy of the code."""
@@ -84,8 +90,9 @@ def compile_recipe(
     split = split_devices(resolved, findings, rehearsal=rehearsal)
     check_wiring(resolved, split.vendor, findings, rehearsal=rehearsal)
     resolved = resolved.filled(run_values(run) | jobs.size_values(resolved, split))
+    _refuse_unbuilt_model(resolved, assets or {})
     resolved = resolved.filled({f"assets.{n}": str(a.path) for n, a in (assets or {}).items()})
-    plans = _plan_roles(resolved, split, findings, staged=assets is not None)
+    plans = _plan_roles(resolved, split, findings)
     resolved = _fill_the_rest(resolved, plans, findings)
     files: dict[Path, str] = {}
     roles = [
@@ -111,8 +118,7 @@ def compile_recipe(
 def run_name(resolved: Resolved) -> str:
     """Return the recipe's name, with what follows from its devices filled in."""
     if "\0" in resolved.recipe.name:
-        split = split_devices(resolved, Findings(), rehearsal=True)
-        resolved = resolved.filled(jobs.size_values(resolved, split))
+        resolved = resolved.filled(jobs.size_values(resolved))
     return resolved.secrets.redact(resolved.recipe.name)
 
 
@@ -120,9 +126,18 @@ def run_values(run: RunDir) -> dict[str, str]:
     return {"run.dir": str(run.path), "run.id": run.id}
 
 
-def _plan_roles(
-    resolved: Resolved, split: Split, findings: Findings, *, staged: bool
-) -> dict[str, Plan]:
+def _refuse_unbuilt_model(resolved: Resolved, assets: Mapping[str, Staged]) -> None:
+    for key in ("model", "models"):
+        for _, text in texts(resolved.tree.get(key, Map())):
+            for name in (name for name, asset in assets.items() if asset.pending):
+                if late(f"assets.{name}") in text:
+                    raise text.origin.error(
+                        f"the plan needs the model now, and the job has yet to build {name}",
+                        "Plan with the model that it is made from, and pass its path to the role.",
+                    )
+
+
+def _plan_roles(resolved: Resolved, split: Split, findings: Findings) -> dict[str, Plan]:
     plans, recipe = {}, resolved.recipe
     for name, role in recipe.roles.items():
         asked = any(key.startswith(f"roles.{name}.layout.") for key in resolved.late)
@@ -136,7 +151,7 @@ def _plan_roles(
             except engines.SettingError as error:
                 raise placed(error, resolved.origin("roles", name, *error.key)) from None
             except NotStaged as error:
-                findings.add(error, fatal=staged)
+                findings.add(error, fatal=False)
     if not plans:
         with findings.at():
             jobs.check_model_name(resolved)
@@ -145,7 +160,8 @@ def _plan_roles(
 
 def _fill_the_rest(resolved: Resolved, plans: Mapping[str, Plan], findings: Findings) -> Resolved:
     """Fill in what the plans decide, and leave assets that are not staged as they were written."""
-    values, main = {}, jobs.main_role(resolved)
+    values: dict[str, str] = {}
+    main = jobs.main_role(resolved)
     for name, plan in plans.items():
         values |= jobs.plan_values(name, plan, main=name == main)
     for name, origin in resolved.late.items():
@@ -199,7 +215,7 @@ def _role(
         per=per,
         env=role_variables(resolved, name, command),
         after=section.after,
-        ready=section.ready and _ready(section.ready, resolved),
+        ready=_ready(section.ready, resolved) if section.ready else None,
         service=section.service,
         port=section.port or _tested_port(section.ready),
         stall_s=section.stall,
@@ -215,9 +231,7 @@ def _command(
     section, source = resolved.recipe.roles[name], resolved.source
     engine = jobs.role_engine(resolved, name)
     args = source.args if source.role in (None, name) else ()
-    unknown = engines.Command(
-        (f"${{assets.}}{engine.name}",), per="job" if section.gpus == 0 else "node"
-    )
+    unknown = engines.Command((late(f"the {engine.name} command, once assets are staged"),), "node")
     if engine.planned and plan is None:
         return unknown
     role = engines.Role(
@@ -263,13 +277,13 @@ def _ready(ready: ReadySection, resolved: Resolved) -> Ready:
 
 
 def _launch(resolved: Resolved, split: Split, roles: list[Role]) -> Launch:
-    recipe = resolved.recipe
+    recipe, secrets = resolved.recipe, resolved.secrets
     pools = [
         Pool(name, (span := split.spans["pools", name]).start, len(span), pool.concurrency)
         for name, pool in recipe.pools.items()
     ]
     return Launch(
-        name=resolved.secrets.redact(recipe.name),
+        name=secrets.redact(recipe.name),
         cwd=str(resolved.folder),
         roles=tuple(roles),
         pools=tuple(pools),
@@ -281,7 +295,7 @@ def _launch(resolved: Resolved, split: Split, roles: list[Role]) -> Launch:
             script if script.startswith("${assets.") else str(resolved.path(script, "source", i))
             for i, script in enumerate(recipe.source)
         ),
-        secrets=recipe.secrets,
+        secrets=tuple(name for name in secrets.declared if name in secrets.values),
         grace_s=recipe.grace,
         restarts=recipe.restarts,
         preemption_requeues=recipe.requeue.preempted,

@@ -7,9 +7,7 @@ from meshwright.agent.environment import is_reserved, preview_environment
 from meshwright.base.errors import InputError, MeshwrightError, nearest
 from meshwright.base.secrets import MASK, is_secret
 from meshwright.checks.preflight import base_environment, scripts_here
-from meshwright.checks.split import split_devices
 from meshwright.recipe.explain import Explanation, explain
-from meshwright.recipe.findings import Findings
 from meshwright.recipe.load import Resolved
 from meshwright.runs.compile import compile_recipe
 from meshwright.runs.jobs import main_role, size_values
@@ -28,8 +26,7 @@ def explain_recipe(resolved: Resolved, key: str = "") -> list[Explanation]:
     """Explain a recipe's values, with those that follow from its devices filled in."""
     if resolved.late:
         with suppress(MeshwrightError):
-            split = split_devices(resolved, Findings(), rehearsal=True)
-            resolved = resolved.filled(size_values(resolved, split))
+            resolved = resolved.filled(size_values(resolved))
     return explain(resolved, key)
 
 

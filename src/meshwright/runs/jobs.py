@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -15,6 +16,7 @@ from meshwright.recipe.findings import Findings, placed
 from meshwright.recipe.load import Resolved, load_recipe
 from meshwright.recipe.planning import LayoutSection
 from meshwright.recipe.references import marks
+from meshwright.recipe.tree import Map, Origin, find
 
 if TYPE_CHECKING:
     from meshwright.cost.profile import Profile
@@ -55,8 +57,9 @@ def main_role(resolved: Resolved) -> str | None:
     return min(ranked, key=ranked.__getitem__, default=None)
 
 
-def size_values(resolved: Resolved, split: Split) -> dict[str, str]:
+def size_values(resolved: Resolved, split: Split | None = None) -> dict[str, str]:
     """Return the values of the references that follow from the split."""
+    split = split or split_devices(resolved, Findings(), rehearsal=True)
     values: dict[str, object] = {
         "cluster.nodes": split.nodes,
         "cluster.gpus_per_node": split.gpus_per_node,
@@ -149,8 +152,12 @@ def plan_role(
     from meshwright.spec.flows import build_flow
 
     job, options = role_job(resolved, split, name, engine), resolved.recipe.plan
+    try:
+        flow = build_flow(job)
+    except InputError as error:
+        raise placed(error, _blamed(resolved, error.message)) from None
     search: dict[str, Any] = {
-        "space": engine.space(build_flow(job), job.cluster),
+        "space": engine.space(flow, job.cluster),
         "profile": load_recipe_profile(resolved),
     }
     if options.time_limit:
@@ -172,6 +179,18 @@ def plan_role(
             continue
         return replace(plan, cluster=job.cluster)
     raise refusal
+
+
+def _blamed(resolved: Resolved, message: str) -> Origin:
+    """Return where the key is written that a complaint about the flow names."""
+    words = set(re.findall(r"[\w-]+", message))
+    for section in (("batch",), ("models",), ("plan", "pins")):
+        entries = find(resolved.tree, section)
+        for name in words.intersection(entries if isinstance(entries, Map) else ()):
+            return resolved.origin(*section, name)
+    return resolved.origin(
+        "batch" if "batch" in words else "plan" if "without" in words else "flow"
+    )
 
 
 def plan_values(name: str, plan: Plan, *, main: bool) -> dict[str, str]:

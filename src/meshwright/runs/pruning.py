@@ -30,7 +30,7 @@ class Entry:
 def list_entries() -> list[Entry]:
     """Return the cached assets, the most recently used first."""
     cache = Cache.default()
-    users = {key: cache.users(key) for key in cache.keys()}
+    users = {key: cache.users(key) for key in cache.entry_keys()}
     active = _active([user for group in users.values() for user in group])
     entries = []
     for key, group in users.items():
@@ -63,7 +63,8 @@ def prune(
         if not any(_is_named(entry, name) for entry in entries):
             raise unknown("cached asset", name, [entry.name for entry in entries])
     chosen = [e for e in entries if not names or any(_is_named(e, name) for name in names)]
-    removed, spared = [], []
+    removed: list[Entry] = []
+    spared: list[Entry] = []
     for entry in (e for e in chosen if e.idle_s >= older_than_s):
         gone = not entry.needed_by and (dry_run or _remove(cache, entry.key, started))
         (removed if gone else spared).append(entry)

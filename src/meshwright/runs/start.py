@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshwright.assets.provenance import record_code
 from meshwright.assets.staged import Staged
+from meshwright.base.errors import InputError
 from meshwright.base.files import write_atomic
 from meshwright.base.launch import Launch
 from meshwright.base.rundir import RunDir
+from meshwright.base.secrets import is_secret
 from meshwright.checks.preflight import command_environment
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.load import Resolved, load_recipe
+from meshwright.recipe.references import marks
+from meshwright.recipe.stored import stored_source
+from meshwright.recipe.tree import texts
 from meshwright.runs.compile import Compiled, compile_recipe, run_name, run_values
 from meshwright.runs.jobs import size_values
-from meshwright.runs.record import read_record, recorded_source, write_record
+from meshwright.runs.record import read_record, write_record
 from meshwright.runs.submit import Job, Notice, Submission, render, submit
 
 if TYPE_CHECKING:
@@ -76,23 +83,22 @@ def prepare_run(
         _run_checks(early, filled, launch, findings)
 
     here = {n: c for n, c in resolved.recipe.checks.items() if c.where == "here"}
-    late = [name for name, check in here.items() if any("\0assets." in x for x in check.run)]
-    early = [name for name in here if name not in late]
+    # A check waits for the assets only if it names one.
+    early = [name for name, check in here.items() if "\0assets." not in "".join(check.run)]
+    late = [name for name in here if name not in early]
     compiled = compile_recipe(resolved, run, also=before_staging)
-    assets: Mapping[str, Staged] = {}
-    if resolved.recipe.assets:
-        assets = _stage(resolved, compiled, notice)
+    if assets := _stage(resolved, run, notice, {}):
         compiled = compile_recipe(resolved, run, assets=assets, also=partial(_run_checks, late))
     for text in compiled.notices:
         notice(text)
     made = not run.path.exists()
     run.path.mkdir(parents=True, exist_ok=True)
     try:
+        state = record_code(resolved, run.path / "code.diff", again=code is not None)
         if wanted := code or next(iter(surveys), None):
             code = _freeze(compiled, wanted, notice)
-            compiled = compiled.frozen(code)
-        state = record_code(resolved, run.path / "code.diff")
-        _write(compiled, {**(state or {}), **(code.as_json() if code else {})} or None)
+            compiled, state = compiled.frozen(code), {**(state or {}), **code.as_json()}
+        _write(compiled, state, resolved.source.path)
     except BaseException:
         if made:
             shutil.rmtree(run.path, ignore_errors=True)
@@ -104,31 +110,62 @@ def recompile(
     run: RunDir, overrides: Sequence[str] = (), *, notice: Notice = _silent
 ) -> tuple[Launch, Mapping[str, str]]:
     """Compile a run again from its record, with its own code and assets, and rewrite its files."""
-    record = read_record(run)
-    resolved = recorded_source(record, overrides).resolve()
-    compiled = compile_recipe(resolved, run, also=_check_queue)
-    if resolved.recipe.assets:
-        changed = {
-            item.split(".")[1].partition("=")[0] for item in overrides if item.startswith("assets.")
-        }
-        kept = {n: Staged.from_json(a) for n, a in record["assets"].items() if n not in changed}
-        compiled = compile_recipe(resolved, run, assets=_stage(resolved, compiled, notice, kept))
-    if (code := record["code"]) and "snapshot" in code:
-        from meshwright.assets.snapshot import Snapshot
+    from meshwright.assets.snapshot import Snapshot
 
-        compiled = compiled.frozen(Snapshot.from_json(code))
+    record = read_record(run)
+    resolved = _recorded(record, overrides)
+    changed = {re.split("[.=]", item)[1] for item in overrides if item.startswith("assets.")}
+    assets = _restage(resolved, run, record, notice, changed)
+    code = Snapshot.from_json(record["code"]) if "snapshot" in (record["code"] or ()) else None
+    if code:  # The checkout may have changed, so preflight looks at the copy.
+        inside = resolved.folder.resolve().relative_to(code.root) / resolved.source.path.name
+        resolved = replace(resolved, source=replace(resolved.source, path=code.path / inside))
+    compiled = compile_recipe(resolved, run, assets=assets, also=_check_queue)
+    compiled = compiled.frozen(code) if code else compiled
     for text in compiled.notices:
         notice(text)
-    _write(compiled, code)
+    _write(compiled, record["code"], Path(record["path"]))
     return compiled.launch, compiled.secrets
 
 
-def restore_assets(run: RunDir, *, notice: Notice = _silent) -> None:
-    """Before a run resumes, keep its assets from pruning, and fetch again those that are gone."""
-    record = read_record(run) if run.recipe.exists() else {"assets": {}}
-    if kept := {name: Staged.from_json(body) for name, body in record["assets"].items()}:
-        resolved = recorded_source(record, ()).resolve()
-        _stage(resolved, compile_recipe(resolved, run, rehearsal=True), notice, kept)
+def reopen(run: RunDir, *, notice: Notice = _silent) -> Mapping[str, str]:
+    """Ready a run to start again unchanged, and return the secrets that its recipe sets.
+
+    Its assets are kept from pruning once more, and those that are gone are fetched again.
+    """
+    if not run.recipe.exists():
+        return {}
+    record = read_record(run)
+    resolved = _recorded(record, ())
+    _restage(resolved, run, record, notice)
+    return resolved.secrets.given
+
+
+restore_assets = reopen
+
+
+def _recorded(record: Mapping[str, Any], overrides: Sequence[str]) -> Resolved:
+    resolved = stored_source(record["written"], Path(record["path"]), overrides).resolve()
+    used = [text for key, text in texts(resolved.tree) if key[0] != "assets"]
+    missing = {name for text in (*used, *resolved.source.args) for name in marks(text)}
+    # A search path's own name and `${rank:NAME}` are marks too, but no secrets.
+    if names := sorted(x for x in missing if is_secret(x, resolved.secrets.declared)):
+        raise InputError(
+            f"the run needs {', '.join(names)}, and secrets are not stored",
+            remedy="Set them in the environment again.",
+        )
+    return resolved
+
+
+def _restage(
+    resolved: Resolved,
+    run: RunDir,
+    record: Mapping[str, Any],
+    notice: Notice,
+    changed: Collection[str] = (),
+) -> dict[str, Staged]:
+    kept = {n: Staged.from_json(body) for n, body in record["assets"].items() if n not in changed}
+    return _stage(resolved, run, notice, kept)
 
 
 def _check_queue(resolved: Resolved, launch: Launch, findings: Findings) -> None:
@@ -152,13 +189,18 @@ def _wants_snapshot(resolved: Resolved) -> bool:
 
 
 def _stage(
-    resolved: Resolved, compiled: Compiled, notice: Notice, kept: Mapping[str, Staged] | None = None
+    resolved: Resolved, run: RunDir, notice: Notice, kept: Mapping[str, Staged]
 ) -> dict[str, Staged]:
+    if not resolved.recipe.assets:
+        return {}
     from meshwright.assets.staging import Stager
 
-    resolved = resolved.filled(run_values(compiled.run) | size_values(resolved, compiled.split))
-    environment = partial(command_environment, resolved, compiled.launch)
-    return Stager(resolved, compiled.run.path, notice, environment, pinned=kept or {}).all()
+    def environment() -> dict[str, str]:
+        launch = compile_recipe(resolved, run, rehearsal=True, strict=False).launch
+        return command_environment(resolved, launch)
+
+    sized = resolved.filled(run_values(run) | size_values(resolved))
+    return Stager(sized, run.path, notice, environment, pinned=kept).all()
 
 
 def _freeze(compiled: Compiled, code: Survey | Snapshot, notice: Notice) -> Snapshot:
@@ -171,11 +213,11 @@ def _freeze(compiled: Compiled, code: Survey | Snapshot, notice: Notice) -> Snap
     return freeze(code, compiled.resolved, compiled.run.path / "code", notice)
 
 
-def _write(compiled: Compiled, code: dict[str, Any] | None) -> None:
+def _write(compiled: Compiled, code: dict[str, Any] | None, recipe: Path) -> None:
     for path, text in compiled.files.items():
         write_atomic(path, text)
     if compiled.plan:
         from meshwright.spec.plan_file import save_plan
 
         save_plan(compiled.plan, compiled.run.plan)
-    write_record(compiled, code)
+    write_record(compiled, code, recipe)

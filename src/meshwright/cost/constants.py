@@ -4,6 +4,8 @@ A constant's value is its prior times one factor per scope that applies: `all`, 
 `framework:megatron`. The shipped factors are in constants.json, and a profile adds its own.
 """
 
+# ruff: noqa: RUF009 (`_constant` returns a dataclass field)
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -32,8 +34,8 @@ def _constant(
 class Constants:
     gemm: Num = _constant(1.0, 0.1, chip=0.1, user=0.08)
     """Share of the device's best matrix product that a long job sustains."""
-    fp8_gemm: Num = _constant(0.88, 0.1, chip=0.05, user=0.12)
-    """Share of the doubled fp8 rate that is gained."""
+    fp8_gemm: Num = _constant(0.93, 0.03, chip=0.04, framework=0.1, user=0.12)
+    """Share of the doubled fp8 rate that is gained. Frameworks scale by tensor, row or block."""
     expert_gemm: Num = _constant(0.8, 0.2, user=0.2)
     """Rate of the experts' grouped products, relative to dense ones."""
     gemm_traffic: Num = _constant(0.4, 0.5, user=0.4)
@@ -50,8 +52,10 @@ class Constants:
     """Share of memory bandwidth that kernels reach."""
     elementwise: Num = _constant(1.3, 0.3, framework=0.3, user=0.4)
     """Traffic of norms and activations over the least possible. Frameworks fuse more or less."""
-    routing: Num = _constant(2.0, 0.4, user=0.5)
-    """Times that a token's copy is read and written on its way to an expert, and on its return."""
+    loss_bytes: Num = _constant(40, 0.3, framework=0.4, user=0.5)
+    """Moved per logit by the loss and its gradient, which frameworks fuse more or less."""
+    routing: Num = _constant(2.0, 0.4, framework=0.4, user=0.5)
+    """Times that a token is copied on its way to an expert. Some frameworks fuse the copies."""
     optimizer_bytes: Num = _constant(48, 0.3, user=0.5)
     """Moved per parameter by clipping, the update and zeroing."""
     launch_s: Num = _constant(45e-6, 0.4, framework=0.4, user=0.5)
@@ -72,8 +76,8 @@ class Constants:
     """Rate of the experts' all-to-all, relative to a ring collective."""
     tp_backward: Num = _constant(0.7, 0.25, user=0.3)
     """Share of tp's backward traffic that the weight gradient's product does not hide."""
-    tp_exposed: Num = _constant(0.45, 0.3, user=0.4)
-    """Share of tp's traffic that remains in view with overlap switched on."""
+    tp_exposed: Num = _constant(0.45, 0.3, framework=0.3, user=0.4)
+    """Share of tp's traffic left in view by overlap, which each framework does its own way."""
     contention: Num = _constant(0.2, 0.4, user=0.6)
     """Compute time lost per second of communication that runs beside it."""
     dp_window: Num = _constant(0.7, 0.4, user=0.6)
@@ -102,6 +106,8 @@ class Constants:
     """Activations kept, over those counted. Frameworks keep different intermediates."""
     logits: Num = _constant(1.0, 0.05, framework=0.3, user=0.4)
     """Likewise for the loss, which each framework implements in its own way."""
+    gathered_copies: Num = _constant(2.0, 0.5, framework=0.8, user=0.6)
+    """Whole copies of a micro-batch's stream in tp's buffers, which frameworks free early or late."""
     workspace_bytes: Num = _constant(2e8, 0.6, user=1.0)
     """Allocated for the libraries' scratch space."""
     fragmentation: Num = _constant(0.1, 0.4, framework=0.7, user=0.7)
@@ -118,7 +124,14 @@ class Constants:
 
 PRIORS = vars(Constants())
 SPREADS = {constant.name: constant.metadata for constant in fields(Constants)}
-MEMORY_CONSTANTS = ("activations", "logits", "workspace_bytes", "fragmentation", "states")
+MEMORY_CONSTANTS = (
+    "activations",
+    "logits",
+    "gathered_copies",
+    "workspace_bytes",
+    "fragmentation",
+    "states",
+)
 # Nothing measured on accelerators says anything about a CPU with gloo.
 _CPU_PRIORS = PRIORS | {
     "gemm_tail": 0.01,

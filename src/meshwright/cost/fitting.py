@@ -46,7 +46,7 @@ def fit_time(problem: Problem, weights: Floats) -> dict[str, dict[str, float]]:
 
 
 def fit_memory(problem: Problem, weights: Floats) -> dict[str, dict[str, float]]:
-    """Fit to peaks where they were measured, and elsewhere to the side of the limit they were on."""
+    """Fit to peaks where they were measured, elsewhere to the right side of the limit."""
     allocated, reserved = problem.measured("allocated_bytes"), problem.measured("reserved_bytes")
     ran = problem.measured("ran")
 

@@ -41,6 +41,10 @@ class Traits:
     """Alive per logit at the peak of the loss."""
     selective_products: Num = False
     """Selective recomputation redoes every other matrix product, not only attention's scores."""
+    selective_light: Num = False
+    """It also redoes norms, activations and latent attention's up-projections."""
+    recomputed: Num = 1.0
+    """The share of the layers that full recomputation covers."""
     portable_attention: Num = 0.5
     """FlashAttention-2, which leaves the newer tensor cores half idle. A half where unknown."""
     fp8_storage: Num = False
@@ -70,13 +74,18 @@ FRAMEWORKS = {
     "": Traits(),
     "megatron": _MEGATRON,
     # Megatron under NVIDIA's tuned recipes.
-    "nemo": replace(_MEGATRON, tp_overlap=True, gradient_bytes=2, reduce_bytes=2, fp8_storage=True),
+    "nemo": replace(
+        _MEGATRON,
+        tp_overlap=True,
+        gradient_bytes=2,
+        reduce_bytes=2,
+        fp8_storage=True,
+        selective_light=True,
+    ),
     "deepspeed": Traits(sequence_parallel=False, reduce_bytes=2, portable_attention=1),
     "nanotron": Traits(
-        gradient_bytes=6,
         bucket_bytes=2,
         saves_activation=True,
-        regathers=False,
         portable_attention=1,
         balanced_stages=True,
     ),

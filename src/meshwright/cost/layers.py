@@ -41,8 +41,9 @@ class MicroBatch:
 
     @cached_property
     def redone(self) -> Num:
-        """Whether the backward pass repeats all of the forward pass."""
-        return (self.case.degrees.recompute == FULL) * (1.0 * self.case.work.trains)
+        """How much of the forward pass the backward pass repeats whole."""
+        case = self.case
+        return (case.degrees.recompute == FULL) * (case.traits.recomputed * case.work.trains)
 
     @cached_property
     def partly_redone(self) -> Num:
@@ -51,7 +52,10 @@ class MicroBatch:
     @cached_property
     def light_passes(self) -> Num:
         """The work of anything but a matrix product, in forward passes."""
-        again = self.redone + self.partly_redone * self.case.traits.selective_products
+        traits = self.case.traits
+        again = self.redone + self.partly_redone * (
+            traits.selective_products + traits.selective_light / 2
+        )
         return 1 + 2 * self.case.work.trains + again
 
     @cached_property
@@ -77,18 +81,21 @@ class MicroBatch:
         """
         case, k = self.case, self.case.constants
         per_element = pick(case.hardware.fp8, 1.0, case.work.size) / case.memory_rate
-        arithmetic, reading = rows * weights * (2 / rate), copies * weights * per_element
+        reading = copies * weights * per_element
         traffic = rows * (k.gemm_traffic * per_element)
         # A wave of tiles lasts as long as the inner dimension is deep: about half of `sides`.
         wave = np.minimum(rows, TILE_ROWS) * (k.gemm_tail * case.hardware.cores * TILE_COLUMNS)
-        return np.sqrt(arithmetic**2 + reading**2) + sides * (traffic + wave / rate)
+        arithmetic = (2 * rows * weights + sides * wave) / rate
+        return np.sqrt(arithmetic**2 + reading**2) + sides * traffic
 
     def light(self, elements: Num, product_sides: Num) -> Num:
         """Return the time to read and write so many elements per token, and to cast to fp8."""
         case = self.case
         moved = elements * (case.work.size * (1 + case.traits.eager))
         if some(case.hardware.fp8):
-            moved = moved + case.hardware.fp8 * 1.5 * product_sides
+            # Frameworks that store fp8 cast inside the kernel that made the value.
+            casts = case.hardware.fp8 * pick(case.traits.fp8_storage, 0.5, 1.5)
+            moved = moved + casts * product_sides
         per_byte = case.constants.elementwise / case.memory_rate
         return self.tokens * self.light_passes * moved * per_byte
 
@@ -255,8 +262,9 @@ def head_block(batch: MicroBatch) -> Block:
     case, s = batch.case, batch.case.shape
     outputs, passes = s.outputs / case.degrees.tp, 1 + 2 * case.work.trains
     products = batch.products(batch.tokens, outputs * s.hidden, s.hidden, case.flop_rate)
-    # Every copy of the logits is written once and read about twice.
-    loss = batch.tokens * outputs * case.traits.logit_bytes * (1 + passes) / case.memory_rate
+    loss = (
+        batch.tokens * outputs * (case.constants.loss_bytes * (1 + passes) / 4 / case.memory_rate)
+    )
     parts = {
         "matmul": passes * products + batch.accumulating(outputs * s.hidden),
         "elementwise": loss,

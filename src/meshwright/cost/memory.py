@@ -96,11 +96,15 @@ def _kept_per_token(case: Case) -> _Kept:
         s.experts > 0, np.maximum(moe_mlp, dense_mlp * (s.layers > s.moe_layers)), dense_mlp
     )
 
+    latent = (s.latent > 0) * (case.kv_width + s.heads * s.qk_dim / x.tp)
+
     def kept(mlp: Num) -> Num:
         products = 2 * stream + case.head_width + case.kv_width / 2 + mlp / per_width
-        selective = pick(traits.selective_products, products, attention + mlp)
+        light = traits.selective_light * (entering * (2 * stream + mlp / per_width) + latent)
+        selective = pick(traits.selective_products, products, attention + mlp - light)
         stored = pick(x.recompute == SELECTIVE, selective, attention + scores + mlp)
-        return pick(x.recompute == FULL, stream, stored) * (size * case.work.trains)
+        dropped = (x.recompute == FULL) * traits.recomputed * (stored - stream)
+        return (stored - dropped) * (size * case.work.trains)
 
     rebuilt = pick(x.recompute == FULL, attention + widest, widest * traits.selective_products)
     rebuilt = (x.recompute > 0) * (rebuilt + scores)
@@ -132,6 +136,8 @@ def _stage_memory(case: Case, stage: Stage, kept: _Kept) -> Parts:
     per_logit = pick(work.trains, case.traits.logit_bytes, 0.75 * case.traits.logit_bytes)
     logits = tokens * s.outputs / x.tp * stage.last * (per_logit * k.logits)
     states = model_states(case, held)
+    gathered = (x.tp > 1) * tokens * (s.hidden * work.size * k.gathered_copies)
+    states["buffers"] = states["buffers"] + gathered
     # The logits are gone by the time that the layers' backward pass begins.
     at_loss = logits > working
     passing = {"activations": stored + pick(at_loss, 0.0, working), "logits": at_loss * logits}

@@ -16,10 +16,18 @@ from meshwright.cost.memory import usable
 from meshwright.cost.profile import Profile, constants_for
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
-from meshwright.spec.layout import RECOMPUTE, Ints, Layout, Mask
+from meshwright.spec.layout import RECOMPUTE, Ints, Layout, Mask, Recompute
 
 MOST_CHUNKS = 8
 LARGEST_MICRO_BATCH = 64
+# A tuned run recomputes only as many of its layers as it must.
+_RECOMPUTE_CHOICES: tuple[tuple[Recompute, float], ...] = (
+    ("none", 1),
+    ("selective", 1),
+    ("full", 0.25),
+    ("full", 0.5),
+    ("full", 1),
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Observation:
     cluster: Cluster
     layout: Layout
     framework: str = ""
-    switches: tuple[tuple[str, int], ...] = ()
+    switches: tuple[tuple[str, float], ...] = ()
     """Overrides of the framework's `Traits`."""
     open: tuple[str, ...] = ()
     """Of micro_batch, vpp and recompute, those that are not known."""
@@ -67,7 +75,7 @@ _hardware = lru_cache(maxsize=1024)(Hardware.of)
 
 
 @lru_cache(maxsize=1024)
-def _traits(key: str, switches: tuple[tuple[str, int], ...]) -> Traits:
+def _traits(key: str, switches: tuple[tuple[str, float], ...]) -> Traits:
     return replace(FRAMEWORKS[key], **dict(switches))
 
 
@@ -142,11 +150,16 @@ def _choices(row: Observation) -> list[Observation]:
     layers = -(-call.model.layers // x.pp)
     chunks = [n for n in range(1, MOST_CHUNKS + 1) if layers % n == 0]
     return [
-        replace(row, layout=replace(x, micro_batch=size, vpp=vpp, recompute=recompute), open=())
-        for size, vpp, recompute in product(
+        replace(
+            row,
+            layout=replace(x, micro_batch=size, vpp=vpp, recompute=recompute),
+            switches=(*row.switches, ("recomputed", share)),
+            open=(),
+        )
+        for size, vpp, (recompute, share) in product(
             sizes if "micro_batch" in row.open else [x.micro_batch],
             chunks if "vpp" in row.open else [x.vpp],
-            RECOMPUTE if "recompute" in row.open else [x.recompute],
+            _RECOMPUTE_CHOICES if "recompute" in row.open else [(x.recompute, 1)],
         )
         # Interleaving needs at least one round of micro-batches.
         if "vpp" not in row.open or vpp == 1 or sequences >= size * x.pp

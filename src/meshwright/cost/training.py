@@ -64,7 +64,10 @@ def _pipeline(batch: MicroBatch, slowest_s: Num, through_s: Num, layers: Num) ->
     filled = (through_s - slowest_s) / chunks
     starved = through_s + slowest_s * ((count - 1) / chunks - count)
     size = batch.tokens * case.shape.hidden * case.work.size / x.tp
-    send = send_seconds(case, size, case.gpus > case.hardware.domain) + case.constants.handover_s
+    send = send_seconds(case, size, case.gpus > case.hardware.domain)
+    # An interleaved stage has another chunk to work on while it sends.
+    send = pick(chunks > 1, exposed(case, send, slowest_s / (3 * chunks)), send)
+    send = send + case.constants.handover_s
     sends = (1 + case.work.trains) * (count * chunks + x.pp - 1)
     piped = x.pp > 1
     return {"bubble": piped * np.maximum(filled, starved), "pipeline_sends": piped * sends * send}
@@ -132,7 +135,9 @@ def _data_parallel(case: Case, held: Held, stage: Stage, micro_batch_s: Num) -> 
     # The first gather and the last reduction have nothing to hide behind.
     first = 1 / messages
     each_s = each * first + exposed(case, each * (1 - first), micro_batch_s)
-    window = case.constants.dp_window * micro_batch_s
+    # Interleaved, a chunk's gradients are complete while the other chunks still run.
+    rounds = 1 + np.minimum(x.pp - 1, case.micro_batches - 1) * (1 - 1 / x.vpp)
+    window = case.constants.dp_window * micro_batch_s * rounds
     return case.micro_batches * each_s + once * first + exposed(case, once * (1 - first), window)
 
 

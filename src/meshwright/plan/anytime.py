@@ -23,6 +23,7 @@ _HEAD_START = 60 * _SLICE
 _NEIGHBOURHOOD = 3 * _SLICE
 _SCORING = 100_000
 
+_USUALLY_PROVED = 6
 _DETOUR = 1.05
 """How much worse than the best a plan may be for the search to step to it."""
 _PATIENCE = 40
@@ -79,7 +80,8 @@ class Search:
         else:
             return
         # A worker's share of the work is inverse to its number.
-        turns = {proof: 6, self._raise_bound(): 3, self._improve(): 1}
+        shares = (1, 4, 4) if len(self.table.calls) <= _USUALLY_PROVED else (6, 3, 1)
+        turns = dict(zip((proof, self._raise_bound(), self._improve()), shares, strict=True))
         used = dict.fromkeys(turns, 0)
         while proof in used:
             worker = min(used, key=used.__getitem__)

@@ -42,7 +42,7 @@ class Candidates:
             raise self._refusal(degrees, settings)
         lean = self._estimate(thrifty)
         fits = np.flatnonzero(lean.peak_bytes <= self.memory_bytes)
-        if not len(fits) or not budget:
+        if not len(fits):
             return lean
         degrees = degrees.take(at[fits])
         fast = self._estimate(self._first_allowed(degrees, settings)[1])

@@ -11,7 +11,8 @@ from meshwright.cost.profile import Profile
 from meshwright.plan.candidates import Candidates
 from meshwright.plan.options import Options
 from meshwright.plan.spans import pinned_sizes, span_sizes
-from meshwright.plan.table import CostTable, TableCall
+from meshwright.plan.table import CostTable, Rows, TableCall
+from meshwright.plan.thinning import thinned
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job, Pin
@@ -26,54 +27,64 @@ LAYOUT_BUDGET = 240_000
 
 
 def fill_table(
-    job: Job, space: Space, profile: Profile | None = None, budget: int = LAYOUT_BUDGET
+    job: Job, space: Space, profile: Profile | None = None, *, thin: bool = True
 ) -> CostTable:
-    """Return the table of a job. It keeps the rows that do not fit, to tell by how much."""
+    """Return the table of a job. It keeps rows that do not fit, to tell by how much."""
     flow, cluster = build_flow(job), job.cluster
     if cluster.gpus > MAX_PLANNED_GPUS:
         raise InputError(f"{cluster.gpus:,} GPUs is past the limit of {MAX_PLANNED_GPUS:,}")
     if not 0 <= job.headroom < 1:
         raise InputError(f"headroom is {job.headroom}", remedy="Give a share, such as 0.1.")
-    memory_bytes = int(usable_bytes(cluster, profile) * (1 - job.headroom))
-    # Training has by far the most settings.
-    shares = [4 if call.kind == "train" else 1 for call in flow.calls]
-    calls = []
-    for position, call in enumerate(flow.calls):
-        options = _options(call, flow, job, space)
-        candidates = Candidates(options, space, profile, memory_bytes)
-        rows = candidates.rows(budget * shares[position] // sum(shares))
-        if cluster.gpus > 1:
-            writers = [other for other in flow.calls if set(other.writes) & set(call.reads)]
-            fetch_s = sum(data_seconds(writer, cluster, profile) for writer in writers)
-            rows = replace(rows, time_us=rows.time_us + round(fetch_s * 1e6))
-        first_gpu = options.pin.first_gpu
-        before = (flow.calls[position - 1].name,) if space.sequential and position else ()
-        calls.append(
-            TableCall(
-                call.name,
-                rows if first_gpu is None else replace(rows, align=np.ones_like(rows.align)),
-                call.after + before,
-                call.after_previous,
-                call.weights_from,
-                moved_bytes(call) if call.weights_from else 0,
-                first_gpu,
-            )
-        )
     rates = move_rates(cluster, profile)
     rate = rates.within_node_bytes_per_s if cluster.nodes == 1 else rates.across_nodes_bytes_per_s
-    return CostTable(
-        calls=tuple(calls),
+    several = len(flow.calls) > 1
+    table = CostTable(
+        calls=(),
         gpus=cluster.gpus,
         gpus_per_node=cluster.gpus_per_node,
-        memory_bytes=memory_bytes,
-        iterations=1 if len(calls) == 1 or space.barrier or space.sequential else ITERATIONS,
+        memory_bytes=max(int(usable_bytes(cluster, profile) * (1 - job.headroom)), 1),
+        iterations=ITERATIONS if several and not (space.barrier or space.sequential) else 1,
         move_latency_us=round(rates.latency_s * 1e6),
         move_bytes_per_us=max(round(rate / 1e6), 1),
         space=space,
     )
+    # Training has by far the most settings. It goes first, since other calls may copy its degrees.
+    shares = {call.name: 4 if call.kind == "train" else 1 for call in flow.calls}
+    calls: dict[str, TableCall] = {}
+    for call in sorted(flow.calls, key=lambda call: call.kind != "train"):
+        options = _options(call, flow, job, space, calls)
+        candidates = Candidates(options, space, profile, table.memory_bytes)
+        budget = LAYOUT_BUDGET * shares[call.name] // sum(shares.values())
+        calls[call.name] = _entry(options, flow, candidates.rows(budget), space, profile)
+        if thin and several:
+            calls[call.name] = thinned(calls[call.name], table, calls)
+    return replace(table, calls=tuple(calls[call.name] for call in flow.calls))
 
 
-def _options(call: Call, flow: Flow, job: Job, space: Space) -> Options:
+def _entry(
+    options: Options, flow: Flow, rows: Rows, space: Space, profile: Profile | None
+) -> TableCall:
+    """Return a call's part of the table. Fetching the data that it reads adds to its time."""
+    call, cluster, first_gpu = options.call, options.cluster, options.pin.first_gpu
+    if cluster.gpus > 1:
+        writers = [other for other in flow.calls if set(other.writes) & set(call.reads)]
+        fetch_s = sum(data_seconds(writer, cluster, profile) for writer in writers)
+        rows = replace(rows, time_us=rows.time_us + round(fetch_s * 1e6))
+    earlier = flow.calls[: flow.calls.index(call)] if space.sequential else ()
+    return TableCall(
+        call.name,
+        rows if first_gpu is None else replace(rows, align=np.ones_like(rows.align)),
+        call.after + tuple(other.name for other in earlier[-1:]),
+        call.after_previous,
+        call.weights_from,
+        moved_bytes(call) if call.weights_from else 0,
+        first_gpu,
+    )
+
+
+def _options(
+    call: Call, flow: Flow, job: Job, space: Space, filled: dict[str, TableCall]
+) -> Options:
     cluster, pin = job.cluster, _pin(call, job)
     sizes = span_sizes(cluster)
     if job.all_gpus and len(flow.calls) == 1:
@@ -82,9 +93,10 @@ def _options(call: Call, flow: Flow, job: Job, space: Space) -> Options:
             raise InputError(f"{call.name} is pinned to {pin.gpus} of its {cluster.gpus} GPUs")
     elif space.arrangements and cluster.nodes == 1:
         sizes = np.arange(1, cluster.gpus + 1)
-    tied = any(call.name in group for group in space.same_degrees)
+    tied = (name for group in space.same_degrees if call.name in group for name in group)
+    leader = next((filled[name].rows.layouts for name in tied if name in filled), None)
     sizes = pinned_sizes(call.name, pin, cluster, sizes)
-    return Options(call, cluster, pin, sizes, like_training=tied or call.kind == "train")
+    return Options(call, cluster, pin, sizes, leader)
 
 
 def _pin(call: Call, job: Job) -> Pin:

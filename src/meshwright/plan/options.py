@@ -46,15 +46,19 @@ class Options:
     cluster: Cluster
     pin: Pin
     sizes: Ints
-    like_training: bool
-    """Whether it may have to take the degrees of a training call."""
+    leader: Layouts | None = None
+    """The layouts of a call whose degrees this one must take."""
 
     def degrees(self) -> Layouts:
         """Return every way to cut a span, with the plainest settings."""
+        if self.leader and len(followed := self._followed(self.leader)):
+            return followed
         model, pin = self.call.model, self.pin
         node = min(self.cluster.gpus_per_node, self.cluster.gpus)
         tps = [tp for tp in _divisors(model.heads, node) if node % tp == 0 or tp & tp - 1 == 0]
-        long = self.like_training or (self.call.kind == "inference" and self.call.seq_len > 8192)
+        long = self.call.kind == "train" or (
+            self.call.kind == "inference" and self.call.seq_len > 8192
+        )
         cps = _doubling(self.call.seq_len // MIN_CP_TOKENS if long else 1)
         shapes = np.array(
             list(product(_or(pin.tp, tps), _or(pin.pp, self._depths()), _or(pin.cp, cps)))
@@ -68,14 +72,23 @@ class Options:
         eps = np.array(_or(pin.ep, _divisors(max(model.experts, 1), self.cluster.gpus)))
         spread = ((dp * tp * cp)[:, None] % eps == 0) | (pin.ep is not None)
         at, ep = np.nonzero(spread & keep[:, None])
-        one = np.ones(len(at), np.int64)
-        return Layouts(dp[at], tp[at], pp[at], one, cp[at], eps[ep], 0 * one, one, 0 * one)
+        return _plain(dp[at], tp[at], pp[at], cp[at], eps[ep])
+
+    def _followed(self, leader: Layouts) -> Layouts:
+        keys = ("dp", "tp", "pp", "cp", "ep")
+        keep = np.isin(leader.gpus, self.sizes)
+        for key in keys:
+            if pinned := getattr(self.pin, key):
+                keep &= getattr(leader, key) == pinned
+        degrees = np.stack([getattr(leader, key)[keep] for key in keys])
+        degrees = degrees[:, np.lexsort(degrees)]
+        return _plain(*degrees[:, np.diff(degrees, prepend=0).any(axis=0)])
 
     def _depths(self) -> list[int]:
         """Return pipeline depths: short ones, and those that shorten the longest stage."""
         layers, cluster = self.call.model.layers, self.cluster
         deepest = layers
-        if not self.like_training:
+        if self.call.kind != "train":
             node_bytes = cluster.device.memory_bytes * cluster.gpus_per_node
             deepest = min(layers, max(8, ceil(8 * self.call.model.parameters / node_bytes)))
         return [
@@ -144,6 +157,11 @@ class Options:
             recompute=np.full(count, setting.recompute),
         )
         return layouts, worth
+
+
+def _plain(dp: Ints, tp: Ints, pp: Ints, cp: Ints, ep: Ints) -> Layouts:
+    one = np.ones_like(dp)
+    return Layouts(dp, tp, pp, one, cp, ep, 0 * one, one, 0 * one)
 
 
 def _or(pinned: int | None, usual: Iterable[int]) -> list[int]:

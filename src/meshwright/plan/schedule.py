@@ -6,6 +6,7 @@ search also compiles, so that one simulation serves the search and the printed t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from meshwright.spec.placement import Event, Plan
 # The columns of a task. It holds the GPUs of CALL and of SOURCE, which differ only for a move.
 CALL, SOURCE, WEIGHT_BYTES, AFTER, AFTER_PREVIOUS = range(5)
 TASK_COLUMNS = 5
+
+Lanes = TypeVar("Lanes", int, Ints)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def simulate(count: int, iterations: int, waits: Ints, durations: Ints, ends: In
     return last
 
 
-def move_us(weight_bytes: int, lanes: int, latency_us: int, bytes_per_us: int) -> int:
+def move_us(weight_bytes: int, lanes: Lanes, latency_us: int, bytes_per_us: int) -> Lanes:
     """Kernel. Return the time to move weights between two layouts that differ."""
     return latency_us + weight_bytes // lanes // bytes_per_us
 

@@ -67,7 +67,7 @@ def fewest_for_job(job: Job, space: Space, profile: Profile | None) -> int | Non
         # A smaller span would fit a larger cluster too, which makes the answer monotone.
         larger = replace(job, cluster=replace(job.cluster, gpus=gpus), all_gpus=False)
         try:
-            return _has_plan(fill_table(larger, space, profile, budget=0))
+            return _has_plan(fill_table(larger, space, profile))
         except InputError:
             return False
 

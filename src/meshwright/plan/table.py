@@ -57,6 +57,19 @@ class Rows:
         return Placement(first_gpu, self.layouts.row(row), *(int(cost[row]) for cost in costs))
 
 
+def ranked_keys(parts: Sequence[Rows]) -> list[Ints]:
+    """Number the ways of cutting weights, by GPU count first, alike across all the parts."""
+    degrees = np.concatenate([rows.layouts.weight_keys for rows in parts], axis=1)
+    # Counting a degree's few distinct values packs all six into one word that sorts quickly.
+    packed = np.zeros(degrees.shape[1], np.int64)
+    for degree in degrees:
+        rank = np.cumsum(np.bincount(degree) > 0)
+        packed = packed * (rank[-1] + 1) + rank[degree]
+        if packed.max() > 2**40:
+            packed = np.unique(packed, return_inverse=True)[1]
+    return np.split(packed, np.cumsum([len(rows) for rows in parts])[:-1])
+
+
 @dataclass(frozen=True)
 class TableCall:
     name: str

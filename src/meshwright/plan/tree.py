@@ -9,10 +9,10 @@ import numpy as np
 from meshwright.plan.kernel import state
 from meshwright.plan.kernel.dominance import USELESS, mark_dominated
 from meshwright.plan.kernel.search import search
-from meshwright.plan.kernel.state import GPUS, HUGE, KEY, SPARE
+from meshwright.plan.kernel.state import GPUS, HUGE, KEY, SPARE, TIME
 from meshwright.plan.regions import Region
 from meshwright.plan.schedule import Choice, list_tasks
-from meshwright.plan.table import CostTable
+from meshwright.plan.table import CostTable, ranked_keys
 from meshwright.spec.layout import Ints
 from meshwright.spec.space import Group
 
@@ -23,7 +23,7 @@ _PYTHON_WORK = 15_000
 def load_kernels() -> None:
     """Load the machine code, or compile it, by running it on nothing."""
     searches, no_rows = np.zeros(1, state.SEARCH), np.zeros((0, state.COLUMNS), np.int64)
-    mark_dominated(no_rows, 0, np.zeros(0, np.int64))
+    mark_dominated(no_rows, np.zeros(0, np.int64), 0)
     search(searches, np.zeros(1, state.NODE), no_rows, np.zeros(0, np.int64), 0)
 
 
@@ -40,7 +40,7 @@ class Tree:
         s["iterations"] = table.iterations
         s["latency_us"], s["bytes_per_us"] = table.move_latency_us, table.move_bytes_per_us
         links = self._load_links(groups)
-        self._load_rows({call for link in links for call in link[:2]})
+        self._load_rows(links)
         self._load_pairs()
 
     def fork(self) -> "Tree":
@@ -76,29 +76,21 @@ class Tree:
         self._s["links"][: len(links)] = np.reshape(links, (-1, 3))
         return links
 
-    def _load_rows(self, linked: set[int]) -> None:
+    def _load_rows(self, links: list[tuple[int, int, int]]) -> None:
         table = self.table
-        most_lanes = {
-            call.name: max(
-                (int(c.rows.lanes.max()) for c in table.calls if c.weights_from == call.name),
-                default=0,
-            )
-            for call in table.calls
-        }
+        keys = ranked_keys([call.rows for call in table.calls])
         blocks, self._origins = [], []
-        for index, (call, keys) in enumerate(
-            zip(table.calls, _ranked_keys(table, linked), strict=True)
-        ):
-            rows, gpus = call.rows, call.rows.layouts.gpus
-            lanes = rows.lanes if call.weights_from else 0 * gpus
-            area = rows.time_us * gpus // table.gpus
-            columns = (gpus, rows.time_us, rows.static_bytes, rows.active_bytes, lanes, keys)
-            origin = np.lexsort((rows.static_bytes, gpus, rows.time_us))
-            block = np.stack((*columns, 0 * gpus, area, rows.align), axis=1)[origin]
-            mark_dominated(block, most_lanes[call.name], np.empty(len(block), np.int64))
-            kept = block[:, SPARE] < (USELESS if index in linked else 1)
-            blocks.append(block[kept])
-            self._origins.append(origin[kept])
+        for index, call in enumerate(table.calls):
+            block = self._block(index, keys[index])
+            # A dominated row is of use only in a tie, and only if the other call has its like.
+            kept = block[:, SPARE] == 0
+            for a, b, column in (link for link in links if index in link[:2]):
+                theirs = keys[a + b - index] if column == KEY else block[:, column]
+                kept |= (block[:, SPARE] < USELESS) & np.isin(block[:, column], theirs)
+            origin = np.flatnonzero(kept)
+            origin = origin[np.lexsort((block[origin, GPUS], block[origin, TIME]))]
+            blocks.append(block[origin])
+            self._origins.append(origin)
             self._s["pinned"][index] = -1 if call.first_gpu is None else call.first_gpu
         count = len(blocks)
         self._rows = np.concatenate(blocks)
@@ -108,6 +100,19 @@ class Tree:
         self._root["hi"] = HUGE
         self._root["stale"] = 1
         self._root["meets"][:count] = 1 << np.arange(count)
+
+    def _block(self, index: int, keys: Ints) -> Ints:
+        """Return a call's rows in the kernels' columns, with the dominated ones marked."""
+        call = self.table.calls[index]
+        rows, gpus = call.rows, call.rows.layouts.gpus
+        lanes = rows.lanes if call.weights_from else 0 * gpus
+        area = rows.time_us * gpus // self.table.gpus
+        columns = (gpus, rows.time_us, rows.static_bytes, rows.active_bytes, lanes, keys)
+        block = np.stack((*columns, 0 * gpus, area, rows.align), axis=1)
+        targets = (other.rows for other in self.table.calls if other.weights_from == call.name)
+        senders = max((int(target.lanes.max()) for target in targets), default=0)
+        mark_dominated(block, np.lexsort((rows.peak_bytes, rows.time_us, gpus)), senders)
+        return block
 
     def _load_pairs(self) -> None:
         """Decide first the pairs that could run at the same time, and the heavy calls' first."""
@@ -182,18 +187,3 @@ class Tree:
     @property
     def work(self) -> int:
         return int(self._s["work"])
-
-
-def _ranked_keys(table: CostTable, linked: set[int]) -> list[Ints]:
-    """Number the ways of cutting weights, in order of size. Calls without links need none."""
-    keys = [np.zeros(len(call.rows), np.int64) for call in table.calls]
-    if linked:
-        parts = {index: table.calls[index].rows.layouts.weight_keys for index in sorted(linked)}
-        degrees = np.concatenate(list(parts.values()), axis=1)
-        order = np.lexsort(degrees[::-1])
-        ranks = np.zeros(len(order), np.int64)
-        ranks[order[1:]] = np.cumsum(np.diff(degrees[:, order]).any(axis=0))
-        ends = np.cumsum([part.shape[1] for part in parts.values()])
-        for index, ranked in zip(parts, np.split(ranks, ends[:-1]), strict=True):
-            keys[index] = ranked
-    return keys

@@ -41,7 +41,7 @@ class Request:
         return job, engine.space(build_flow(job), job.cluster)
 
     def table(self) -> CostTable:
-        return fill_table(*self.prepared(), self.profile)
+        return fill_table(*self.prepared(), self.profile, thin=False)
 
     def plan(self) -> Plan:
         return self._plan(*self.prepared())

@@ -1,26 +1,30 @@
 """Rows that no best plan needs, because another row of the call is as good in every way."""
 
 from meshwright.plan.kernel.compiled import entry
-from meshwright.plan.kernel.state import ACTIVE, ALIGN, GPUS, KEY, LANES, SPARE, STATIC
+from meshwright.plan.kernel.state import ACTIVE, ALIGN, GPUS, KEY, LANES, SPARE, STATIC, TIME
 from meshwright.spec.layout import Ints
 
 USELESS = 2
+REACH = 256
+"""How many kept rows each row is compared with. One that slips through only costs time."""
 
 
 @entry
-def mark_dominated(rows: Ints, senders: int, frontier: Ints) -> None:
+def mark_dominated(rows: Ints, order: Ints, senders: int) -> None:
     """Set SPARE to 1 for a dominated row, and to USELESS if even a tie would not need it.
 
-    The rows are sorted by time. More GPUs send weights faster, up to `senders` of them.
+    `order` sorts the rows by GPUs, then time; its front is overwritten with the rows kept so far.
+    More GPUs send weights faster, up to `senders` of them.
     """
     count = 0
-    for row in range(len(rows)):
+    for position in range(len(rows)):
+        row = order[position]
         spare = 0
-        # The latest rows are nearest in time, and so in size, and likeliest to dominate.
-        for at in range(count - 1, -1, -1):
-            other = frontier[at]
+        for at in range(count - 1, max(count - REACH, 0) - 1, -1):
+            other = order[at]
             if (
-                min(rows[row, GPUS], senders) <= rows[other, GPUS] <= rows[row, GPUS]
+                rows[other, TIME] <= rows[row, TIME]
+                and rows[other, GPUS] >= min(rows[row, GPUS], senders)
                 and rows[other, STATIC] <= rows[row, STATIC]
                 and rows[other, ACTIVE] <= rows[row, ACTIVE]
                 and rows[other, LANES] >= rows[row, LANES]
@@ -30,5 +34,5 @@ def mark_dominated(rows: Ints, senders: int, frontier: Ints) -> None:
                 break
         rows[row, SPARE] = spare
         if not spare:
-            frontier[count] = row
+            order[count] = row
             count += 1

@@ -1,0 +1,48 @@
+"""Thinning a large call's rows down to the trade-offs that the cost model can tell apart."""
+
+import numpy as np
+
+from meshwright.plan.schedule import move_us
+from meshwright.plan.table import CostTable, Rows, TableCall, ranked_keys
+from meshwright.spec.layout import Ints, Mask
+
+MOST_ROWS = 1500
+MEMORY_STEPS = 128
+"""A slower row stays only if it saves about one such part of a GPU's memory."""
+
+
+def thinned(call: TableCall, table: CostTable, filled: dict[str, TableCall]) -> TableCall:
+    """Return a call with fewer rows, if it has many. `filled` holds its trainer, if it has one."""
+    fits = call.rows.peak_bytes <= table.memory_bytes
+    if len(call.rows) <= MOST_ROWS or not fits.any():
+        return call
+    call = call.keeping(fits)
+    rows, memory_bytes = call.rows, table.memory_bytes
+    if any(call.name in group for group in table.space.same_degrees):
+        return call.keeping(_front(rows, ranked_keys([rows])[0], rows.time_us, memory_bytes))
+    if not call.weights_from:
+        return call.keeping(_front(rows, rows.layouts.gpus, rows.time_us, memory_bytes))
+    link = table.move_latency_us, table.move_bytes_per_us
+    moved_us = rows.time_us + move_us(call.weight_bytes, rows.lanes, *link)
+    kept = _front(rows, rows.layouts.gpus, moved_us, memory_bytes)
+    # Cut like its trainer, a call gets its weights for nothing.
+    keys, theirs = ranked_keys([rows, filled[call.weights_from].rows])
+    alike = np.flatnonzero(np.isin(keys, theirs))
+    kept[alike] |= _front(rows.take(alike), keys[alike], rows.time_us[alike], memory_bytes)
+    return call.keeping(kept)
+
+
+def _front(rows: Rows, groups: Ints, time_us: Ints, memory_bytes: int) -> Mask:
+    """Mark each group's fastest row, and the slower ones that need less memory, idle or in all."""
+    order = np.lexsort((time_us, groups))
+    rank = np.cumsum(np.diff(groups[order], prepend=0) != 0)
+    last = np.flatnonzero(np.diff(rank, append=-1))
+    step = memory_bytes // MEMORY_STEPS + 1
+    kept = np.zeros(len(rows), np.bool_)
+    for need in (rows.static_bytes, rows.peak_bytes):
+        # Each group lies wholly below the one before, so one running minimum serves them all.
+        least = np.minimum.accumulate(need[order] - rank * step * (MEMORY_STEPS + 1))
+        kept[order] |= np.diff(least // step, prepend=MEMORY_STEPS + 1) < 0
+        # The smallest stays whatever it saves, so that a job that just fits still does.
+        kept[order[np.searchsorted(-least, -least[last])]] = True
+    return kept

@@ -33,7 +33,9 @@ def cost(table, rows, order):
             size = table["models"][calls[name]["model"]]["weight_bytes"]
             rate = min(a["gpus"], b["tp"] * b["pp"]) * table["move"]["bytes_per_us"]
             same = all(a[key] == b[key] for key in ("on", "dp", "tp", "pp"))
-            work.append((None, a["on"] | b["on"], 0 if same else table["move"]["latency_us"] + size // rate))
+            work.append(
+                (None, a["on"] | b["on"], 0 if same else table["move"]["latency_us"] + size // rate)
+            )
         work.append((name, rows[name]["on"], rows[name]["time_us"]))
     busy, ended = [0] * table["gpus"], {}
     for iteration in range(table["iterations"]):
@@ -99,11 +101,15 @@ def random_table(random, calls, gpus, rows):
     for index, name in enumerate(names):
         work, state = random.randint(1, 400), random.choice((0, 20, 60, 120))
         layouts = []
-        for dp, tp, pp in random.sample(shapes, min(len(shapes), random.randint(1 + rows // 2, rows))):
+        for dp, tp, pp in random.sample(
+            shapes, min(len(shapes), random.randint(1 + rows // 2, rows))
+        ):
             size = dp * tp * pp
             align = random.choice((1, 2, 3, size, size))
             time = int(work / size ** random.uniform(0.4, 1))
-            layouts.append([size, align, dp, tp, pp, time, state // (tp * pp), random.randint(0, 40)])
+            layouts.append(
+                [size, align, dp, tp, pp, time, state // (tp * pp), random.randint(0, 40)]
+            )
         others = [other for other in names if other != name]
         written.append(
             {
@@ -111,7 +117,9 @@ def random_table(random, calls, gpus, rows):
                 "model": random.choice("ab"),
                 "after": [other for other in names[:index] if random.random() < 0.4],
                 "after_previous": [other for other in names if random.random() < 0.15],
-                "weights_from": random.choice(others) if others and random.random() < 0.35 else None,
+                "weights_from": random.choice(others)
+                if others and random.random() < 0.35
+                else None,
                 "layouts": layouts,
             }
         )
@@ -124,7 +132,7 @@ def random_table(random, calls, gpus, rows):
         "iterations": random.randint(1, 4),
         "move": {"latency_us": random.choice((0, 5, 60)), "bytes_per_us": 3},
         "models": {name: {"weight_bytes": random.choice((0, 90, 600))} for name in "ab"},
-        "layout_columns": COLUMNS,
+        "layout_columns": list(COLUMNS),
         "calls": written,
     }
 

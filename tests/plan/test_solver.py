@@ -48,7 +48,9 @@ def test_pins_and_ties_bind_it(seed):
         return len(shapes) == 1 and all(at in (None, min(rows[n]["on"])) for n, at in pins.items())
 
     calls = tuple(replace(call, first_gpu=pins[call.name]) for call in table.calls)
-    assert_optimal(written, replace(table, calls=calls, space=Space(same_degrees=(tied,))), accepted)
+    assert_optimal(
+        written, replace(table, calls=calls, space=Space(same_degrees=(tied,))), accepted
+    )
 
 
 @settings(max_examples=80)

@@ -1,5 +1,7 @@
 """`mw plan`."""
 
+import atexit
+import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,6 +81,9 @@ def command(
     mw plan --model qwen3-8b --engine megatron --gpus 8,16,32 --price 2.5
     mw plan recipe.yaml cluster.nodes=4
     """
+    # Collecting the objects that numba's import makes would take a fifth of this short process.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     costs: CostTable | None = None
     request: Request | None = None
     if table:

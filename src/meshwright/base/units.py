@@ -45,3 +45,15 @@ def parse_bytes(text: str) -> int:
         raise ValueError("expected a size such as 200MiB or 1.5GB")
     base = 1000 if found[3] == "b" else 1024
     return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))
+
+
+def parse_share(text: str) -> float:
+    """Return the share that `5%` or `0.05` means."""
+    number = text.strip().removesuffix("%")
+    try:
+        share = float(number) / (100 if "%" in text else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share < 1000 or (share >= 1 and "%" not in text):
+        raise ValueError("expected a share, such as 5% or 0.05")
+    return share

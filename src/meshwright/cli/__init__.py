@@ -12,6 +12,8 @@ from meshwright.base.errors import MeshwrightError, nearest
 COMMANDS = {
     "plan": "Find the best placement of a job that fits.",
     "run": "Check a recipe, start its job and follow it.",
+    "report": "Measure runs, or any engine's logs.",
+    "gate": "Fail if a run is worse than its baseline.",
     "init": "Write a first recipe.",
     "explain": "Show where each value of a recipe comes from.",
     "status": "Show what has become of runs.",

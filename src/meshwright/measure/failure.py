@@ -1,10 +1,19 @@
 """The failure classifier: which of a log's error messages is the cause, and what to do next."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from meshwright.measure.signs import ADVICE, EXCEPTION, FALLOUT, FALLOUT_PATTERN, SIGNS, Kind, Sign
+from meshwright.measure.signs import (
+    ADVICE,
+    EXCEPTION,
+    FALLOUT,
+    FALLOUT_PATTERN,
+    HARMLESS,
+    SIGNS,
+    Kind,
+    Sign,
+)
 from meshwright.measure.text import plain, rank_span
 
 CLUES = tuple(dict.fromkeys(clue for sign in (*SIGNS, EXCEPTION) for clue in sign.clues))
@@ -51,6 +60,7 @@ def classify(lines: Iterable[str], exit_status: int | None = None) -> Diagnosis 
     texts = [part for line in lines for part in line.splitlines()]
     found = []
     for number, text in enumerate(texts):
+        item: Evidence | None
         if TRACEBACK in text:
             before = texts[number - 1] if number else ""
             item = read_traceback(number, before, texts[number : number + TRACEBACK_LINES])
@@ -84,22 +94,19 @@ def read_line(position: int, line: str) -> Evidence | None:
     return None
 
 
-def read_traceback(position: int, before: str, lines: Sequence[str]) -> Evidence | None:
+def read_traceback(position: int, before: str, lines: Iterable[str]) -> Evidence:
     """Return the exception that ends the traceback which `lines` start with."""
-    head = plain(lines[0])
+    rest = iter(lines)
+    head = plain(next(rest)[-MAX_LINE_CHARS:])
+    text = _exception_line(head, rest)
     if re.search(_HARMLESS, head) or re.search(r"Exception ignored|--- Logging error", before):
-        return Evidence(position, HARMLESS, _exception_line(head, lines[1:]) or head)
-    text = _exception_line(head, lines[1:])
+        return Evidence(position, HARMLESS, text or head)
     if text is None:
         return Evidence(position, FALLOUT, head)
     return Evidence(position, _sign(text) or _weigh(EXCEPTION, text), text)
 
 
-HARMLESS = Sign("error", "aftermath", ("exception ignored",))
-"""An exception that Python only reports, as at exit. Its text is no evidence anywhere."""
-
-
-def _exception_line(head: str, lines: Sequence[str]) -> str | None:
+def _exception_line(head: str, lines: Iterable[str]) -> str | None:
     indent = head.find(TRACEBACK)
     prefix = re.sub(r"\d", "0", head[:indent])
     for line in lines:
@@ -130,7 +137,7 @@ def _weigh(sign: Sign, text: str) -> Sign:
 def decide(evidence: Iterable[Evidence]) -> Diagnosis | None:
     """Return the cause among the evidence of one failure."""
     items = sorted(evidence, key=lambda item: item.position)
-    harmless = {item.text for item in items if item.sign is HARMLESS}
+    harmless = {item.text for item in items if item.sign == HARMLESS}
     items = [item for item in items if item.text not in harmless]
     if not items:
         return None

@@ -269,6 +269,9 @@ EXCEPTION = Sign("error", "exception", ("traceback (most recent call last)", "er
 FALLOUT = Sign("error", "aftermath", ())
 """An exception that only tells of another process's end."""
 
+HARMLESS = Sign("error", "aftermath", ("exception ignored",))
+"""An exception that Python only reports, as at exit. Its text is no evidence anywhere."""
+
 FALLOUT_PATTERN = (
     r"ChildFailedError|SignalException|CalledProcessError|ProcessExitedException|KeyboardInterrupt"
     r"|ProcessRaisedException|Connection (?:reset|closed) by|Broken ?pipe|ncclRemoteError"

@@ -9,6 +9,8 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import ArrayLike, NDArray
 
+from meshwright.report.table import number
+
 WIDTH = 960
 PALETTE = (
     "#3b73c4", "#d9772b", "#2f9463", "#c4475a", "#8560c0",
@@ -19,10 +21,6 @@ _BUCKETS = 400
 
 Format = Callable[[float], str]
 Floats = NDArray[np.float64]
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def colour(index: int) -> str:

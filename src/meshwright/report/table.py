@@ -59,3 +59,8 @@ def _cell(value: object) -> object:
         return value
     text = plain(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def number(value: float) -> str:
+    """Return a figure with three or four digits that matter."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

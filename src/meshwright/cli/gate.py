@@ -1,0 +1,89 @@
+"""`mw gate`."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meshwright.base.errors import InputError
+from meshwright.base.units import parse_share
+from meshwright.cli.log_options import OUTPUT, check_outputs, log_options, write_output
+from meshwright.cli.output import json_option, notice, print_json
+from meshwright.measure.gate import Limits
+from meshwright.measure.metrics import Steps
+from meshwright.report import gating
+from meshwright.report.load import load_report, require_content
+
+
+@click.command("gate")
+@click.argument("source", required=False, metavar="[RUN_OR_LOG]")
+@click.option("--baseline", metavar="RUN_OR_LOG_OR_JSON", help="[the `gate` of the run's recipe]")
+@click.option(
+    "--step-time", type=parse_share, metavar="SHARE", help="How much slower, beyond noise [5%]."
+)
+@click.option("--memory", type=parse_share, metavar="SHARE", help="How much more memory [10%].")
+@click.option(
+    "--loss",
+    type=parse_share,
+    is_flag=False,
+    flag_value="1%",
+    metavar="[SHARE]",
+    help="Compare the loss too [1%].",
+)
+@click.option(
+    "--min-steps", type=click.IntRange(1), metavar="N", help="[half the baseline's, from 5 to 50]"
+)
+@log_options
+@click.option(
+    "--save",
+    "--save-baseline",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the run as a baseline, unless it fails the gate.",
+)
+@click.option("--junit", type=OUTPUT, help="Write the checks as JUnit XML.")
+@click.option("--markdown", type=OUTPUT, help="Write the checks as Markdown.")
+@json_option
+def command(
+    source: str | None,
+    baseline: str | None,
+    options: dict[str, Any],
+    save: Path | None,
+    junit: Path | None,
+    markdown: Path | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Fail, with status 1, if a run or log is slower or larger than its baseline, or crashed."""
+    check_outputs([junit, markdown], [source or "", baseline or ""], as_json)
+    report, limits = load_report(source, **options), Limits()
+    if report.run is None and not report.summary.steps:
+        require_content(report)
+    if not baseline and not save and report.run and (stated := gating.recipe_gate(report.run)):
+        baseline, limits = str(stated[0]), stated[1]
+        if options["which"] == Steps():
+            report = load_report(report.run, **options | {"which": stated[2]})
+    if not (baseline or save):
+        raise InputError(
+            "there is no baseline", remedy="Give --baseline, or make one with --save FILE."
+        )
+    document: dict[str, Any] = {"passed": True}
+    if baseline:
+        limits = replace(
+            limits, **{name: value for name, value in given.items() if value is not None}
+        )
+        verdict = gating.gate_report(
+            report, baseline, limits, dialect=report.stated, role=options["role"]
+        )
+        document = gating.verdict_json(verdict)
+        for path, render in ((junit, gating.verdict_junit), (markdown, gating.verdict_markdown)):
+            if path:
+                write_output(path, render(verdict))
+        click.echo(gating.verdict_text(verdict), err=as_json or "-" in map(str, (junit, markdown)))
+    if save and document["passed"]:
+        gating.save_baseline(report, save)
+        notice(f"saved the baseline {save}")
+    if as_json:
+        print_json(document)
+    sys.exit(0 if document["passed"] else 1)

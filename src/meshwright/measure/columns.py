@@ -1,0 +1,95 @@
+"""Rows of numbers, held as columns. NaN is a value that is absent."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Rows = NDArray[np.intp] | NDArray[np.bool_] | slice
+
+
+class Columns:
+    def __init__(self, **columns: Floats) -> None:
+        self._columns = columns
+
+    @classmethod
+    def join(cls, parts: Sequence["Columns"]) -> "Columns":
+        """Return the parts' rows, one part after another."""
+        parts = [part for part in parts if len(part)]
+        if len(parts) == 1:
+            return parts[0]
+        names = dict.fromkeys(name for part in parts for name in part)
+        return cls(**{name: _joined([part.get(name) for part in parts]) for name in names})
+
+    def __getstate__(self) -> tuple[int, dict[str, Floats]]:
+        """Send a column that does not vary as its one value."""
+        return len(self), {k: v[:1] if (v == v[:1]).all() else v for k, v in self._columns.items()}
+
+    def __setstate__(self, state: tuple[int, dict[str, Floats]]) -> None:
+        self._columns = {name: np.broadcast_to(v, state[0]) for name, v in state[1].items()}
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values()), ()))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __getitem__(self, name: str) -> Floats:
+        return self._columns[name]
+
+    def get(self, name: str) -> Floats:
+        """Return a column, all NaN if no row has it."""
+        found = self._columns.get(name)
+        return np.broadcast_to(np.nan, len(self)) if found is None else found
+
+    def known(self, name: str) -> Floats:
+        """Return a column's finite values."""
+        values = self._columns.get(name, np.empty(0))
+        finite = np.isfinite(values)
+        return values if finite.all() else values[finite]
+
+    def take(self, rows: Rows) -> "Columns":
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+            return self
+        return Columns(**{name: values[rows] for name, values in self._columns.items()})
+
+    def with_(self, **columns: Floats) -> "Columns":
+        return Columns(**self._columns | columns)
+
+    def without(self, *names: str) -> "Columns":
+        return Columns(**{k: values for k, values in self._columns.items() if k not in names})
+
+    def in_order(self) -> "Columns":
+        """Return the rows in the order of the log."""
+        position = self.get("position")
+        ordered = (position[1:] >= position[:-1]).all()
+        return self if ordered else self.take(position.argsort(kind="stable"))
+
+    def merge(self, firsts: NDArray[np.intp]) -> "Columns":
+        """Make one row of each stretch that starts at one of `firsts`.
+
+        Memory takes the highest value, and every other column the last that is present.
+        """
+        if len(firsts) == len(self):
+            return self
+        index = np.arange(len(self))
+        merged = {}
+        for name, values in self._columns.items():
+            if name.endswith("_bytes"):
+                merged[name] = np.fmax.reduceat(values, firsts)
+            else:
+                last = np.maximum.reduceat(np.where(np.isnan(values), -1, index), firsts)
+                merged[name] = np.where(last < 0, np.nan, values[last])
+        return Columns(**merged)
+
+
+def _joined(parts: Sequence[Floats]) -> Floats:
+    if all(part.strides == (0,) and part[0] == parts[0][0] for part in parts):
+        return np.broadcast_to(parts[0][0], sum(map(len, parts)))
+    return np.concatenate(parts)
+
+
+def changes(values: Floats) -> NDArray[np.intp]:
+    """Return where each stretch of equal values starts."""
+    return np.flatnonzero(np.concatenate(([True], values[1:] != values[:-1]))[: len(values)])

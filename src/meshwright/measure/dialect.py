@@ -1,0 +1,146 @@
+"""How an engine's log is described: the kinds of line that matter, and the numbers in each.
+
+A line's fields are found by regular expressions that must treat all digits alike. Lines that
+differ only in their digits then hold their numbers in the same places, so a large log is read by
+locating the fields once per shape.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from meshwright.measure.text import COLOUR, rank_span
+
+if TYPE_CHECKING:
+    from meshwright.measure.columns import Columns
+
+NUMBER = r"(?>[-+]?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d*)?(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
+SUFFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
+CLOCK = r"(?<![\d:.])(\d\d:\d\d:\d\d(?:[.,]\d+)?)"
+
+NOT_FINITE = math.inf
+"""What a printed NaN or infinity is read as. NaN itself stands for a value that is absent."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One way in which a value is printed. A column may have several; the first found is used."""
+
+    column: str
+    pattern: str
+    """`#` stands for the number; or else the first group is the number."""
+    scale: float = 1.0
+    total: bool = False
+    """Add up every occurrence."""
+
+
+class Span(NamedTuple):
+    column: str
+    start: int
+    end: int
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """A kind of line.
+
+    A `step` line is a record. An `extra` adds to the record before it, and a `fact` holds for the
+    records after it. A `start` is a fact that also says that the job began, or began again. An
+    `aside` serves only the dialect's own `records`.
+    """
+
+    role: Literal["step", "extra", "fact", "start", "aside"]
+    marks: tuple[str, ...]
+    """Literal text, of which the line holds one. Make it rare: every line that has it is parsed."""
+    fields: tuple[Field, ...] = ()
+    begins: str = ""
+    """Where the record begins, after any prefix or the remains of a cut line."""
+    ends: str = r"[\s,|]"
+    """What follows a number that is complete."""
+    requires: tuple[str, ...] = ("step",)
+    """The columns without which a step line does not count."""
+    keep: bool = False
+    """Keep the text of the last such lines."""
+
+    @cached_property
+    def _searches(self) -> list[tuple[Field, re.Pattern[str]]]:
+        def expand(pattern: str) -> str:
+            whole = f"({NUMBER}[KMGBT]?)(?={self.ends})" if pattern.endswith("#") else f"({NUMBER})"
+            return pattern.replace("#", whole)
+
+        return [(each, re.compile(expand(each.pattern))) for each in self.fields]
+
+    def locate(self, text: str) -> list[Span] | None:
+        """Return where the numbers stand in `text`, which includes its line end, if it has one."""
+        if "[" in text:
+            text = COLOUR.sub(lambda match: " " * len(match[0]), text)
+        starts = [match.start() for match in re.finditer(self.begins, text)] if self.begins else [0]
+        end = len(text)
+        # Ranks that write at once leave several records on a line, and some of them cut.
+        for start in reversed(starts):
+            spans = self._fields(text, start, end)
+            found = {span.column for span in spans}
+            if self.role not in ("step", "aside"):
+                return spans if spans or not self.fields else None
+            if found.issuperset(self.requires):
+                return spans + prefix_spans(text[:start], timed="step_s" in found)
+            end = start
+        return None
+
+    def _fields(self, text: str, start: int, end: int) -> list[Span]:
+        spans: list[Span] = []
+        found = set()
+        for each, search in self._searches:
+            if each.column in found:
+                continue
+            for match in search.finditer(text, start, end):
+                spans.append(Span(each.column, *match.span(1), each.scale))
+                found.add(each.column)
+                if not each.total:
+                    break
+        return spans
+
+    def read(self, text: str) -> dict[str, float] | None:
+        """Return the line's numbers by column, or None if it is not of this kind."""
+        spans = self.locate(text)
+        if spans is None:
+            return None
+        values: dict[str, float] = {}
+        for column, start, end, scale in spans:
+            values[column] = values.get(column, 0.0) + to_number(text[start:end]) * scale
+        return values
+
+
+def prefix_spans(text: str, timed: bool) -> list[Span]:
+    """Return the rank in the text before a record and, unless it is `timed`, the time of day."""
+    spans = [Span("rank", *span)] if (span := rank_span(text)) else []
+    if not timed and (clocks := list(re.finditer(CLOCK, text))):
+        spans.append(Span("clock_s", *clocks[-1].span(1)))
+    return spans
+
+
+def to_number(text: str) -> float:
+    """Return the value of `5,856`, `11.5K` or `1:02:03,5` (in seconds)."""
+    if ":" in text:
+        parts = reversed(text.replace(",", ".").split(":"))
+        return float(sum(float(part) * 60**place for place, part in enumerate(parts)))
+    scale = SUFFIXES.get(text[-1], 1.0)
+    value = float((text[:-1] if scale > 1 else text).replace(",", "")) * scale
+    return value if math.isfinite(value) else NOT_FINITE
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    name: str
+    lines: Mapping[str, Line]
+    """Where a log has several kinds of step line, the first kind is used."""
+    records: "Callable[[Mapping[str, Columns]], Columns] | None" = None
+    """Makes the records from each kind's rows, where they are not simply the step lines."""
+    settings: str = ""
+    """A line of the configuration that the engine prints, with its key and value as groups."""
+    shape: Mapping[str, str] = field(default_factory=dict)
+    """The settings that give the shape of the model and of the job, by our name for each."""

@@ -1,0 +1,50 @@
+"""One file per log dialect. Other packages add theirs under the `meshwright.dialects` entry point."""
+
+from functools import cache
+from importlib import import_module
+
+from meshwright.base.errors import unknown
+from meshwright.measure.dialect import Dialect
+
+# Wrappers come before what they wrap: Megatron and the Trainer print DeepSpeed's lines too.
+BUILT_IN = (
+    "meshwright",
+    "megatron",
+    "nemo",
+    "nanotron",
+    "torchtitan",
+    "maxtext",
+    "verl",
+    "slime",
+    "areal",
+    "hf-trainer",
+    "deepspeed",
+)
+
+
+@cache
+def built_in_dialects() -> tuple[Dialect, ...]:
+    return tuple(import_module(f"{__name__}.{n.replace('-', '_')}").DIALECT for n in BUILT_IN)
+
+
+def plugin_dialects() -> tuple[Dialect, ...]:
+    from importlib.metadata import entry_points
+
+    return tuple(entry.load() for entry in entry_points(group="meshwright.dialects"))
+
+
+def find_dialect(name: str) -> Dialect:
+    known = {dialect.name: dialect for dialect in (*built_in_dialects(), *plugin_dialects())}
+    wanted = "megatron" if name.lower() == "mindspeed" else name.lower()
+    if wanted not in known:
+        raise unknown("dialect", name, known)
+    return known[wanted]
+
+
+def choose_dialect(name: str | None, pattern: str | None) -> Dialect | None:
+    """Return the dialect that the user gave, or None to have it detected."""
+    if pattern:
+        from meshwright.measure.dialects.pattern import pattern_dialect
+
+        return pattern_dialect(str(pattern))
+    return find_dialect(name) if name else None

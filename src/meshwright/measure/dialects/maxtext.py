@@ -1,0 +1,36 @@
+"""MaxText. Steps start at 0."""
+
+from meshwright.measure.dialect import Dialect, Field, Line
+
+DIALECT = Dialect(
+    "maxtext",
+    {
+        "step": Line(
+            "step",
+            ("completed step:",),
+            (
+                Field("step", r"step:\s*#"),
+                Field("step_s", r"seconds:\s*#"),
+                Field("step_s", r"seconds:\s*(\d+\.\d{3})"),
+                Field("loss", r"(?<!\w)loss:\s*#"),
+                Field("loss", r"(?<!\w)loss:\s*(\d+\.\d{3}|nan|inf)"),
+                Field("tokens", r"total_weights:\s*#"),
+                Field("tflops", r"TFLOP/s(?:/device)?:\s*#"),
+                Field("tokens_per_gpu_s", r"Tokens/s(?:/device)?:\s*#"),
+                Field("mfu", r"MFU:\s*#%", 0.01),
+            ),
+            begins=r"completed step:",
+            ends=r",",
+            requires=("step", "step_s"),
+        ),
+        "batch": Line(
+            "fact",
+            ("param global_batch_size_to_train_on:", "param max_target_length:"),
+            (
+                Field("global_batch", r"global_batch_size_to_train_on: #"),
+                Field("seq_len", r"max_target_length: #"),
+            ),
+        ),
+    },
+    settings=r"Config param (\w+): (.*)",
+)

@@ -1,0 +1,36 @@
+"""torchtitan, which prints no step time: that comes from its timestamps, or from `tps`."""
+
+from meshwright.base.units import GIB
+from meshwright.measure.dialect import Dialect, Field, Line
+
+DIALECT = Dialect(
+    "torchtitan",
+    {
+        "step": Line(
+            "step",
+            ("tps: ", "wps: "),
+            (
+                Field("step", r"step:\s*#"),
+                Field("loss", r"loss:\s*#"),
+                Field("reserved_bytes", r"memory:\s*#GiB", GIB),
+                Field("tokens_per_gpu_s", r"[tw]ps:\s*#"),
+                Field("tflops", r"tflops:\s*#"),
+                Field("mfu", r"mfu:\s*#%", 0.01),
+            ),
+            begins=r"(?<!validate )step:\s*\d+\s+loss:",
+            ends=r"\s",
+            requires=("step", "reserved_bytes"),
+        ),
+        "batch": Line(
+            "fact",
+            ("Trainer is initialized with", "Training starts at step"),
+            (
+                Field("global_batch", r"global batch size #"),
+                Field("seq_len", r"sequence length #"),
+                Field("tokens", r"# tokens per train step"),
+                Field("total_steps", r"total steps #"),
+            ),
+        ),
+        "start": Line("start", ("Training starts at step",)),
+    },
+)

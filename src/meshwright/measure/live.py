@@ -1,0 +1,95 @@
+"""The progress of a job that is running, from the newest lines of its output."""
+
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from statistics import median
+
+from meshwright.base.units import format_seconds
+from meshwright.measure.dialect import Dialect, Line
+
+_TAIL_BYTES = 16384
+_LOOK_EVERY_S = 0.02
+
+Mfu = Callable[[float, float | None, float | None], float | None]
+"""From a step's time, tokens and sequences."""
+
+
+class Meter:
+    """Costs little however much is fed, since only the newest step matters."""
+
+    def __init__(self, dialects: Sequence[Dialect], mfu: Mfu | None = None) -> None:
+        self._dialects = list(dialects)
+        self._mfu = mfu
+        self._latest: dict[str, float] = {}
+        self._times: deque[float] = deque(maxlen=5)
+        self._reached: tuple[float, float] | None = None
+        self._waiting = b""
+        self._looked = -math.inf
+
+    def feed(self, chunk: bytes) -> None:
+        self._waiting = (self._waiting + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        if time.monotonic() - self._looked >= _LOOK_EVERY_S:
+            self._look()
+
+    def _look(self) -> None:
+        text, self._waiting = self._waiting.decode(errors="replace"), b""
+        self._looked = time.monotonic()
+        for place, dialect in enumerate(self._dialects):
+            kinds = [line for line in dialect.lines.values() if line.role in ("step", "aside")]
+            found = [(line, values) for line in kinds if (values := _newest(line, text))]
+            for _, values in reversed(found):
+                self._take(values)
+            if any(line.role == "step" for line, _ in found):
+                del self._dialects[place + 1 :]  # They would lose to this one.
+                return
+
+    def _take(self, values: dict[str, float]) -> None:
+        step, now = values.get("step"), values.get("clock_s", self._looked)
+        step_s = values.get("step_s") or values.get("phases_s")
+        if not step_s and values.get("steps_per_s"):
+            step_s = 1 / values["steps_per_s"]
+        if step is not None and (self._reached is None or step != self._reached[0]):
+            if not step_s and self._reached and step > self._reached[0]:
+                step_s = (now - self._reached[1]) / (step - self._reached[0])
+            self._reached = step, now
+        if step_s and 0 < step_s < math.inf:
+            self._times.append(step_s)
+        self._latest |= values
+
+    def line(self) -> str:
+        """Return the step, its recent time, the loss and MFU; nothing before the first step."""
+        if self._waiting:
+            self._look()
+        values = self._latest
+        parts = []
+        if "step" in values:
+            total = f"/{values['total_steps']:.0f}" if "total_steps" in values else ""
+            parts.append(f"step {values['step']:.0f}{total}")
+        mfu = values.get("mfu")
+        if self._times:
+            step_s = median(self._times) if len(self._times) > 2 else self._times[-1]
+            parts.append(f"{format_seconds(step_s)}/step")
+            if self._mfu:
+                mfu = self._mfu(step_s, values.get("tokens"), values.get("global_batch")) or mfu
+        for name in ("loss", "reward"):
+            if name in values:
+                parts.append(
+                    f"{name} {values[name] if math.isfinite(values[name]) else math.nan:.4g}"
+                )
+        if mfu:
+            parts.append(f"MFU {mfu:.1%}")
+        return "  ".join(parts)
+
+
+def _newest(line: Line, text: str) -> dict[str, float] | None:
+    if line.marks and not any(mark in text for mark in line.marks):
+        return None
+    for each in reversed(re.split(r"[\r\n]+", text)):
+        if (not line.marks or any(mark in each for mark in line.marks)) and (
+            values := line.read(each + "\n")
+        ):
+            return values
+    return None

@@ -1,0 +1,178 @@
+"""Reading a training log, whoever wrote it."""
+
+import dataclasses
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from meshwright.base.secrets import is_secret
+from meshwright.measure.columns import Columns
+from meshwright.measure.dialect import Dialect, Line
+from meshwright.measure.dialects import built_in_dialects, plugin_dialects
+from meshwright.measure.failure import Diagnosis, Evidence, decide
+from meshwright.measure.records import Records, assemble, step_rows
+from meshwright.measure.scan import Key, Scan, Scanner
+from meshwright.measure.signs import ADVICE
+from meshwright.measure.text import plain
+
+# A scheduler's warning comes up to this long before its kill, and steps go on meanwhile.
+_GRACE_S = 300
+_MAX_SETTINGS = 2000
+
+
+@dataclass(frozen=True)
+class Log:
+    dialect: Dialect | None = None
+    records: Records | None = None
+    failure: Diagnosis | None = None
+    survived: Diagnosis | None = None
+    """A known kind of failure after which the job went on."""
+    rank_s: Mapping[int, float] = field(default_factory=dict)
+    """The median time of a step on each rank, in any one unit."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    details: Sequence[Mapping[str, Any]] = ()
+    """The last records of one of our own engines, whole."""
+    damaged: bool = False
+    wide: bool = False
+    """Whether the text looks like UTF-16."""
+
+
+class Reader:
+    """Reads logs in one dialect, or in whichever each turns out to have."""
+
+    def __init__(self, dialect: Dialect | None = None, known: Mapping[str, float] | None = None):
+        self._scanner = Scanner(
+            [dialect] if dialect else [*plugin_dialects(), *built_in_dialects()]
+        )
+        self._known = known or {}
+
+    def scan(self, source: Path | BinaryIO) -> Scan:
+        return self._scanner.scan(source)
+
+    def line(self, key: Key) -> Line:
+        return next(d.lines[key[1]] for d in self._scanner.dialects if d.name == key[0])
+
+    def read(self, source: Path | BinaryIO) -> Log:
+        return self.combine([self.scan(source)])
+
+    def combine(self, attempts: Sequence[Scan]) -> Log:
+        """Return the log of a job that was started once for each scan. The scans are used up."""
+        whole, starts = Scan(), []
+        for attempt in attempts:
+            starts.append(float(whole.size))
+            whole.extend(_moved(attempt, whole.size))
+            attempt.rows.clear()
+        log = Log(damaged=whole.damaged, wide=whole.head[:200].count(0) > 40)
+        for dialect in self._scanner.dialects:
+            rows: dict[str, Columns] = defaultdict(Columns)
+            for name in dialect.lines:
+                rows[name] = Columns.join(whole.rows.pop((dialect.name, name), []))
+            if len(steps := step_rows(dialect, rows)):
+                options = {"starts": np.array(starts), "repeats": whole.repeats}
+                records = assemble(steps, rows, dialect, known=self._known, **options)  # type: ignore[arg-type]
+                if len(records.columns):
+                    return _with_records(log, dialect, records, whole)
+        # A job that died before its first step may still have printed its model's shape.
+        for dialect in self._scanner.dialects:
+            if dialect.shape and dialect.shape["layers"] in (
+                told := _settings(dialect, whole.head)
+            ):
+                log = dataclasses.replace(log, dialect=dialect, settings=told)
+        return dataclasses.replace(log, failure=decide(whole.evidence))
+
+
+def _moved(scan: Scan, by: int) -> Scan:
+    if not by:
+        return scan
+    return dataclasses.replace(
+        scan,
+        rows={
+            key: [part.with_(position=part["position"] + by) for part in parts]
+            for key, parts in scan.rows.items()
+        },
+        evidence=[dataclasses.replace(e, position=e.position + by) for e in scan.evidence],
+    )
+
+
+def _with_records(log: Log, dialect: Dialect, records: Records, scan: Scan) -> Log:
+    times = records.columns.known("step_s")
+    usual_s = float(np.median(times[-100:])) if len(times) else 10.0
+    live: list[Evidence] = []
+    past: list[Evidence] = []
+    for item in scan.evidence:
+        (past if _outlived(item, records, usual_s) else live).append(item)
+    failure, survived = decide(live), decide(past)
+    nan = _nan_loss(records)
+    if nan and (failure is None or np.isinf(records.columns["loss"][-1])):
+        # What follows a NaN, be it an assertion or the time limit, is not what went wrong.
+        failure = failure if failure and failure.kind in ("hardware", "nan_loss") else nan
+    details = _details(scan.kept)
+    return dataclasses.replace(
+        log,
+        dialect=dialect,
+        records=records,
+        failure=failure,
+        survived=survived if survived and survived.kind != "error" else None,
+        rank_s=_own_rank_times(details)
+        or {
+            rank: float(np.median(medians))
+            for (name, rank), medians in sorted(scan.rank_s.items())
+            if name == dialect.name and np.isfinite(medians).all()
+        },
+        settings=_settings(dialect, scan.head),
+        details=details,
+    )
+
+
+def _outlived(item: Evidence, records: Records, usual_s: float) -> bool:
+    """Whether the job went on after an error. One more step may have been on its way."""
+    before = int(records.progress.searchsorted(item.position, "right"))
+    after = len(records.progress) - before
+    if not after:
+        return False
+    if not before or (records.restart_positions > item.position).any():
+        return True
+    return after >= 2 and (item.sign.weight != "ending" or after * usual_s > _GRACE_S)
+
+
+def _nan_loss(records: Records) -> Diagnosis | None:
+    steps = records.columns
+    lost = np.flatnonzero(np.isinf(steps.get("loss")))
+    if not len(lost):
+        return None
+    where = f"{'step' if records.numbered else 'record'} {steps['step'][lost[0]]:.0f}"
+    more = f", nor in {len(lost) - 1:,} later records" if len(lost) > 1 else ""
+    return Diagnosis("nan_loss", f"the loss is not finite at {where}{more}", ADVICE["nan_loss"])
+
+
+def _details(lines: Sequence[str]) -> list[dict[str, Any]]:
+    found = []
+    for line in lines:
+        try:
+            found.append(json.JSONDecoder().raw_decode(line, line.index('{"'))[0])
+        except (ValueError, RecursionError):
+            continue  # A cut line.
+    return found
+
+
+def _own_rank_times(details: Sequence[Mapping[str, Any]]) -> dict[int, float]:
+    rows = [record["rank_s"] for record in details if isinstance(record.get("rank_s"), list)]
+    rows = [r for r in rows if len(r) == len(rows[-1]) and all(isinstance(v, float) for v in r)]
+    return dict(enumerate(np.median(rows, axis=0).tolist())) if rows else {}
+
+
+def _settings(dialect: Dialect, head: bytes) -> dict[str, str]:
+    if not dialect.settings:
+        return {}
+    text = head.decode(errors="replace")
+    marks = [m for line in dialect.lines.values() if line.role == "step" for m in line.marks]
+    end = min((at for mark in marks if (at := text.find(mark)) >= 0), default=len(text))
+    found = re.findall(dialect.settings, text[:end])[:_MAX_SETTINGS]
+    pairs = ([*filter(None, groups), ""][:2] for groups in found)
+    return {key: plain(value)[:200] for key, value in pairs if not is_secret(key.upper())}

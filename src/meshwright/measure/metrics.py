@@ -1,0 +1,241 @@
+"""The figures of a log: which steps count, how long they took, and what they got done."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.measure.columns import Columns, Floats
+from meshwright.measure.failure import Diagnosis
+from meshwright.measure.log import Log
+from meshwright.measure.records import Records, tokens_of
+from meshwright.measure.work import Work
+
+MAX_WARMUP = 20
+SLOW_RANK = 1.1
+"""A rank is slow from this multiple of the median rank's step time."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Which records to measure. By default all but the warm-up, which is found from their times."""
+
+    warmup: int | None = None
+    """How many records to leave out, at the start and after each restart."""
+    window: tuple[float, float] | None = None
+    """The first and last step number."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """None stands for what the log does not tell."""
+
+    dialect: str | None = None
+    steps: int = 0
+    """Distinct records, warm-up included."""
+    first_step: int | None = None
+    last_step: int | None = None
+    restarts: int = 0
+    used_steps: int = 0
+    used_first_step: int | None = None
+    used_last_step: int | None = None
+    timed_steps: int = 0
+    """Those of the used records that have a time."""
+    time_source: str | None = None
+    mean_step_s: float | None = None
+    median_step_s: float | None = None
+    p95_step_s: float | None = None
+    stdev_step_s: float | None = None
+    min_step_s: float | None = None
+    max_step_s: float | None = None
+    global_batch: int | None = None
+    """That of the last record used."""
+    seq_len: int | None = None
+    gpus: int | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    tokens_per_gpu_s: float | None = None
+    tflops_per_gpu: float | None = None
+    mfu: float | None = None
+    engine_tflops_per_gpu: float | None = None
+    """The engine's own figure, by its own count of FLOPs."""
+    engine_mfu: float | None = None
+    peak_bytes: int | None = None
+    reserved_bytes: int | None = None
+    first_loss: float | None = None
+    last_loss: float | None = None
+    first_reward: float | None = None
+    last_reward: float | None = None
+    nan_steps: int = 0
+    batches: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Where the batch size changes: the `steps` and `mean_step_s` at each size."""
+    slow_ranks: Mapping[str, float] = field(default_factory=dict)
+    """Their step time over the median rank's."""
+    failure: Diagnosis | None = None
+
+
+def used_rows(records: Records, which: Steps) -> NDArray[np.bool_]:
+    steps = records.columns
+    used = np.ones(len(steps), bool)
+    if which.window:
+        used = (steps["step"] >= which.window[0]) & (steps["step"] <= which.window[1])
+        if which.warmup is None:
+            return used
+    starts = [0, *records.restarted.tolist()]
+    for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
+        count = which.warmup
+        if count is None:
+            count = _warmup(steps.take(slice(start, min(end, start + 5 * MAX_WARMUP))))
+            count = max(count, len(starts) > 1 and len(steps) > len(starts))
+        used[start : min(start + count, end)] = False
+    return used
+
+
+def _warmup(steps: Columns) -> int:
+    """Count the first record, and those after it until the times have settled."""
+    if len(steps) < 2:
+        return 0
+    batch = steps.get("global_batch")
+    changed = np.flatnonzero(batch != batch[0]) if np.isfinite(batch[0]) else []
+    times = steps.get("step_s")[: changed[0] if len(changed) else None]
+    late = times[len(times) // 2 :]
+    late = late[np.isfinite(late)]
+    if not len(late):
+        return 1
+    usual = np.median(late)
+    margin = max(0.1 * usual, 4 * 1.4826 * np.median(np.abs(late - usual)))
+    # Asynchronous dispatch makes a step look fast, as MaxText's second does.
+    odd = ((times > usual + margin) | (times < usual / 2))[: min(len(times) // 2, MAX_WARMUP)]
+    count = 1
+    while odd[count : count + 2].any() and (count < 3 or odd[count]):
+        count += 1
+    return count
+
+
+def summarise(log: Log, which: Steps | None = None, work: Work | None = None) -> Summary:
+    records = log.records
+    if records is None or log.dialect is None:
+        return Summary(failure=log.failure)
+    steps, mask = records.columns, used_rows(records, which or Steps())
+    used = steps.take(_compact(mask))
+    numbers, used_numbers = (steps["step"], used["step"]) if records.numbered else ((), ())
+    loss, reward = steps.known("loss"), steps.known("reward")
+    summary = Summary(
+        dialect=log.dialect.name,
+        steps=len(steps),
+        first_step=_whole(numbers[:1]),
+        last_step=_whole(numbers),
+        restarts=len(records.restart_positions),
+        used_steps=len(used),
+        used_first_step=_whole(used_numbers[:1]),
+        used_last_step=_whole(used_numbers),
+        time_source=records.time_source or None,
+        global_batch=_whole(used.known("global_batch")) or _whole(steps.known("global_batch")),
+        seq_len=_whole(steps.known("seq_len")),
+        gpus=_whole(steps.known("gpus")),
+        engine_tflops_per_gpu=_rate(used, "tflops"),
+        engine_mfu=_rate(used, "mfu"),
+        peak_bytes=_peak(steps, "peak_bytes"),
+        reserved_bytes=_peak(steps, "reserved_bytes"),
+        first_loss=_last(loss[:1]),
+        last_loss=_last(loss),
+        first_reward=_last(reward[:1]),
+        last_reward=_last(reward),
+        nan_steps=int((np.isinf(steps.get("loss")) | (steps.get("nans") > 0)).sum()),
+        batches=_batches(used),
+        slow_ranks=_slow_ranks(log.rank_s),
+        failure=log.failure,
+    )
+    return _with_throughput(_with_times(summary, used.known("step_s")), used, work or Work())
+
+
+def _compact(mask: NDArray[np.bool_]) -> NDArray[np.bool_] | slice:
+    """Return a mask as a slice where it is one, so that nothing is copied."""
+    first, count = int(mask.argmax()), int(mask.sum())
+    return slice(first, first + count) if mask[first : first + count].all() else mask
+
+
+def _with_times(summary: Summary, times: Floats) -> Summary:
+    if not len(times):
+        return summary
+    median, p95 = np.percentile(times, [50, 95]).tolist()
+    return replace(
+        summary,
+        timed_steps=len(times),
+        mean_step_s=float(times.mean()),
+        median_step_s=median,
+        p95_step_s=p95,
+        stdev_step_s=float(times.std(ddof=1)) if len(times) > 1 else None,
+        min_step_s=float(times.min()),
+        max_step_s=float(times.max()),
+    )
+
+
+def _with_throughput(summary: Summary, used: Columns, work: Work) -> Summary:
+    gpus = summary.gpus
+    per_gpu = _rate(used, "tokens_per_gpu_s")
+    tokens_per_s = _per_second(tokens_of(used), used) or _rate(used, "tokens_per_s")
+    tokens_per_s = tokens_per_s or (per_gpu * gpus if per_gpu and gpus else None)
+    per_gpu = tokens_per_s / gpus if tokens_per_s and gpus else per_gpu
+    work = replace(work, seq_len=summary.seq_len, gpus=gpus or 1)
+    # Without the GPU count, a printed rate per GPU still gives the figures per GPU.
+    flops_per_s = work.flops_per_s(summary.mean_step_s, tokens_per_s if gpus else per_gpu)
+    return replace(
+        summary,
+        samples_per_s=_per_second(used.get("global_batch"), used) or _rate(used, "samples_per_s"),
+        tokens_per_s=tokens_per_s,
+        tokens_per_gpu_s=per_gpu,
+        tflops_per_gpu=flops_per_s / (gpus or 1) / 1e12 if flops_per_s else None,
+        mfu=work.mfu(flops_per_s),
+    )
+
+
+def _per_second(amounts: Floats, steps: Columns) -> float | None:
+    """Divide the sums, so that a batch that changes is weighed rightly."""
+    times = steps.get("step_s")
+    both = np.isfinite(amounts) & np.isfinite(times)
+    return float(amounts.sum(where=both) / times.sum(where=both)) if both.any() else None
+
+
+def _rate(steps: Columns, name: str) -> float | None:
+    """Return the harmonic mean of a printed rate, which is its mean over time."""
+    rates = steps.known(name)
+    rates = rates[rates > 0]
+    return float(1 / np.mean(1 / rates)) if len(rates) else None
+
+
+def _batches(steps: Columns) -> dict[str, dict[str, float]]:
+    sizes = steps.known("global_batch")
+    if not len(sizes) or sizes.min() == sizes.max():
+        return {}
+    timed = steps.take(np.isfinite(steps.get("step_s")) & np.isfinite(steps["global_batch"]))
+    sizes, index, counts = np.unique(timed["global_batch"], return_inverse=True, return_counts=True)
+    means = np.bincount(index, timed.get("step_s")) / counts
+    return {
+        f"{size:.0f}": {"steps": count, "mean_step_s": mean}
+        for size, count, mean in list(zip(sizes, counts.tolist(), means.tolist(), strict=True))[
+            -32:
+        ]
+    }
+
+
+def _slow_ranks(rank_s: Mapping[int, float]) -> dict[str, float]:
+    usual = sorted(rank_s.values())[(len(rank_s) - 1) // 2] if rank_s else 0
+    slow = sorted(
+        ((time / usual, rank) for rank, time in rank_s.items() if usual > 0), reverse=True
+    )
+    return {str(rank): ratio for ratio, rank in slow[:32] if ratio >= SLOW_RANK}
+
+
+def _last(values: Floats) -> float | None:
+    return float(values[-1]) if len(values) else None
+
+
+def _whole(values: Floats | tuple[()]) -> int | None:
+    return round(values[-1]) if len(values) and math.isfinite(values[-1]) else None
+
+
+def _peak(steps: Columns, name: str) -> int | None:
+    return round(steps.known(name).max(initial=0)) or None

@@ -1,0 +1,188 @@
+"""From a dialect's rows to one record per step: facts, extras, restarts, repeats and times."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.measure.columns import Columns, Floats, changes
+from meshwright.measure.dialect import Dialect
+
+_DAY_S = 86400
+
+
+@dataclass(frozen=True)
+class Records:
+    columns: Columns
+    """One row per distinct step, in order. Of a step that was done again, the last counts."""
+    numbered: bool
+    """False if the log gives no step numbers, and `step` merely counts the records from 1."""
+    restarted: NDArray[np.intp]
+    """The rows with which the job began again."""
+    time_source: str
+    progress: Floats
+    """The positions in the log at which the job reached a new step."""
+    restart_positions: Floats
+
+
+def step_rows(dialect: Dialect, rows: Mapping[str, Columns]) -> Columns:
+    if dialect.records:
+        return dialect.records(rows)
+    kinds = (rows[name] for name, line in dialect.lines.items() if line.role == "step")
+    steps = next((kind for kind in kinds if len(kind)), Columns())
+    for time in ("step_s", "phases_s"):
+        if len(steps.known(time)):
+            return steps.take(~np.isnan(steps[time]))  # The others were cut, or are no training.
+    return steps
+
+
+def assemble(
+    steps: Columns,
+    rows: Mapping[str, Columns],
+    dialect: Dialect,
+    *,
+    starts: Floats,
+    repeats: bool,
+    known: Mapping[str, float],
+) -> Records:
+    """Return a log's records. `known` fills the columns that the log leaves out."""
+    numbered = "step" in steps
+    if numbered:
+        steps = steps.take(np.isfinite(steps["step"]))
+    else:
+        steps = steps.with_(step=np.arange(1.0, len(steps) + 1))
+    for name, line in dialect.lines.items():
+        if len(rows[name]) and line.role in ("fact", "start"):
+            steps = _with_facts(steps, rows[name])
+        elif len(rows[name]) and line.role == "extra":
+            steps = _with_extras(steps, rows[name])
+        if len(rows[name]) and line.role == "start":
+            starts = np.concatenate((starts, rows[name]["position"]))
+    absent = {name: value for name, value in known.items() if not len(steps.known(name))}
+    steps = steps.with_(**{k: np.broadcast_to(float(v), len(steps)) for k, v in absent.items()})
+
+    fresh = _restarts(steps, starts, repeats)
+    progress, restart_positions = _progress(steps, fresh), steps["position"][fresh]
+    steps, restarted = _distinct(steps.without("position", "rank"), fresh)
+    steps, source = _with_time(steps, restarted)
+    return Records(steps, numbered, restarted, source, progress, restart_positions)
+
+
+def _with_facts(steps: Columns, facts: Columns) -> Columns:
+    for name in facts.without("position"):
+        told = facts.take(~np.isnan(facts[name]))
+        own = steps.get(name)
+        if not len(told) or (name in steps and not np.isnan(own).any()):
+            continue
+        values = np.broadcast_to(told[name][0], len(steps))
+        if (told[name] != told[name][0]).any():
+            values = told[name][(told["position"].searchsorted(steps["position"]) - 1).clip(0)]
+        steps = steps.with_(
+            **{name: np.where(np.isnan(own), values, own) if name in steps else values}
+        )
+    return steps
+
+
+def _with_extras(steps: Columns, extras: Columns) -> Columns:
+    owners = (steps["position"].searchsorted(extras["position"], "right") - 1).clip(0)
+    for name in extras.without("position"):
+        told = ~np.isnan(extras[name])
+        at, values, column = owners[told], extras[name][told], steps.get(name).copy()
+        if name.endswith("_bytes"):
+            np.fmax.at(column, at, values)
+        elif name == "phases_s":
+            column[at] = np.bincount(at, values)[at]
+        else:
+            column[at] = values
+        steps = steps.with_(**{name: column})
+    return steps
+
+
+def _restarts(steps: Columns, starts: Floats, repeats: bool) -> NDArray[np.intp]:
+    """Return the rows after a start line, and those at which the step went back for good."""
+    step = steps["step"]
+    back = np.flatnonzero(step[1:] < step[:-1]) + 1
+    if len(back) and "rank" in steps:
+        _, firsts = np.unique(steps["rank"], return_index=True)
+        back = np.setdiff1d(back, firsts)  # Another rank's log begins.
+    if len(back) and repeats:
+        # Ranks print out of turn. A real restart is slow, and takes time.
+        time_s, clock_s = steps.get("step_s"), steps.get("clock_s")
+        usual_s = np.median(steps.known("step_s")) if len(steps.known("step_s")) else np.nan
+        first_time = np.isin(time_s[back], time_s[: back[0]], invert=True) & (step[back] > step[1])
+        slow = (time_s[back] > 1.5 * usual_s) & first_time
+        back = back[slow | (clock_s[back] > clock_s[back - 1] + 10)]
+    announced = steps["position"].searchsorted(starts)
+    return np.unique(np.concatenate((back, announced[(announced > 0) & (announced < len(step))])))
+
+
+def _progress(steps: Columns, fresh: NDArray[np.intp]) -> Floats:
+    step = steps["step"]
+    if (step[1:] > step[:-1]).all():
+        return steps["position"]
+    attempt = np.zeros(len(step))
+    attempt[fresh] = 1
+    reached = np.maximum.accumulate(step + attempt.cumsum() * (np.ptp(step) + 1))
+    return steps["position"][changes(reached)]
+
+
+def _distinct(steps: Columns, fresh: NDArray[np.intp]) -> tuple[Columns, NDArray[np.intp]]:
+    step = steps["step"]
+    if (step[1:] > step[:-1]).all():
+        return steps, fresh
+    attempt = np.zeros(len(step))
+    attempt[fresh] = 1
+    steps = steps.with_(attempt=attempt.cumsum()).take(step.argsort(kind="stable"))
+    steps = steps.merge(changes(steps["step"]))
+    return steps.without("attempt"), changes(steps["attempt"])[1:]
+
+
+def _with_time(steps: Columns, restarted: NDArray[np.intp]) -> tuple[Columns, str]:
+    """Use the best source of step times that the log has, and only that one."""
+    rest = steps.without("clock_s", "phases_s")
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for source, times in _TIMES.items():
+            step_s = times(steps, restarted)
+            usable = (step_s > 0) & (step_s < np.inf)
+            if usable.any():
+                return rest.with_(
+                    step_s=step_s if usable.all() else np.where(usable, step_s, np.nan)
+                ), source
+    return rest.without("step_s"), ""
+
+
+def _by_clock(steps: Columns, restarted: NDArray[np.intp]) -> Floats:
+    """The time between records, shared evenly among those that bear the same timestamp."""
+    clock_s, step = steps.get("clock_s"), steps["step"]
+    step_s = np.full(len(steps), np.nan)
+    ticks = changes(clock_s)
+    ticks = ticks[~np.isnan(clock_s[ticks])]
+    if len(ticks) < 2:
+        return step_s
+    gaps_s = np.diff(clock_s[ticks]) % _DAY_S
+    gaps_s[gaps_s > _DAY_S - 7200] = np.nan  # The clock went back.
+    gaps_s[np.diff(restarted.searchsorted(ticks, "right")) > 0] = np.nan
+    step_s[ticks[0] + 1 : ticks[-1] + 1] = np.repeat(gaps_s / np.diff(step[ticks]), np.diff(ticks))
+    return step_s
+
+
+def tokens_of(steps: Columns) -> Floats:
+    """Return the tokens in each step."""
+    return (
+        steps["tokens"] if "tokens" in steps else steps.get("global_batch") * steps.get("seq_len")
+    )
+
+
+_TIMES = {
+    "printed": lambda steps, _: steps.get("step_s"),
+    "timestamps": _by_clock,
+    "the sum of the phases": lambda steps, _: steps.get("phases_s"),
+    "the printed samples per second": lambda steps, _: (
+        steps.get("global_batch") / steps.get("samples_per_s")
+    ),
+    "the printed tokens per second": lambda steps, _: (
+        tokens_of(steps)
+        / np.fmax(steps.get("tokens_per_s"), steps.get("tokens_per_gpu_s") * steps.get("gpus"))
+    ),
+}

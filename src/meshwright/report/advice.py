@@ -1,0 +1,97 @@
+"""After a device ran out of memory: the nearest layout that would fit."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.units import format_bytes, parse_bytes
+from meshwright.cost.estimate import estimate, usable_bytes
+from meshwright.engines import find_engine
+from meshwright.measure.printed import printed_layout
+from meshwright.plan.fill import fill_table
+from meshwright.report.load import Report
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.devices import find_device
+from meshwright.spec.flows import build_flow
+from meshwright.spec.job import Batch, Job
+from meshwright.spec.layout import LAYOUT_KEYS, Layout, Layouts
+from meshwright.spec.space import Space
+
+_MARGIN = 0.85
+"""Where the layout that failed was predicted to fit, another must need at most this share."""
+_CAPACITY = r"total capac\w+ of ([\d.]+ GiB)|([\d.]+ GiB) total capacity"
+
+
+def oom_advice(report: Report) -> str | None:
+    """Return None where too little is known of the job."""
+    plan, job = report.plan, _job(report)
+    if plan and len(plan.calls) > 1:
+        return "Plan again with memory to spare, such as `plan.headroom=0.2`, or with more GPUs."
+    if job is None:
+        return None
+    failed = next(iter(plan.calls.values())).layout if plan else printed_layout(report.log)
+    engine = plan.engine if plan else report.log.dialect and report.log.dialect.name
+    cap = next((v for k, v in report.settings.items() if k.endswith("settings.memory_cap")), None)
+    try:
+        space = find_engine(engine).space(build_flow(job), job.cluster) if engine else Space()
+    except MeshwrightError:
+        space = Space()
+    try:
+        return _nearest(job, space, failed, parse_bytes(cap) if cap else None)
+    except (MeshwrightError, ValueError):
+        return None
+
+
+def _job(report: Report) -> Job | None:
+    work, plan = report.work, report.plan
+    device, failure = work.device, report.summary.failure
+    if device is None and failure and (told := re.search(_CAPACITY, failure.evidence)):
+        # Only the memory decides what fits.
+        device = replace(find_device("a100-80gb"), memory_bytes=parse_bytes(told[1] or told[2]))
+    if not (work.model and work.gpus and device):
+        return None
+    cluster = plan and plan.cluster
+    cluster = cluster or Cluster(device, work.gpus, min(work.gpus, device.gpus_per_node))
+    job = Job(
+        work.model, cluster, batch=Batch(work.global_batch, seq_len=work.seq_len), all_gpus=True
+    )
+    if plan and plan.flow:
+        call = plan.flow.calls[0]
+        return replace(
+            job, dtype=call.dtype, lora_rank=call.lora_rank, offload_optimizer=call.offload
+        )
+    return job
+
+
+def _nearest(job: Job, space: Space, failed: Layout | None, cap_bytes: int | None) -> str:
+    rows = fill_table(job, space).calls[0].rows
+    room = float(min(usable_bytes(job.cluster), cap_bytes or np.inf))
+    distance = np.zeros(len(rows))
+    if failed:
+        before = Layouts.of([failed])
+        needed = estimate(build_flow(job).calls[0], job.cluster, before, framework=space.framework)
+        room = min(room, _MARGIN * float(needed.reserved_bytes[0]))
+        for key in LAYOUT_KEYS:
+            # dp only follows from the other degrees.
+            distance += (getattr(rows.layouts, key) != getattr(before, key)) * (key != "dp")
+    fitting = np.flatnonzero(rows.peak_bytes <= room)
+    if not len(fitting):
+        return (
+            f"No layout on {job.cluster.gpus} GPUs is predicted to need enough less: take more "
+            "GPUs, a shorter sequence or a smaller model, or offload the optimizer."
+        )
+    row = int(fitting[np.lexsort((rows.time_us[fitting], distance[fitting]))[0]])
+    layout, memory = rows.layouts.row(row), format_bytes(rows.peak_bytes[row])
+    if failed is None:
+        return f"The fastest layout that is predicted to fit is {layout}, at {memory} per GPU."
+    changes = [
+        f"{k}: {getattr(layout, k)}"
+        for k in LAYOUT_KEYS
+        if getattr(layout, k) != getattr(failed, k)
+    ]
+    return (
+        f"The nearest layout that is predicted to fit is {layout}, at {memory} per GPU: "
+        f"set {', '.join(changes)}."
+    )

@@ -1,0 +1,198 @@
+"""Gating runs and logs: baselines, and a verdict as text, JSON, JUnit or Markdown."""
+
+import math
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import read_document, read_json, write_document
+from meshwright.base.rundir import RunDir
+from meshwright.measure.failure import Diagnosis
+from meshwright.measure.gate import Limits, Sample, Verdict, judge
+from meshwright.measure.metrics import Steps, Summary
+from meshwright.measure.text import plain
+from meshwright.report.load import FORMAT, Report, load_report, require_content
+from meshwright.report.table import Table, markdown_text
+
+_LOSSES_KEPT = 1000
+"""From each end of a baseline."""
+
+
+def gate_report(
+    report: Report, baseline: str | Path, limits: Limits | None = None, **options: Any
+) -> Verdict:
+    """Compare a report with a run, a log, or a saved baseline. The options are `load_report`'s."""
+    old = load_baseline(baseline, which=report.which, **options)
+    wanted = np.array([step for step, _ in old.losses])
+    return judge(_sample(report, wanted), old, limits)
+
+
+def recipe_gate(run: RunDir) -> tuple[Path, Limits, Steps] | None:
+    """Return the baseline and limits that a run's recipe sets."""
+    from meshwright.runs.measuring import baseline_path
+    from meshwright.runs.progress import record_of
+    from meshwright.runs.record import recorded_source
+
+    record = record_of(run)
+    if not record["recipe"].get("gate"):
+        return None
+    assets = {f"assets.{name}": str(asset["path"]) for name, asset in record["assets"].items()}
+    resolved = recorded_source(record, ()).resolve().filled(assets)
+    gate = resolved.recipe.gate
+    if gate is None:
+        return None
+    limits = Limits(gate.step_time, gate.memory, gate.loss, gate.min_steps)
+    return baseline_path(resolved, run), limits, Steps(gate.warmup)
+
+
+def _sample(report: Report, wanted: np.ndarray | None = None) -> Sample:
+    losses = []
+    if records := report.log.records:
+        steps = records.columns.take(np.isfinite(records.columns.get("loss")))
+        if wanted is None:
+            index = np.arange(len(steps))
+            steps = steps.take((index < _LOSSES_KEPT) | (index >= len(steps) - _LOSSES_KEPT))
+        else:
+            steps = steps.take(np.isin(steps["step"], wanted))
+        losses = list(
+            zip(steps["step"].astype(int).tolist(), steps.get("loss").tolist(), strict=True)
+        )
+    return Sample(report.name, report.summary, losses, report.state, report.revisions)
+
+
+def save_baseline(report: Report, path: Path) -> None:
+    require_content(report)
+    sample = _sample(report)
+    _require_sound(sample)
+    if path.exists() and not _is_json(path):
+        raise InputError("it exists and is no baseline", file=path, remedy="Choose another name.")
+    body = {
+        key: value for key, value in report.as_json().items() if key not in ("format", "run_dir")
+    }
+    write_document(
+        path, FORMAT, body | {"losses": {str(step): loss for step, loss in sample.losses}}
+    )
+
+
+def load_baseline(source: str | Path, **options: Any) -> Sample:
+    if _is_json(Path(source)):
+        sample = _read_baseline(Path(source))
+    else:
+        report = load_report(source, **options)
+        require_content(report)
+        sample = _sample(report)
+    _require_sound(sample)
+    return sample
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json" or (path.is_file() and _starts_as_report(path))
+
+
+def _starts_as_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"report/' in file.read(64)
+
+
+def _read_baseline(path: Path) -> Sample:
+    """Read what `--save` or `mw report --json` wrote, or a few of its keys typed by hand."""
+    body = read_json(path)
+    body = read_document(path, FORMAT) if "format" in body else body
+    figures = {f.name: body[f.name] for f in fields(Summary) if body.get(f.name) is not None}
+    try:
+        for name, value in figures.items():
+            if name.endswith(("_s", "_bytes", "steps", "_step", "_loss", "_batch")):
+                _check_number(name, value)
+        losses = [
+            (int(step), _check_number("losses", x)) for step, x in body.get("losses", {}).items()
+        ]
+        if "failure" in figures:
+            figures["failure"] = Diagnosis(**figures["failure"])
+        revisions = dict(body.get("revisions", {}))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"not a baseline: {error}", file=path) from None
+    summary = Summary(**figures)
+    if not losses and summary.last_step is not None and summary.last_loss is not None:
+        losses = [(summary.last_step, summary.last_loss)]
+    return Sample(str(path), summary, losses, body.get("state"), revisions)
+
+
+def _check_number(name: str, value: Any) -> float:
+    signed = "loss" in name
+    if type(value) not in (int, float) or not math.isfinite(value) or (value < 0 and not signed):
+        raise ValueError(f"{name} is {value!r}, where a number should stand")
+    return float(value)
+
+
+def _require_sound(sample: Sample) -> None:
+    summary, remedy = sample.summary, "Save one from a good run: mw gate RUN --save FILE"
+    if summary.failure or sample.state not in (None, "succeeded"):
+        what = summary.failure.kind if summary.failure else sample.state
+        raise InputError(
+            f"a baseline must have succeeded; this is {what}", file=sample.name, remedy=remedy
+        )
+    rates = summary.mean_step_s or summary.tokens_per_gpu_s or summary.samples_per_s
+    if not (rates or summary.peak_bytes or summary.reserved_bytes or sample.losses):
+        raise InputError("it has no step time, memory or loss", file=sample.name, remedy=remedy)
+
+
+def _table(verdict: Verdict) -> Table:
+    rows = [
+        [
+            check.name,
+            "pass" if check.passed else "FAIL",
+            check.run,
+            check.baseline,
+            check.detail[:160],
+        ]
+        for check in verdict.checks
+    ]
+    return Table(("check", "result", "run", "baseline", "detail"), rows)
+
+
+def _headline(verdict: Verdict) -> str:
+    return (
+        f"Gate {'passed' if verdict.passed else 'failed'}: {verdict.run} against {verdict.baseline}"
+    )
+
+
+def verdict_text(verdict: Verdict) -> str:
+    return "\n".join(
+        [plain(_headline(verdict)), _table(verdict).text(), *map(plain, verdict.notes)]
+    )
+
+
+def verdict_json(verdict: Verdict) -> dict[str, Any]:
+    return {"passed": verdict.passed, **asdict(verdict)}
+
+
+def verdict_markdown(verdict: Verdict) -> str:
+    parts = [f"### {markdown_text(_headline(verdict))}", _table(verdict).markdown()]
+    return "\n\n".join([*parts, *map(markdown_text, verdict.notes)]) + "\n"
+
+
+def verdict_junit(verdict: Verdict) -> str:
+    from xml.etree import ElementTree
+
+    def clean(text: str) -> str:
+        return "".join(c for c in plain(text) if c.isprintable())
+
+    name = clean(verdict.run)
+    counts = {"tests": len(verdict.checks), "failures": sum(not c.passed for c in verdict.checks)}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", {k: str(v) for k, v in counts.items()}, name=name
+    )
+    for check in verdict.checks:
+        case = ElementTree.SubElement(suite, "testcase", name=check.name, classname=name)
+        message = clean(f"{check.run} against {check.baseline}: {check.detail}")
+        if check.passed:
+            ElementTree.SubElement(case, "system-out").text = message
+        else:
+            ElementTree.SubElement(case, "failure", message=message).text = message
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(clean, verdict.notes))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]

@@ -1,0 +1,186 @@
+"""A report on a run or on any log: its figures, beside what was planned."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from meshwright.base.errors import InputError
+from meshwright.base.rundir import RunDir, find_run
+from meshwright.measure.dialect import Dialect
+from meshwright.measure.failure import Diagnosis
+from meshwright.measure.log import Log, Reader
+from meshwright.measure.metrics import Steps, Summary, summarise
+from meshwright.measure.printed import printed_work
+from meshwright.measure.work import Work
+
+if TYPE_CHECKING:
+    from meshwright.runs.state import Status
+    from meshwright.spec.placement import Plan
+
+FORMAT = "report/1"
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    summary: Summary
+    log: Log
+    which: Steps
+    work: Work
+    run: RunDir | None = None
+    state: str | None = None
+    plan: Plan | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """The recipe's keys or, for a bare log, what the engine printed."""
+    revisions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def stated(self) -> Dialect | None:
+        """The user's own pattern, which a baseline's log needs too."""
+        dialect = self.log.dialect
+        return dialect if dialect and dialect.name == "pattern" else None
+
+    @property
+    def predicted_step_s(self) -> float | None:
+        return self.plan.iteration_s if self.plan else None
+
+    @property
+    def predicted_bytes(self) -> int | None:
+        plan = self.plan
+        return max(plan.peak_bytes(span.start) for span in plan.stretches()) if plan else None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "name": self.name,
+            "run_dir": self.run and str(self.run.path),
+            "state": self.state,
+            **asdict(self.summary),
+            "predicted_step_s": self.predicted_step_s,
+            "predicted_bytes": self.predicted_bytes,
+            "revisions": dict(self.revisions),
+        }
+
+
+def load_report(
+    source: str | Path | RunDir | None = None,
+    *,
+    which: Steps | None = None,
+    work: Work | None = None,
+    dialect: Dialect | None = None,
+    role: str | None = None,
+) -> Report:
+    """Report on a log's path, `-` for standard input, or a run; by default the latest run.
+
+    `work` tells what neither the log nor a plan does. The report may hold no step at all.
+    """
+    which, work = which or Steps(), work or Work()
+    if source == "-" or (isinstance(source, str | Path) and _is_log(Path(source))):
+        stream = cast(io.BufferedReader, sys.stdin.buffer)
+        log = Reader(dialect, work.known()).read(stream if source == "-" else Path(source))
+        name, work = (
+            "standard input" if source == "-" else str(source),
+            work.over(printed_work(log)),
+        )
+        report = Report(name, summarise(log, which, work), log, which, work, settings=log.settings)
+    else:
+        run = source if isinstance(source, RunDir) else _find(source)
+        report = _run_report(run, which, work, dialect, role)
+    failure = report.summary.failure
+    if failure and failure.kind == "device_oom":
+        from meshwright.report.advice import oom_advice
+
+        failure = replace(failure, advice=oom_advice(report) or failure.advice)
+        report = replace(report, summary=replace(report.summary, failure=failure))
+    return report
+
+
+def _is_log(path: Path) -> bool:
+    return path.exists() and not path.is_dir()
+
+
+def _find(source: str | Path | None) -> RunDir:
+    try:
+        return find_run(source)
+    except InputError:
+        if source is not None and Path(source).is_dir():
+            remedy = "Name the logs themselves, or join them: cat *.log | mw report -"
+            raise InputError("this folder holds no run", file=source, remedy=remedy) from None
+        if source is not None and (Path(source).suffix or len(Path(source).parts) > 1):
+            raise InputError("no such log or run", file=source) from None
+        raise
+
+
+def require_content(report: Report) -> None:
+    """Refuse a report that would have nothing to say."""
+    summary = report.summary
+    if summary.failure or summary.used_steps:
+        return
+    if summary.steps:
+        span = f", from step {summary.first_step} to {summary.last_step}" * bool(summary.last_step)
+        message = f"no step is left to measure: it has {summary.steps:,} records{span}"
+        raise InputError(message, file=report.name, remedy="Change --warmup or --window.")
+    remedy = "If it is in no format that we know, describe its lines with --pattern."
+    if report.run:
+        remedy = "If its output is in no format that we know, set `log.pattern` or --pattern."
+        remedy = remedy if report.state in ("succeeded", None) else f"The run is {report.state}."
+    if report.log.wide:
+        remedy = "It looks like UTF-16; save it as UTF-8."
+    raise InputError("no step and no failure found", file=report.name, remedy=remedy)
+
+
+def _run_report(
+    run: RunDir, which: Steps, work: Work, dialect: Dialect | None, role: str | None
+) -> Report:
+    from meshwright.runs.progress import planned_work, record_of, stated_dialect
+    from meshwright.runs.run_log import read_run_log
+    from meshwright.runs.state import read_status
+    from meshwright.spec.plan_file import load_plan
+
+    record, status = record_of(run), read_status(run)
+    main = role in (None, record.get("role"))
+    work = work.over(planned_work(run, record)) if main else work
+    reader = Reader(dialect or stated_dialect(record), work.known())
+    log = read_run_log(run, reader, role, record.get("role"))
+    log = replace(log, failure=_failure(status, log))
+    work = work.over(printed_work(log))
+    plan = load_plan(run.plan) if main and run.plan.exists() else None
+    settings = dict(_flat(record["recipe"], ""))
+    settings |= (
+        {f"layout of {name}": str(c.layout) for name, c in plan.calls.items()} if plan else {}
+    )
+    revisions = {name: str(asset["revision"]) for name, asset in record.get("assets", {}).items()}
+    settings |= {f"revision of {name}": revision for name, revision in revisions.items()}
+    if commit := (record.get("code") or {}).get("commit"):
+        settings["commit"] = commit[:12] + " with changes" * bool(record["code"].get("changed"))
+    summary = summarise(log, which, work)
+    return Report(run.id, summary, log, which, work, run, status.state, plan, settings, revisions)
+
+
+def _failure(status: Status, log: Log) -> Diagnosis | None:
+    """The exit status says whether a run failed. A NaN is a failure whatever that is."""
+    from meshwright.measure.signs import ADVICE, Kind
+
+    found, told = log.failure, status.failure
+    if found and found.kind == "nan_loss" and (told is None or told.kind in ("error", "stalled")):
+        return found
+    if told is None:
+        return found if status.state in ("lost", "unknown") else None
+    if told.kind == "error" and found and found.kind != "error":
+        return replace(found, rank=told.rank, role=told.role)
+    kind = cast(Kind, told.kind)
+    evidence = told.evidence or told.message
+    return Diagnosis(kind, evidence, told.advice or ADVICE[kind], told.rank, told.role)
+
+
+def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flat(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,38 @@
+"""Every record of a log as CSV."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from meshwright.measure.metrics import used_rows
+from meshwright.report.load import Report
+
+_COLUMNS = (
+    "step",
+    "step_s",
+    "loss",
+    "reward",
+    "global_batch",
+    "tokens",
+    "peak_bytes",
+    "reserved_bytes",
+)
+_ROWS_AT_ONCE = 50_000
+
+
+def steps_csv(report: Report) -> Iterator[str]:
+    """Yield the text in pieces. A value that the log lacks is empty, and a NaN loss is `nan`."""
+    records = report.log.records
+    names = [name for name in _COLUMNS if records and name in records.columns] or ["step"]
+    yield ",".join([*names, "used"]) + "\n"
+    if records is None:
+        return
+    used = used_rows(records, report.which)
+    table = records.columns.with_(used=used.astype(np.float64))
+    row = ",".join(["%.12g"] * (len(names) + 1)) + "\n"
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        block = np.column_stack(
+            [table[name][start : start + _ROWS_AT_ONCE] for name in (*names, "used")]
+        )
+        text = row * len(block) % tuple(block.ravel().tolist())
+        yield text.replace("nan", "").replace("inf", "nan")

@@ -1,0 +1,65 @@
+"""What a recipe's `log`, `gate` and `track` add to its launch and to its preflight."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from meshwright.base.launch import Launch, Ready, Role
+from meshwright.base.rundir import RunDir, find_run
+from meshwright.recipe.findings import Findings
+from meshwright.recipe.load import Resolved
+
+TRACKER = "tracker"
+
+# The stop signal ends `sleep`, which tells the tracker, deaf to signals, to send the rest. However
+# the tracker fails, the role stays up and the job goes on.
+_WRAPPER = (
+    "trap : TERM INT USR1; (echo tracking >&2; exec sleep 2147483647) | "
+    "(trap '' TERM INT USR1; \"$@\" || echo 'tracking has stopped; the job goes on'; cat)"
+)
+
+
+def with_measuring(launch: Launch, resolved: Resolved, run: RunDir, findings: Findings) -> Launch:
+    recipe = resolved.recipe
+    if recipe.log:
+        from meshwright.measure.dialects import choose_dialect
+
+        with findings.at(resolved.origin("log", "pattern" if recipe.log.pattern else "dialect")):
+            choose_dialect(recipe.log.dialect, recipe.log.pattern)
+    if recipe.gate:
+        with findings.at(resolved.origin("gate", "baseline")):
+            baseline_path(resolved, run)
+    if not recipe.track:
+        return launch
+    if TRACKER in recipe.roles:
+        message = f"{TRACKER} is the name of the role that `track` adds"
+        findings.add(resolved.origin("roles", TRACKER).error(message, "Rename yours."))
+    python = launch.target.container.python if launch.target.container else sys.executable
+    start = (
+        "import sys; sys.path.append(sys.argv[1]); import meshwright.report.track as t; t.main()"
+    )
+    argv = ("sh", "-c", _WRAPPER, "sh", python, "-c", start, str(Path(__file__).parents[2]))
+    tracker = Role(
+        TRACKER,
+        (*argv, str(run.path)),
+        gpus=0,
+        per="job",
+        service=True,
+        ready=Ready("log", "^tracking"),
+    )
+    waiting = [replace(role, after=(*role.after, TRACKER)) for role in launch.roles]
+    return replace(launch, roles=(*waiting, tracker))
+
+
+def baseline_path(resolved: Resolved, run: RunDir) -> Path:
+    """Return the file or run that the recipe's gate compares with."""
+    text = resolved.recipe.gate.baseline if resolved.recipe.gate else ""
+    path = resolved.path(text, "gate", "baseline")
+    if path.exists() or "${assets." in text:
+        return path
+    if (run.path.parent / text / "launch.json").exists():
+        return find_run(text, run.path.parent).path
+    raise resolved.origin("gate", "baseline").error(
+        f"the baseline {path} does not exist",
+        "Run once with `gate=null`, then save one: mw gate latest --save FILE",
+    )

@@ -157,6 +157,8 @@ def verdicts(plan: Plan, unrestricted: Plan | None, price: float | None) -> list
     lines.append(
         f"The fullest GPU holds {format_bytes(peak)} of {format_bytes(plan.memory_bytes)}."
     )
+    if plan.flow and peak > 0.95 * plan.memory_bytes:
+        lines[-1] += " For more room, give --headroom 0.1."
     if plan.flow:
         lines.append(
             "The estimates are calibrated."

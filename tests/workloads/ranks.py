@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
+
 from meshwright.engines import Role, find_engine
 from meshwright.spec.catalogue import resolve_model
 from meshwright.spec.cluster import Cluster
@@ -35,6 +37,12 @@ _SERVER.set_forkserver_preload(
 
 def at(first_gpu=0, **layout):
     return Placement(first_gpu, Layout(**layout))
+
+
+def assert_same_weights(first, second, tolerance=2e-6):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], rtol=0, atol=tolerance, err_msg=name)
 
 
 def make_plan(engine, places, *, model=TINY, flow=None, batch, settings=None, order=None, **job):
@@ -77,12 +85,17 @@ class Ranks:
         try:
             for process in self.processes:
                 process.join(200)
-            outputs = "\n".join(map(self.output, range(len(self.processes))))
+            outputs = "\n".join(self.output(rank)[-700:] for rank in range(len(self.processes)))
             assert {process.exitcode for process in self.processes} == {status}, outputs
         finally:
-            for process in self.processes:
-                process.kill()
+            self.kill()
         return self
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
 
     def weights(self, name="model"):
         from safetensors.numpy import load_file

@@ -4,7 +4,7 @@ import signal
 
 import numpy as np
 import pytest
-from workloads.ranks import TINY, at, run, start
+from workloads.ranks import TINY, assert_same_weights, at, run, start
 
 BATCH = {"global_batch": 8, "seq_len": 16}
 TEXT = "".join(f"{n} and {n + 1} make {2 * n + 1}.\n" for n in range(200))
@@ -16,12 +16,6 @@ SETTINGS = {"data": "text.txt", "steps": 6, "weight_decay": 0.1, "eps": 1e-6}
 def train(folder, place, settings=SETTINGS, model=AWKWARD, **options):
     (folder.parent / "text.txt").write_text(TEXT)
     return run(folder, "train", place, settings, **{"model": model, "batch": BATCH} | options)
-
-
-def assert_same_weights(first, second, tolerance=2e-6):
-    assert first.keys() == second.keys()
-    for name in first:
-        np.testing.assert_allclose(first[name], second[name], rtol=0, atol=tolerance, err_msg=name)
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from meshwright.base.files import read_document, write_document
 from meshwright.spec.layout import Layout
 from meshwright.spec.placement import Placement
 from meshwright.workloads.learner import Learner
-from meshwright.workloads.models import save_model
+from meshwright.workloads.models import Blank
 from meshwright.workloads.moves import Move
 from meshwright.workloads.shards import box_of, holders, inside, overlap
 from meshwright.workloads.world import World
@@ -39,6 +39,13 @@ class Checkpoint:
 
     def read(self) -> dict[str, Any]:
         return read_document(self.path / _MANIFEST, FORMAT)
+
+    def mismatch(self, what: str) -> InputError:
+        return InputError(
+            f"this checkpoint is not of {what}",
+            file=self.path,
+            remedy="Resume it as it was, on any ranks, or start a new run.",
+        )
 
     def save_tensors(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         path = self.path / f"{name}.safetensors"
@@ -70,11 +77,7 @@ class Checkpoint:
         """Read whatever parts overlap this rank's, in whichever layout they were written."""
         name, team = learner.net.call.weights, learner.team
         if saved is None or saved["shapes"] != _shapes(learner):
-            raise InputError(
-                f"this checkpoint is not of the {name} model {learner.net.call.model.name}",
-                file=self.path,
-                remedy="Resume with the same model, or start a new run.",
-            )
+            raise self.mismatch(f"the {name} model {learner.net.call.model.name}")
         learner.updates = saved["updates"]
         written = Placement(saved["first_gpu"], Layout(**saved["layout"]))
         state = learner.state()
@@ -138,17 +141,17 @@ class Checkpoints:
 def export_model(
     world: World, placement: Placement, learner: Learner | None, tokenizer: Any, folder: Path
 ) -> None:
-    """Gather a model in its first rank's host memory and save it. Every rank calls this."""
-    move = Move(world, placement, Placement(placement.first_gpu, Layout()))
-    if learner:
-        net, leads = learner.net, learner.team.leads
-        whole = net.parts()
-        if placement.layout.zero or placement.layout.tp > 1:
-            parts = whole
-            whole = {name: torch.empty(cut.shape) for name, cut in net.cuts.items() if leads}
-            move.run(net.cuts, parts, whole, torch.float32)
-        if leads:
-            save_model(
-                net.model, {key: value.cpu() for key, value in whole.items()}, tokenizer, folder
-            )
+    """Gather a model in the host memory of rank 0, the only one on which transformers writes.
+
+    Every rank calls this.
+    """
+    move = Move(world, placement, Placement(0, Layout()))
+    net = learner.net if learner else None
+    mine = (Blank.of(net.model), net.cuts) if net and net.team.leads else None
+    blank, cuts = next(filter(None, world.gather(mine)))
+    whole = {name: torch.empty(cut.shape) for name, cut in cuts.items() if world.rank == 0}
+    if move.involved:
+        move.run(cuts, net.parts() if net else {}, whole, torch.float32)
+    if world.rank == 0:
+        blank.save(whole, tokenizer, folder)
     world.gather(None)

@@ -4,6 +4,7 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -95,24 +96,35 @@ def initialize(model: Any, parts: list[nn.Module], device: torch.device, seed: i
         model._init_weights(part)
 
 
-def save_model(model: Any, weights: Mapping[str, Tensor], tokenizer: Any, folder: Path) -> None:
-    """Write what `from_pretrained` reads. The folder appears whole or not at all."""
-    buffers = {name: buffer.cpu() for name, buffer in model.named_buffers()}
-    # FSDP has put a class of its own in front of the model's.
-    kind = next(k for k in type(model).__mro__ if k.__module__.startswith("transformers."))
-    with torch.device("meta"):
-        whole = kind(model.config)
-    whole.load_state_dict({**buffers, **weights}, strict=False, assign=True)
-    whole.tie_weights()
-    if model.can_generate():
-        whole.generation_config = model.generation_config
-    aside, old = (folder.with_name(f".{folder.name}.{state}") for state in ("new", "old"))
-    for leftover in (aside, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    whole.save_pretrained(aside)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(aside)
-    if folder.exists():
-        folder.rename(old)
-    aside.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+@dataclass(frozen=True)
+class Blank:
+    """All of a model but its parameters."""
+
+    kind: Any
+    config: Any
+    generation_config: Any
+    buffers: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: Any) -> "Blank":
+        buffers = {name: buffer.cpu() for name, buffer in model.named_buffers()}
+        return cls(type(model), model.config, getattr(model, "generation_config", None), buffers)
+
+    def save(self, weights: Mapping[str, Tensor], tokenizer: Any, folder: Path) -> None:
+        """Write what `from_pretrained` reads. The folder appears whole or not at all."""
+        with torch.device("meta"):
+            model = self.kind(self.config)
+        model.load_state_dict({**self.buffers, **weights}, strict=False, assign=True)
+        model.tie_weights()
+        if self.generation_config:
+            model.generation_config = self.generation_config
+        aside, old = (folder.with_name(f".{folder.name}.{state}") for state in ("new", "old"))
+        for leftover in (aside, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        model.save_pretrained(aside)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(aside)
+        if folder.exists():
+            folder.rename(old)
+        aside.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)

@@ -62,6 +62,7 @@ class Net:
             for name, weight in self.model.named_parameters()
         }
         self.root: Any = _Root(self.model, call)
+        self._released: list[tuple[torch.UntypedStorage, int]] = []
         self._place(seed)
         # While it computes, FSDP swaps these for gathered copies.
         self.parameters: dict[str, nn.Parameter] = dict(self.model.named_parameters())
@@ -124,12 +125,15 @@ class Net:
 
     def release(self) -> None:
         """Free the weights, until `allocate` makes room for new ones."""
-        for part in self.parts().values():
-            part.untyped_storage().resize_(0)
+        # FSDP pads its parts, so a storage may be larger than its tensor.
+        storages = [part.untyped_storage() for part in self.parts().values()]
+        self._released = [(storage, storage.nbytes()) for storage in storages]
+        for storage in storages:
+            storage.resize_(0)
 
     def allocate(self) -> None:
-        for part in self.parts().values():
-            part.untyped_storage().resize_(part.nbytes)
+        for storage, size in self._released:
+            storage.resize_(size)
 
     def rest(self, resting: bool) -> None:
         """Keep an offloaded frozen model on the host between its calls."""

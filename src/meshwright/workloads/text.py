@@ -39,13 +39,13 @@ class Text:
             )
         return tokenizer
 
-    def tokenizer_to_save(self) -> Any:
-        """Return the tokenizer that belongs with the trained model, if any does."""
-        if "tokenizer" in vars(self):
-            return self.tokenizer
-        # The model learned from token ids or images, and may well have none.
+    @cached_property
+    def known_tokenizer(self) -> Any:
+        """The tokenizer, or None: a model that learns from token ids or images may have none."""
+        if not self._source and (self._model.vocab < 256 or self._model.architecture.encoder):
+            return None
         with suppress(InputError):
-            return self.tokenizer if self._source else None
+            return self.tokenizer
         return None
 
     @property
@@ -119,7 +119,7 @@ def _byte_tokenizer() -> Any:
 
 
 def answered_prompts(
-    world: World, text: Text, rows: list[Row], keys: Sequence[str], seq_len: int, file: Path
+    world: World, text: Text, rows: list[Row], keys: Sequence[str], seq_len: int, file: str | Path
 ) -> list[list[tuple[Tokens, Tokens]]]:
     """Return each row's prompt with each of its responses, cut off at `seq_len`."""
     mine = [

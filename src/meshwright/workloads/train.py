@@ -74,7 +74,7 @@ class Trainer:
             checkpoint.load_learner(self._learner, manifest["model"])
 
     def export(self, folder: Path) -> None:
-        tokenizer = self._text.tokenizer_to_save()
+        tokenizer = self._text.known_tokenizer
         world, placement = self._context.world, self._team.placement
         export_model(world, placement, self._learner, tokenizer, folder / "model")
 

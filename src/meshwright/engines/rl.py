@@ -1,0 +1,223 @@
+"""The built-in RL engine, which runs every call where and when the plan says."""
+
+from __future__ import annotations
+
+import symtable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from meshwright.base.errors import InputError, nearest
+from meshwright.base.files import read_text
+from meshwright.engines import builtin
+from meshwright.engines.builtin import NotNegative, Positive, Share, Steps
+from meshwright.engines.datasets import check_rows
+from meshwright.engines.interface import Command, Engine, Role, SettingError, Settings
+from meshwright.engines.rl_algorithm import Algorithm, read_algorithm
+from meshwright.recipe.fields import Count, Duration
+from meshwright.spec.pkpo import Estimator, allowed_k, explain_k
+
+if TYPE_CHECKING:
+    from meshwright.spec.cluster import Cluster
+    from meshwright.spec.flow import Flow
+    from meshwright.spec.job import Job
+    from meshwright.spec.space import Space
+
+
+class RLSettings(builtin.Training):
+    """docs/rl.md explains these."""
+
+    prompts: str = ""
+    reward: str = ""
+    reward_timeout: Duration = 30
+    reward_workers: Annotated[int, Field(ge=1, le=256)] = 1
+    reward_pool: str = ""
+
+    temperature: Positive = 1.0
+    top_k: Steps = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    ignore_eos: bool = False
+    keep_samples: Steps = 8
+
+    advantage: Literal["grpo", "dr_grpo", "pkpo", "mix"] = "grpo"
+    k: int = 2
+    estimator: Estimator = "sloo_minus_one"
+    mix: Share = 0.8
+    mix_steps: Count = 200
+
+    clip_low: Share = 0.2
+    clip_high: NotNegative = 0.28
+    kl: NotNegative = 0.0
+    importance_cap: NotNegative = 2.0
+    average: Literal["token", "sequence", "fixed"] | None = None
+
+    gamma: Share = 1.0
+    gae_lambda: Share = 0.95
+    critic_lr: NotNegative | None = None
+
+    beta: Positive = 0.1
+
+
+_FUNCTION = ("reward_timeout", "reward_workers", "reward_pool")
+_PKPO, _MIX = ("k", "estimator"), ("mix", "mix_steps")
+_CRITIC = ("gamma", "gae_lambda", "critic_lr")
+_SAMPLING = (
+    *("reward", "temperature", "top_k", "top_p", "ignore_eos", "keep_samples"),
+    *("clip_low", "clip_high", "kl", "importance_cap", "average"),
+)
+
+
+def names_function(value: str) -> bool:
+    """Whether a setting is `FILE.py:NAME` or `MODULE:NAME`, and so no data file."""
+    place, _, name = value.rpartition(":")
+    is_module = all(part.isidentifier() for part in place.split("."))
+    return name.isidentifier() and (place.endswith(".py") or is_module)
+
+
+class RLEngine(Engine):
+    name = "rl"
+    flows = ("grpo", "ppo", "dpo", "remax", "async-grpo", "async-ppo", "async-remax")
+
+    def prepare(self, job: Job, settings: Settings | None = None) -> Job:
+        if not isinstance(job.flow, str) or job.flow.lower() == "dpo":
+            return job
+        chosen = builtin.parse_settings(RLSettings, settings or {})
+        if chosen.reward and "reward" in job.models:
+            raise _two_rewards()
+        if not chosen.kl and "reference" in job.models:
+            raise _idle_reference()
+        unused = ["reward"] * bool(chosen.reward) + ["reference"] * (not chosen.kl)
+        return replace(job, without=tuple(dict.fromkeys([*job.without, *unused])))
+
+    def space(self, flow: Flow, cluster: Cluster) -> Space:
+        from meshwright.spec.rules import Rule
+        from meshwright.spec.space import Space
+
+        algorithm = read_algorithm(flow)
+        builtin.check_calls(self.name, flow)
+        rules = builtin.layout_rules(self.name)
+        if algorithm.sampler is None:
+            pairs = Rule(
+                lambda call, _, x: (x.micro_batch % 2 == 0) | (call.kind != "train"),
+                lambda _, __, x: f"micro_batch {x.micro_batch} would part one of DPO's pairs",
+            )
+            rules = (*rules, pairs)
+        return Space(self.name, builtin.FRAMEWORK, rules, barrier=True)
+
+    def command(self, role: Role) -> Command:
+        settings = builtin.parse_settings(RLSettings, role.settings)
+        _, flow = builtin.planned(role)
+        algorithm = read_algorithm(flow)
+        _check_relevant(settings, algorithm)
+        if algorithm.sampler:
+            _check_signal(settings, algorithm, flow.samples_per_prompt)
+        _check_inputs(role, settings, algorithm)
+        return builtin.start(self.name, role, settings)
+
+
+def _two_rewards() -> SettingError:
+    return SettingError(
+        ("settings", "reward"), "both a function and a model give the reward", remedy="Keep one."
+    )
+
+
+def _idle_reference() -> SettingError:
+    return SettingError(
+        ("settings", "kl"),
+        "there is a reference model, but no KL term that would use it",
+        remedy="Set `kl`, such as 0.02, or leave the reference out.",
+    )
+
+
+def _check_relevant(settings: RLSettings, a: Algorithm) -> None:
+    """Refuse a setting that this algorithm would ignore."""
+    grouped = bool(a.sampler and not a.critic and not a.greedy)
+    for keys, used, need in (
+        (_SAMPLING, a.sampler, "a flow that generates"),
+        (("beta",), not a.sampler, "the dpo flow"),
+        (_CRITIC, a.critic, "a flow with a critic, such as ppo"),
+        (("advantage",), grouped, "a grpo flow"),
+        (_PKPO, settings.advantage in ("pkpo", "mix"), "`advantage: pkpo` or `mix`"),
+        (_MIX, settings.advantage == "mix", "`advantage: mix`"),
+        (_FUNCTION, settings.reward, "a function in `reward`"),
+    ):
+        for key in keys:
+            if key in settings.model_fields_set and not used:
+                raise SettingError(("settings", key), f"{key} has no effect without {need}")
+
+
+def _check_signal(settings: RLSettings, a: Algorithm, samples: int) -> None:
+    """Refuse what would leave the policy with nothing to learn from."""
+    if settings.reward and a.rewarders:
+        raise _two_rewards()
+    if not settings.reward and len(a.rewarders) < len(a.generations):
+        raise SettingError(("settings", "reward"), "nothing gives a reward", remedy=_NAME_A_REWARD)
+    for call in a.rewarders.values():
+        if call.model.source and call.model.source == a.actor.model.source:
+            raise SettingError(
+                ("settings", "reward"),
+                f"the reward would come from {call.model.name}, which is the policy",
+                remedy=_NAME_A_REWARD,
+            )
+    if a.reference and not settings.kl:
+        raise _idle_reference()
+    if settings.kl and not a.reference:
+        raise SettingError(("settings", "kl"), "kl needs a reference model, and the flow has none")
+    more = "batch.samples_per_prompt"
+    pkpo = settings.advantage in ("pkpo", "mix")
+    if pkpo and settings.k not in allowed_k(samples, settings.estimator):
+        raise SettingError(
+            ("settings", "k"),
+            explain_k(samples, settings.k, settings.estimator),
+            remedy=f"Change k, or {more}.",
+        )
+    if samples < 2 and not (a.critic or a.greedy or settings.advantage == "pkpo"):
+        raise SettingError(
+            ("settings", "advantage"),
+            f"{settings.advantage} compares the samples of a prompt, and there is only one",
+            remedy=f"Set {more} to 2 or more.",
+        )
+
+
+_NAME_A_REWARD = "Name a function, as in `reward: task.py:score`, or a classifier in models.reward."
+
+
+def _check_inputs(role: Role, settings: RLSettings, algorithm: Algorithm) -> None:
+    if not settings.prompts:
+        raise SettingError(
+            ("settings",),
+            "the rl engine needs `prompts`",
+            remedy="Name a JSON Lines file, or a function as in `task.py:prompts`.",
+        )
+    if settings.reward:
+        _check_function(role, "reward", settings.reward)
+    if names_function(settings.prompts):
+        _check_function(role, "prompts", settings.prompts)
+    elif path := builtin.find_input(role, "prompts", settings.prompts):
+        check_rows(path, "prompts" if algorithm.sampler else "dpo")
+
+
+def _check_function(role: Role, key: str, value: str) -> None:
+    """Look for the function in its file, without running any of the user's code."""
+    if not names_function(value):
+        raise SettingError(
+            ("settings", key),
+            f"{value!r} names no function",
+            remedy="Write FILE.py:FUNCTION or MODULE:FUNCTION.",
+        )
+    place, _, name = value.rpartition(":")
+    if not place.endswith(".py") or not (path := builtin.find_input(role, key, place)):
+        return
+    source = read_text(path)
+    try:
+        names = symtable.symtable(source, str(path), "exec").get_identifiers()
+    except SyntaxError as error:
+        raise InputError(f"not valid Python: {error.msg}", file=path, line=error.lineno) from None
+    if name not in names and "import *" not in source:
+        raise SettingError(
+            ("settings", key), f"{place} has no {name!r}", remedy=nearest(name, names)
+        )
+
+
+ENGINE = RLEngine()

@@ -1,0 +1,132 @@
+"""Batched generation with a KV cache.
+
+Each response draws on its own seed, so it does not depend on the layout or on its neighbours.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from meshwright.workloads.attention import KVCache, Prefill
+from meshwright.workloads.net import Net
+from meshwright.workloads.sequences import Ids, Packed, Sequences
+from meshwright.workloads.tensor_parallel import whole_logits
+
+_PREFILL_TOKENS = 8192
+# Dropping finished rows copies the cache, so it waits until this share of them has finished.
+_FINISHED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Sampling:
+    response_len: int
+    temperature: float = 1.0
+    """Zero takes the likeliest token."""
+    top_k: int = 0
+    top_p: float = 1.0
+    stop_tokens: tuple[int, ...] = ()
+
+
+@torch.inference_mode()
+def _wave(
+    net: Net, prompts: Sequence[Ids], seeds: Sequence[int], sampling: Sampling
+) -> tuple[list[list[int]], list[list[float]]]:
+    device, count, most = net.device, len(prompts), sampling.response_len
+    draws = torch.tensor(
+        np.stack([np.random.default_rng(seed).random(most, np.float32) for seed in seeds], 1),
+        device=device,
+    )
+    stop_tokens = torch.tensor(sampling.stop_tokens, dtype=torch.long, device=device)
+    tokens = torch.zeros(count, most, dtype=torch.long, device=device)
+    log_probs = torch.zeros(count, most, device=device)
+    lengths = torch.zeros(count, dtype=torch.long, device=device)
+    rows, running = torch.arange(count, device=device), torch.ones_like(lengths, dtype=torch.bool)
+
+    cache, logits = _prefill(net, Sequences.of([(prompt, []) for prompt in prompts]), most)
+    for index in range(most):
+        token, log_prob = _choose(net, logits, draws[index, rows], sampling)
+        tokens[rows, index], log_probs[rows, index] = token, log_prob
+        lengths[rows] += running
+        running &= ~torch.isin(token, stop_tokens)
+        left = int(running.sum()) if sampling.stop_tokens else count
+        if not left or index + 1 == most:
+            break
+        if left <= (1 - _FINISHED_SHARE) * len(rows):
+            kept = running.nonzero()[:, 0]
+            rows, token, running = rows[kept], token[kept], running[kept]
+            cache.narrow(kept)
+        logits = net.run(token[:, None], cache.advance(), 0, cache)
+    ends = lengths.tolist()
+    return (
+        [row[:end] for row, end in zip(tokens.tolist(), ends, strict=True)],
+        [row[:end] for row, end in zip(log_probs.tolist(), ends, strict=True)],
+    )
+
+
+def generate(
+    net: Net, prompts: Sequence[Ids], seeds: Sequence[int], sampling: Sampling, width: int = 0
+) -> tuple[Sequences, Tensor]:
+    """Return each prompt with a response, and the log-probability of each token of it.
+
+    Equal prompts that follow each other are read once. A stop token is part of its response.
+    """
+    responses: list[list[int]] = []
+    scores: list[float] = []
+    wave = net.team.layout.micro_batch
+    for first in range(0, len(prompts), wave):
+        rows = slice(first, first + wave)
+        tokens, log_probs = _wave(net, prompts[rows], seeds[rows], sampling)
+        responses += tokens
+        scores += [score for row in log_probs for score in row]
+    batch = Sequences.of(list(zip(prompts, responses, strict=True)), width)
+    return batch, torch.zeros(batch.tokens.shape).masked_scatter(batch.mask, torch.tensor(scores))
+
+
+def _prefill(net: Net, batch: Sequences, new_tokens: int) -> tuple[KVCache, Tensor]:
+    """Return the cache after the prompts, and the logits of each row's first new token."""
+    lengths = batch.starts.to(net.device)
+    cache = KVCache(lengths, new_tokens)
+    is_new = ~batch.repeats()
+    firsts, prompt_of = is_new.nonzero()[:, 0], (is_new.cumsum(0) - 1).to(net.device)
+    edges = [*firsts.tolist(), len(batch)]
+    at_once = max(1, _PREFILL_TOKENS // cache.prompt_width)
+    logits = []
+    for first in range(0, len(firsts), at_once):
+        some = firsts[first : first + at_once]
+        rows = slice(edges[first], edges[first + len(some)])
+        packed = Packed(batch[some], net.device, last_only=True)
+        attend = Prefill(packed, cache, rows, prompt_of[rows] - first, lengths[rows])
+        logits.append(net.run(packed.ids, packed.positions, packed.picks, attend))
+    return cache, torch.cat(logits)[prompt_of]
+
+
+def _choose(net: Net, logits: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Return the next tokens, and their log-probabilities before top-k and top-p."""
+    logits = whole_logits(logits, net.team).float()
+    if sampling.temperature not in (0, 1):
+        logits = logits / sampling.temperature
+    chances = logits.softmax(-1)
+    token = _draw(chances, draws, sampling) if sampling.temperature else chances.argmax(-1)
+    if net.team.layout.tp > 1:
+        # A GPU's running sum may round differently on each rank.
+        dist.broadcast(token, group=net.team.tp_group, group_src=0)
+    return token, chances.gather(-1, token[:, None])[:, 0].log()
+
+
+def _draw(chances: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
+    """Invert the cumulative distribution: one random number per row, not one per token."""
+    ids = None
+    if sampling.top_k or sampling.top_p < 1:
+        vocab = chances.shape[-1]
+        chances, ids = chances.topk(min(sampling.top_k or vocab, vocab))
+        before = chances.cumsum(-1) - chances
+        chances = chances * (before < sampling.top_p * chances.sum(-1, keepdim=True))
+    totals = chances.cumsum(-1)
+    # The mark is above zero and at most the total, so it never lands on an impossible token.
+    places = torch.searchsorted(totals, (1 - draws[:, None]) * totals[:, -1:])
+    places = places.clamp(max=totals.shape[-1] - 1)
+    return (places if ids is None else ids.gather(-1, places))[:, 0]

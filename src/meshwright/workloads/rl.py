@@ -1,0 +1,185 @@
+"""The program of the rl engine.
+
+Every rank walks through the plan's order and runs the calls whose span holds it. It waits only for
+the data and the weights that those need, so calls on separate spans overlap.
+"""
+
+import time
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+
+from meshwright.base.files import write_document
+from meshwright.engines.datasets import Kind
+from meshwright.engines.rl import RLSettings
+from meshwright.engines.rl_algorithm import read_algorithm
+from meshwright.spec.flow import Call
+from meshwright.workloads.checkpoints import Checkpoint, export_model
+from meshwright.workloads.exchange import Exchange, Output
+from meshwright.workloads.judge import Judge
+from meshwright.workloads.loop import Context, Record, main, run_folder
+from meshwright.workloads.placed import PlacedModels
+from meshwright.workloads.prompts import Prompts
+from meshwright.workloads.rl_calls import Calls, Inputs
+from meshwright.workloads.text import Text
+
+_SAMPLE_FIELDS = ("prompt", "response", "prompt_ids", "response_ids")
+
+
+class Iterations:
+    saves_by_default = True
+
+    def __init__(self, context: Context[RLSettings]) -> None:
+        world, flow, settings = context.world, context.flow, context.settings
+        self._context, self._world = context, world
+        self._order = [flow.call(name) for name in context.plan.order]
+        self._algorithm = a = read_algorithm(flow)
+        self._text = Text(a.actor.model, settings.tokenizer, settings.chat_template)
+        kind: Kind = "prompts" if a.sampler else "dpo"
+        count = a.actor.global_batch // (flow.samples_per_prompt if a.sampler else 2)
+        self._prompts = Prompts(world, self._text, settings, a.sampler or a.actor, count, kind)
+        self._models = PlacedModels(world, context.plan, flow, settings)
+        self._calls = Calls(a, settings, self._prompts, self._text)
+        self._exchange = Exchange(world.rank, context.plan, a.inputs)
+        self._judges: dict[str, Judge] = {}
+        for call in a.generations if settings.reward else ():
+            if (team := self._models.teams[call.name]).member:
+                keys = (key for row in self._prompts.rows for key in row)
+                self._judges[call.name] = Judge(team, settings, (*_SAMPLE_FIELDS, *keys))
+
+    def step(self, step: int) -> Record:
+        report: Record = {"calls": {}, "moves": {}, "figures": {}}
+        # Until there are samples to be one step behind, some calls have nothing to do.
+        ran = [call.name for call in self._order if self._algorithm.ages[call.name] < step]
+        started = time.perf_counter()
+        for call in self._order:
+            report["moves"] |= self._models.move_before(call)
+            if not self._models.teams[call.name].member:
+                continue
+            if call.name in ran:
+                self._run(call, step, started, report)
+            self._models.leave(call)
+        self._exchange.finish(ran)
+        self._prompts.used += self._prompts.count
+        return report
+
+    def _run(self, call: Call, step: int, started: float, report: Record) -> None:
+        team, sources = self._models.teams[call.name], self._algorithm.inputs[call.name]
+        inputs = {name: self._exchange.get(name, late) for name, late in sources.items()}
+        # A call starts when all its ranks are free, and they wait for that on the host.
+        dist.barrier(team.host_group)
+        start_s = time.perf_counter() - started
+        self._models.enter(call)
+        output, figures = self._work(call, step, inputs)
+        self._world.synchronize()
+        end_s = time.perf_counter() - started
+        peak_bytes = self._context.memory.take_peak_bytes()
+        report["calls"][call.name] = {"start_s": start_s, "end_s": end_s, "peak_bytes": peak_bytes}
+        if judge := self._judges.get(call.name):
+            output["rewards"] = judge.rewards(
+                call.global_batch, partial(self._calls.fields, output)
+            )
+            figures["reward_s"] = time.perf_counter() - started - end_s
+        self._exchange.put(call.name, output)
+        if team.leads:
+            report["figures"][call.name] = figures | self._describe(call, output)
+            if call is self._algorithm.sampler:
+                self._keep_samples(step, output)
+
+    def _work(self, call: Call, step: int, inputs: Inputs) -> tuple[Output, Record]:
+        net, team = self._models.nets[call.name], self._models.teams[call.name]
+        if call.kind == "generate":
+            return self._calls.generate(call, net, step), {}
+        if call.kind == "inference":
+            return self._calls.infer(call, net, team, inputs), {}
+        return {}, self._calls.train(call, self._models.learners[call.name], step, inputs)
+
+    def _describe(self, call: Call, output: Output) -> Record:
+        """Return the figures of the samples or the rewards that a call has just written."""
+        a, figures = self._algorithm, {}
+        if call is a.sampler:
+            lengths = (output["ends"] - output["starts"]).double()
+            figures = {"tokens": int(output["ends"].sum()), "response_len": float(lengths.mean())}
+        if (rewards := output.get("rewards")) is not None:
+            greedy = a.greedy and a.greedy.name in (call.name, *a.inputs[call.name])
+            figures["failed_rewards"] = int(rewards.isnan().sum())
+            if not rewards.isnan().all():
+                figures["greedy_reward" if greedy else "reward"] = float(rewards.nanmean())
+        return figures
+
+    def _keep_samples(self, step: int, output: Output) -> None:
+        samples = self._calls.fields(output, slice(self._context.settings.keep_samples))
+        kept = [{key: sample[key] for key in ("prompt", "response")} for sample in samples]
+        if (rewards := output.get("rewards")) is not None:
+            for sample, reward in zip(kept, rewards, strict=False):
+                sample["reward"] = None if reward.isnan() else float(reward)
+        if kept:
+            path = self._context.folder / "samples" / f"step-{step:09d}.json"
+            write_document(path, "samples/1", {"step": step, "samples": kept})
+
+    def summarize(self, reports: list[Record]) -> Record:
+        line: Record = {"global_batch": self._algorithm.actor.global_batch}
+        calls = {}
+        for name in (call.name for call in self._order):
+            if times := [report["calls"][name] for report in reports if name in report["calls"]]:
+                calls[name] = {key: max(each[key] for each in times) for key in times[0]}
+                calls[name]["move_s"] = max(report["moves"].get(name, 0.0) for report in reports)
+            for report in reports:
+                # ReMax scores twice, and its counts and times add up.
+                for key, value in report["figures"].get(name, {}).items():
+                    line[key] = line.get(key, 0) + value
+        peak_bytes = max(call["peak_bytes"] for call in calls.values())
+        return line | {"peak_bytes": peak_bytes, "calls": calls}
+
+    def _carried(self) -> list[str]:
+        """Return the calls whose output the next iteration reads."""
+        late = (name for each in self._algorithm.inputs.values() for name in each if each[name])
+        return list(dict.fromkeys(late))
+
+    def save(self, checkpoint: Checkpoint) -> Record:
+        entries: Record = {"flow": self._context.flow.name, "prompts": self._prompts.used}
+        for name, learner in self._models.learners.items():
+            entries[name] = checkpoint.save_learner(learner)
+        for name in self._carried():
+            if self._models.teams[name].leads and name in self._exchange.previous:
+                checkpoint.save_tensors(f"output.{name}", self._exchange.previous[name])
+        return entries
+
+    def load(self, checkpoint: Checkpoint, manifest: Record) -> None:
+        if manifest.get("flow") != self._context.flow.name:
+            raise checkpoint.mismatch(f"the flow {self._context.flow.name}")
+        self._prompts.used = manifest["prompts"]
+        for name, learner in self._models.learners.items():
+            checkpoint.load_learner(learner, manifest.get(name))
+        for name in self._carried():
+            if self._algorithm.ages[name] < manifest["step"]:
+                output = self._exchange.previous[name] = checkpoint.load_tensors(f"output.{name}")
+                rows = len(next(iter(output.values())))
+                if rows != self._context.flow.call(name).global_batch:
+                    raise checkpoint.mismatch(
+                        f"this batch: {name} left {rows} samples to learn from"
+                    )
+
+    def export(self, folder: Path) -> None:
+        tokenizer = self._text.known_tokenizer
+        for name, call in (("model", self._algorithm.actor), ("critic", self._algorithm.critic)):
+            if call:
+                place, learner = (
+                    self._context.plan.calls[call.name],
+                    self._models.learners.get(call.name),
+                )
+                export_model(self._world, place, learner, tokenizer, folder / name)
+
+    def close(self) -> None:
+        for judge in self._judges.values():
+            judge.close()
+
+
+def run(folder: Path) -> int:
+    """Iterate as the plan and the settings in `folder` say, and return the exit status."""
+    return run_folder(folder, RLSettings, Iterations)
+
+
+if __name__ == "__main__":
+    main(run)

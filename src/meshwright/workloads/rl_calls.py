@@ -1,0 +1,180 @@
+"""The work of each call of an RL iteration, on the ranks of its own team."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from meshwright.engines.rl import RLSettings
+from meshwright.engines.rl_algorithm import Algorithm
+from meshwright.spec.flow import Call
+from meshwright.spec.pkpo import allowed_k
+from meshwright.workloads import advantages
+from meshwright.workloads.advantages import Floats
+from meshwright.workloads.exchange import Output, join_rows
+from meshwright.workloads.generation import Sampling, generate
+from meshwright.workloads.learner import Learner
+from meshwright.workloads.models import seed_of
+from meshwright.workloads.net import Net
+from meshwright.workloads.prompts import Prompts
+from meshwright.workloads.rewards import MAX_REWARD
+from meshwright.workloads.sequences import Sequences
+from meshwright.workloads.text import Text
+from meshwright.workloads.updates import (
+    Experience,
+    Figures,
+    update_critic,
+    update_policy,
+    update_preferences,
+)
+from meshwright.workloads.world import Team
+
+Inputs = dict[str, Output]
+"""By the name of the call that wrote each."""
+
+_PRETRAINED_LR = 1e-6
+_PRETRAINED_CRITIC_LR = 1e-5
+
+
+def sequences_in(output: Output) -> Sequences:
+    return Sequences(output["tokens"], output["starts"], output["ends"])
+
+
+def group_advantages(rewards: Floats, settings: RLSettings, updates: int) -> Floats:
+    """Return the advantages of one group's scored samples, as the settings ask."""
+    if settings.advantage in ("grpo", "dr_grpo"):
+        return (advantages.grpo if settings.advantage == "grpo" else advantages.dr_grpo)(rewards)
+    # Failed samples may leave a group too small for k.
+    if not (ks := allowed_k(len(rewards), settings.estimator)):
+        return np.zeros_like(rewards)
+    k = min(settings.k, ks[-1])
+    if settings.advantage == "pkpo":
+        return advantages.pkpo(rewards, k, settings.estimator)
+    share = advantages.annealed_share(updates, settings.mix, settings.mix_steps)
+    return advantages.annealed_mix(rewards, k, share, settings.estimator)
+
+
+class Calls:
+    def __init__(
+        self, algorithm: Algorithm, settings: RLSettings, prompts: Prompts, text: Text
+    ) -> None:
+        self._algorithm, self._settings = algorithm, settings
+        self._prompts, self._text = prompts, text
+        self._reward_texts = {call.name: Text(call.model) for call in algorithm.rewarders.values()}
+
+    def generate(self, call: Call, net: Net, step: int) -> Output:
+        settings = self._settings
+        sampling = Sampling(
+            call.response_len,
+            0.0 if call is self._algorithm.greedy else settings.temperature,
+            settings.top_k,
+            settings.top_p,
+            () if settings.ignore_eos else self._stop_tokens(net),
+        )
+        rows = torch.tensor(self._prompts.current(call.global_batch // self._prompts.count))
+        mine = net.team.rows(len(rows))
+        prompts = [self._prompts.tokens[row] for row in rows[mine].tolist()]
+        seeds = [seed_of(settings.seed, "sample", step, index) for index in mine.tolist()]
+        batch, log_probs = generate(net, prompts, seeds, sampling, call.seq_len)
+        return join_rows(net.team, {**vars(batch), "log_probs": log_probs, "rows": rows[mine]})
+
+    def _stop_tokens(self, net: Net) -> tuple[int, ...]:
+        ends = net.model.generation_config.eos_token_id
+        ends = [ends] if isinstance(ends, int) else ends or []
+        return (*ends, *(self._text.end if self._text.known_tokenizer else ()))
+
+    def fields(self, output: Output, rows: slice) -> list[dict[str, Any]]:
+        """Return what a reward function may ask for, for some rows of a generation."""
+        pairs = sequences_in(output)[rows].pairs()
+        readable = self._text.known_tokenizer
+        return [
+            self._prompts.rows[row]
+            | {"response": self._text.decode(response) if readable else ""}
+            | {"prompt_ids": prompt, "response_ids": response}
+            for row, (prompt, response) in zip(output["rows"][rows].tolist(), pairs, strict=True)
+        ]
+
+    def infer(self, call: Call, net: Net, team: Team, inputs: Inputs) -> Output:
+        algorithm = self._algorithm
+        rewarded = [name for name, rewarder in algorithm.rewarders.items() if rewarder is call]
+        if not rewarded:
+            score = partial(net.token_scores, temperature=self._settings.temperature)
+            return {"scores": _in_passes(team, self._batch(inputs), score)}
+        rewards = _in_passes(team, self._for_reward(call, inputs[rewarded[0]]), net.rewards)
+        return {"rewards": rewards.double().where(rewards.abs() <= MAX_REWARD, torch.nan)}
+
+    def _for_reward(self, call: Call, output: Output) -> Sequences:
+        """Return the samples in a pretrained reward model's own tokens and chat template."""
+        text = self._reward_texts[call.name]
+        if not (call.model.source and text.known_tokenizer and self._text.known_tokenizer):
+            batch = sequences_in(output)
+            text.checked(batch.tokens.flatten().numpy())
+            return batch
+        pairs = []
+        for sample in self.fields(output, slice(None)):
+            prompt = sample["prompt"]
+            prompt = self._text.decode(prompt) if isinstance(prompt[0], int) else prompt
+            ids = np.concatenate([text.prompt(prompt), text.response(prompt, sample["response"])])
+            pairs.append((ids[-call.model.positions :], []))
+        return Sequences.of(pairs)
+
+    def _batch(self, inputs: Inputs) -> Sequences:
+        sampler = self._algorithm.sampler
+        return sequences_in(inputs[sampler.name]) if sampler else self._prompts.pairs()
+
+    def _rewards(self, generation: Call, inputs: Inputs) -> Floats:
+        writer = self._algorithm.rewarders.get(generation.name, generation)
+        return inputs[writer.name]["rewards"].numpy()
+
+    def train(self, call: Call, learner: Learner, step: int, inputs: Inputs) -> Figures:
+        a, settings, batch = self._algorithm, self._settings, self._batch(inputs)
+        lr = settings.peak_lr(call.model, _PRETRAINED_LR) * settings.lr_share(step)
+        reference = inputs[a.reference.name]["scores"] if a.reference and call is a.actor else None
+        if a.sampler is None:
+            assert reference is not None  # Of a flow without generation, preflight demands one.
+            figures = update_preferences(learner, batch, reference, settings.beta, lr)
+            return figures | {"lr": lr, "tokens": int(batch.ends.sum())}
+        rewards = self._rewards(a.sampler, inputs)
+        scored = torch.from_numpy(np.isfinite(rewards))
+        if a.values:
+            values, mask = inputs[a.values.name]["scores"].numpy(), batch.mask & scored[:, None]
+            gains = advantages.gae(rewards, values, mask, settings.gamma, settings.gae_lambda)
+            if call is a.critic:
+                returns = torch.from_numpy(gains + values).float()
+                return self._train_critic(learner, step, batch, scored, returns)
+            gains[mask.numpy()] = advantages.standardize(gains[mask.numpy()])
+        else:
+            gains = self._sample_advantages(rewards, inputs, step)[:, None] * batch.mask.numpy()
+        sampled = inputs[a.sampler.name]["log_probs"]
+        stale = a.ages[call.name] > 0
+        seen = Experience(batch, scored, torch.from_numpy(gains).float(), sampled, reference, stale)
+        return update_policy(learner, seen, settings, lr) | {"lr": lr}
+
+    def _sample_advantages(self, rewards: Floats, inputs: Inputs, step: int) -> Floats:
+        if greedy := self._algorithm.greedy:
+            return advantages.remax(rewards, self._rewards(greedy, inputs))
+        of_group = partial(group_advantages, settings=self._settings, updates=step - 1)
+        return advantages.by_group(rewards, len(rewards) // self._prompts.count, of_group)
+
+    def _train_critic(
+        self, learner: Learner, step: int, batch: Sequences, scored: Tensor, returns: Tensor
+    ) -> Figures:
+        own = self._settings.model_copy(update={"lr": self._settings.critic_lr})
+        lr = own.peak_lr(learner.net.call.model, _PRETRAINED_CRITIC_LR) * own.lr_share(step)
+        figures = update_critic(learner, batch, scored, returns, lr)
+        return {f"critic_{key}": value for key, value in figures.items()}
+
+
+@torch.no_grad()
+def _in_passes(team: Team, batch: Sequences, score: Callable[[Sequences], Tensor]) -> Tensor:
+    """Score all rows. Under FSDP every rank must make as many passes, even with no row left."""
+    layout = team.layout
+    passes = -(-len(batch) // (layout.dp * layout.micro_batch))
+    scores = [
+        score(batch[rows if len(rows) else slice(1)])[: len(rows)].cpu()
+        for rows in team.rows(len(batch)).tensor_split(passes)
+    ]
+    return join_rows(team, {"scores": torch.cat(scores)})["scores"]

@@ -5,30 +5,29 @@ import sys
 from pathlib import Path
 
 import pytest
+from beds.jobs import Project
 
 REAL = Path(__file__).parent / "real"
 MODEL = {"layers": 2, "hidden": 64, "heads": 4, "vocab": 32}
 
 
 @pytest.fixture
-def results(mw, tmp_path):
+def project(loopback, tmp_path):
+    return Project(loopback, tmp_path)
+
+
+def results(project, script, role, **recipe):
     """Run a recipe with one role, and return what each rank printed as its result."""
-
-    def run(script, role, **recipe):
-        role = {"run": [sys.executable, str(REAL / script)], **role}
-        (tmp_path / "job.yaml").write_text(json.dumps({"roles": {"work": role}, **recipe}))
-        done = mw("run", "job.yaml", "--json")
-        assert done.returncode == 0, done.stderr
-        logs = sorted(Path(json.loads(done.stdout)["run_dir"]).glob("attempts/*/logs/*.log"))
-        lines = [line for log in logs for line in log.read_text().splitlines()]
-        return [json.loads(line[7:]) for line in lines if line.startswith("result ")]
-
-    return run
+    project.write({"run": [sys.executable, str(REAL / script)], **role}, **recipe).succeed()
+    logs = sorted(project.run_dir.glob("attempts/1/logs/work.*.log"))
+    lines = [line for log in logs for line in log.read_text().splitlines()]
+    return [json.loads(line[7:]) for line in lines if line.startswith("result ")]
 
 
-def test_deepspeed_trains_with_zero_3_on_two_ranks(results, mw):
+def test_deepspeed_trains_with_zero_3_on_two_ranks(project):
     optimizer = {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}
     ranks = results(
+        project,
         "train_deepspeed.py",
         {
             "engine": "deepspeed",
@@ -37,7 +36,6 @@ def test_deepspeed_trains_with_zero_3_on_two_ranks(results, mw):
             "settings": {"optimizer": optimizer},
         },
         model=MODEL,
-        cluster={"device": "cpu"},
         batch={"global_batch": 8, "seq_len": 16},
     )
     assert len(ranks) == 2
@@ -45,23 +43,22 @@ def test_deepspeed_trains_with_zero_3_on_two_ranks(results, mw):
         first, last = rank.pop("losses")
         assert last < first / 4
         assert rank == {"stage": 3, "ranks": 2, "share": 0.5, "samples": 20 * 8}
-    report = json.loads(mw("report", "--json").stdout)
+    report = json.loads(project.mw("report", "--json").stdout)
     assert report["last_step"] == 20 and report["mean_step_s"] > 0
 
 
-def test_jax_sums_across_two_nodes_in_maxtexts_mesh(results):
+def test_jax_sums_across_two_nodes_in_maxtexts_mesh(project):
     ranks = results(
+        project,
         "sum_with_jax.py",
         {"engine": "maxtext", "gpus": 4, "layout": {"dp": 2, "tp": 2, "zero": 3}},
         model=MODEL,
-        cluster={"device": "cpu", "nodes": 2, "gpus_per_node": 2},
+        cluster={"nodes": 2, "gpus_per_node": 2},
         batch={"seq_len": 16},
     )
     assert ranks == [{"processes": 2, "mesh": [2, 2], "sum": 10}] * 2
 
 
-def test_jax_finds_its_peers_in_a_plain_command(results):
-    ranks = results(
-        "sum_with_jax.py", {"gpus": 3}, cluster={"device": "cpu"}, env={"JAX_PLATFORMS": "cpu"}
-    )
+def test_jax_finds_its_peers_in_a_plain_command(project):
+    ranks = results(project, "sum_with_jax.py", {"gpus": 3}, env={"JAX_PLATFORMS": "cpu"})
     assert ranks == [{"processes": 3, "mesh": [3, 1], "sum": 6}] * 3

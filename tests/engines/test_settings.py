@@ -10,11 +10,14 @@ from ruamel.yaml import YAML
 
 from meshwright.base.errors import InputError
 from meshwright.base.launch import late
+from meshwright.base.units import GIB
 from meshwright.engines import Role, SettingError, find_engine
 from meshwright.spec.catalogue import resolve_model
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Batch, WrittenCall
 from meshwright.spec.layout import Layout
+
+_SERVER = {"actor_generate": Layout(dp=8)}
 
 
 def command(name, settings=None, run=("python3", "mine.py"), plan=None, **options):
@@ -183,13 +186,26 @@ def test_maxtext_keeps_the_talkative_axes_inside_a_node():
     assert made.per == "node" and made.aliases["JAX_COORDINATOR_IP"] == "MASTER_ADDR"
 
 
-def test_maxtexts_fraction_of_a_sequence_rounds_back_to_the_batch():
+def test_maxtext_takes_no_share_of_a_sequence_that_rounds_away():
     model = {"layers": 2, "hidden": 3136, "heads": 49, "ffn": 49, "vocab": 49}
     plan = by_hand("maxtext", job(model, gpus=49, per_node=7), {"*": Layout(tp=49)})
     assert int(49 * (1 / 49)) == 0
-    assert (
-        int(49 * assignments(command("maxtext", plan=plan).argv[2:])["per_device_batch_size"]) == 1
-    )
+    with pytest.raises(InputError, match="1/49 sequences"):
+        command("maxtext", plan=plan)
+
+
+@pytest.mark.parametrize(
+    ("held_gib", "server_gib", "share"), [(10, 5, 0.5), (10, 46, 0.6), (34, 42, 0.5)]
+)
+def test_a_colocated_server_gets_the_memory_that_training_gives_back(held_gib, server_gib, share):
+    plan = by_hand("slime", job(flow="grpo"), {"*": Layout(dp=8, zero=1), **_SERVER})
+    device = replace(plan.cluster.device, memory_bytes=80 * GIB)
+    for name, static, active in (("actor_train", held_gib, 40), ("actor_generate", 0, server_gib)):
+        plan.calls[name] = replace(
+            plan.calls[name], static_bytes=static * GIB, active_bytes=active * GIB
+        )
+    plan = replace(plan, cluster=replace(plan.cluster, device=device))
+    assert flags(command("slime", plan=plan).argv)["sglang-mem-fraction-static"] == share
 
 
 def test_rl_engines_ask_for_ray_where_they_need_it():

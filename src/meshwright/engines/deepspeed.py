@@ -50,8 +50,8 @@ class DeepSpeed(Exporter):
             "zero_optimization.stage": layout.zero,
             "zero_optimization.offload_optimizer.device": "cpu" if call.offload else "none",
         }
-        # DeepSpeed prints no step times unless it is asked to.
-        draft = Draft(fixed, {"config_flag": FLAG, "steps_per_print": 1})
+        # DeepSpeed prints no step times without both of the last two.
+        draft = Draft(fixed, {"config_flag": FLAG, "steps_per_print": 1, "log_level": "info"})
         if planned.cluster.device.vendor == "cpu":
             draft.env["DS_ACCELERATOR"] = "cpu"
         elif layout.zero:

@@ -1,7 +1,7 @@
 """MaxText: `key=value` overrides, with each degree split within and across nodes."""
 
 from dataclasses import replace
-from math import gcd, inf, nextafter
+from math import gcd
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from meshwright.engines.planned import Planned, checked
 from meshwright.engines.spelling import Values, yaml_assignments
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow
-from meshwright.spec.layout import Layout
+from meshwright.spec.layout import Ints, Layout, Layouts, Mask
 from meshwright.spec.model import Model
 from meshwright.spec.rules import Rule
 from meshwright.spec.space import Space
@@ -32,7 +32,28 @@ DECODER_BLOCKS = {
     "gpt2": "gpt3",
 }
 _REMAT = {"none": "none", "selective": "minimal_with_context", "full": "full"}
+
+
+def _at_once(call: Call, x: Layout | Layouts) -> Ints:
+    """Return the sequences in one pass of all devices, which for a pipeline is the whole step."""
+    return np.where(x.pp > 1, call.global_batch // call.minibatches, x.dp * x.micro_batch)
+
+
+def _share_is_exact(call: Call, _: Cluster, x: Layouts) -> Mask:
+    """MaxText multiplies a float back, and must get the batch and a whole number of tokens."""
+    share = _at_once(call, x) / x.gpus
+    exact: Mask = (share * x.gpus >= _at_once(call, x)) & (share * call.seq_len % 1 == 0)
+    return exact
+
+
 _RULES = (
+    Rule(
+        _share_is_exact,
+        lambda call, _, x: (
+            f"maxtext's batch per device, {_at_once(call, x)}/{x.gpus} sequences of "
+            f"{call.seq_len} tokens, does not come to whole tokens in floating point"
+        ),
+    ),
     limits.only("maxtext", "zero", 0, 1, 3),
     limits.EQUAL_NODES,
     limits.TP_DIVIDES_KV_HEADS,
@@ -86,13 +107,8 @@ def _mesh(layout: Layout, within: int) -> Values:
 
 def _batch(call: Call, layout: Layout) -> Values:
     passes = limits.passes(call, layout)
-    at_once = layout.dp * layout.micro_batch * (passes if layout.pp > 1 else 1)
-    share = at_once / layout.gpus
-    # MaxText multiplies this back and rounds down, which must not lose a sequence.
-    if int(share * layout.gpus) < at_once:
-        share = nextafter(share, inf)
     batch: Values = {
-        "per_device_batch_size": share,
+        "per_device_batch_size": int(_at_once(call, layout)) / layout.gpus,
         "gradient_accumulation_steps": 1 if layout.pp > 1 else passes,
         "max_target_length": call.seq_len,
     }
@@ -220,6 +236,8 @@ class MaxText(Exporter):
         if call.model.experts:
             # These kernels exist for TPUs only.
             draft.defaults["megablox"] = False
+            # XLA has no ragged all-to-all on CPUs.
+            draft.defaults["sparse_matmul"] = vendor != "cpu"
         if "model_name" in given:
             # MaxText's own file describes the model, and the shape here says what was planned.
             draft.fixed["override_model_config"] = True

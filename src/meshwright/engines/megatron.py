@@ -47,7 +47,7 @@ def _end_layers(layers: int, pp: Ints | int) -> Ints:
 
 
 def _ends_get_layers(call: Call, _: Cluster, x: Layouts) -> Mask:
-    return (x.pp == 1) | (_end_layers(call.model.layers, x.pp) >= 2)
+    return np.where(x.pp == 1, True, _end_layers(call.model.layers, x.pp) >= 2)
 
 
 RULES = (

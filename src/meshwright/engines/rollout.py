@@ -16,6 +16,8 @@ from meshwright.spec.space import Group
 
 # A server's own needs, such as its CUDA graphs, count against the share that it is given.
 _SERVER_BYTES = 2 * GIB
+# The rest of a GPU goes to the processes' contexts and communicators.
+_MOST = 0.92
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,13 @@ def trainer_rules(engine: str, *rules: Rule) -> tuple[Rule, ...]:
 
 
 def memory_share(planned: Planned, call: Call) -> float:
-    """Return the share of a GPU that the plan gives a server for its weights and KV cache."""
-    placement = planned.plan.calls[call.name]
-    need = placement.static_bytes + placement.active_bytes + _SERVER_BYTES
-    return min(ceil(100 * need / planned.cluster.device.memory_bytes) / 100, 0.92)
+    """Return the share of a GPU for a server's weights and KV cache.
+
+    That is its planned need or, if more, what the calls that alternate with it take and give back.
+    """
+    own = planned.plan.calls[call.name]
+    others = [p for p in planned.plan.calls.values() if p is not own and p.span == own.span]
+    active = max([own.active_bytes + _SERVER_BYTES, *(p.active_bytes for p in others)])
+    memory = planned.cluster.device.memory_bytes
+    free = _MOST * memory - sum(p.static_bytes for p in others)
+    return max(ceil(100 * min(own.static_bytes + active, free) / memory), 1) / 100

@@ -275,7 +275,7 @@ class Verl(Exporter):
                 "algorithm.adv_estimator": _ESTIMATORS[cast.flow.name.removeprefix("async-")],
                 # Its own default also reports to Weights & Biases.
                 "trainer.logger": ["console"],
-                "trainer.default_local_dir": str(folder.absolute() / "checkpoints"),
+                "trainer.default_local_dir": str(folder / "checkpoints"),
             },
             needs=[("data.train_files",), ("data.val_files",)],
             notes=[

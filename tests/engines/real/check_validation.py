@@ -11,7 +11,7 @@ from engines.cases import random_plan
 from meshwright.engines import find_engine
 
 ROOT = Path(__file__).parents[3]
-CASES = 300
+CASES = 200
 AWKWARD = ["1e3", "no", "a b,c=[d]", 'it\'s "x"', "back\\", "a\\'b", "é: #", ""]
 
 

@@ -1,16 +1,21 @@
 """The `mw` command. Each subcommand is a module here, imported only when it is called."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from meshwright import __version__
 from meshwright.base.errors import MeshwrightError, nearest
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 # The summaries stand here so that `mw --help` imports no command.
 COMMANDS = {
     "plan": "Find the best placement of a job that fits.",
+    "estimate": "Break down one layout's time and memory.",
+    "calibrate": "Fit the cost model to your own runs.",
     "run": "Check a recipe, start its job and follow it.",
     "report": "Measure runs, or any engine's logs.",
     "gate": "Fail if a run is worse than its baseline.",
@@ -22,6 +27,8 @@ COMMANDS = {
     "resume": "Start a run again, with its checkpoints.",
     "lease": "Run a command on a borrowed device.",
     "cache": "List or prune the cached assets.",
+    "doctor": "Say what this machine has and lacks.",
+    "completion": "Print a shell's completion script.",
 }
 
 
@@ -40,6 +47,13 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        from click.shell_completion import CompletionItem
+
+        names = (name for name in COMMANDS if name.startswith(incomplete))
+        options = click.Command.shell_complete(self, ctx, incomplete)
+        return [*(CompletionItem(name, help=COMMANDS[name]) for name in names), *options]
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,6 +1,6 @@
 """The flags that describe a job, alone or on top of a recipe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -9,11 +9,11 @@ import click
 
 from meshwright.base.errors import InputError, unknown
 from meshwright.cost.profile import load_profile
-from meshwright.engines import find_engine
+from meshwright.engines import engine_names, find_engine
 from meshwright.runs.planning import Request
-from meshwright.spec.catalogue import resolve_model
+from meshwright.spec.catalogue import model_names, resolve_model
 from meshwright.spec.cluster import Cluster
-from meshwright.spec.devices import find_device
+from meshwright.spec.devices import DEVICES, find_device
 from meshwright.spec.flow import Dtype
 from meshwright.spec.flows import FLOWS, OPTIONAL_MODELS
 from meshwright.spec.job import Batch, Job, Pin
@@ -23,6 +23,10 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 DEFAULT_DEVICE = "h100"
 COUNT = click.IntRange(1, 10**9)
+
+
+def _completing(names: Callable[[], Iterable[str]]) -> dict[str, Any]:
+    return {"shell_complete": lambda _, __, begun: [n for n in names() if n.startswith(begun)]}
 
 
 def _choice(names: tuple[str, ...]) -> "click.Choice[str]":
@@ -37,9 +41,17 @@ _OPTIONS = (
         multiple=True,
         metavar="[NAME=]MODEL",
         help="A catalogue name, Hub id or folder. Repeat as critic=MODEL for one that differs.",
+        **_completing(model_names),
     ),
-    click.option("--flow", metavar="FLOW", help=f"One of {', '.join(FLOWS)}."),
-    click.option("--device", metavar="DEVICE", help=f"A catalogue name [{DEFAULT_DEVICE}]."),
+    click.option(
+        "--flow", metavar="FLOW", help=f"One of {', '.join(FLOWS)}.", **_completing(FLOWS.keys)
+    ),
+    click.option(
+        "--device",
+        metavar="DEVICE",
+        help=f"A catalogue name [{DEFAULT_DEVICE}].",
+        **_completing(DEVICES.keys),
+    ),
     click.option("--gpus-per-node", type=COUNT, metavar="N", help="[the device's usual node]"),
     click.option(
         "--network-gbps",
@@ -47,7 +59,12 @@ _OPTIONS = (
         metavar="X",
         help="Per node [the device's usual network].",
     ),
-    click.option("--engine", metavar="ENGINE", help="Keep to what this engine can execute."),
+    click.option(
+        "--engine",
+        metavar="ENGINE",
+        help="Keep to what this engine can execute.",
+        **_completing(engine_names),
+    ),
     click.option("--profile", type=click.Path(path_type=Path), help="From `mw calibrate`."),
     click.option(
         "--global-batch",

@@ -39,6 +39,8 @@ class Shape:
     head_weights: Num
     """Attention weights that tp splits by head, where there is one set per head."""
     kv_weights: Num
+    norms: Num
+    qk_norm: Num
     vectors: Num
     """A layer's norms and biases."""
     embedding: Num
@@ -79,6 +81,8 @@ class Shape:
             latent_cache=model.mla_kv_rank + model.mla_rope_dim,
             head_weights=model.attention_matrices - kv_weights - model.hidden * latent,
             kv_weights=kv_weights,
+            norms=model.architecture.norms,
+            qk_norm=bool(model.architecture.qk_norm),
             vectors=model.attention_parameters - model.attention_matrices,
             embedding=model.embedding_parameters,
             outputs=outputs,
@@ -112,6 +116,7 @@ class Hardware:
     domain: Num
     mesh: Num
     cpu: Num
+    """Zero on an accelerator; on a CPU, the slots that take turns on a core."""
 
     @classmethod
     def of(cls, cluster: Cluster, dtype: str) -> "Hardware":
@@ -121,7 +126,7 @@ class Hardware:
         gbps = cluster.network_gbps / node if cluster.network_gbps else device.network_gbps
         # CPU slots share their node's memory, and its cores once there are more slots than those.
         slots = min(cluster.gpus, node) if cpu else 1
-        share = min(1.0, cpu_cores() / slots)
+        share = cpu_share(slots) if cpu else 1.0
         return cls(
             flops=1e12 * tflops * device.best_gemm * share,
             fp8=dtype == "fp8" and device.fp8_tflops > 0,
@@ -135,8 +140,16 @@ class Hardware:
             node=node,
             domain=max(device.domain, node),
             mesh=device.mesh,
-            cpu=cpu / share,
+            cpu=cpu / min(share, 1.0),
         )
+
+
+def cpu_share(slots: int) -> float:
+    """Return one slot's speed in cores. A lone rank has threads, which scale less than fully."""
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    threads = max(1, int(stated)) if stated.isdecimal() else cpu_cores() if slots == 1 else 1
+    cores = min(threads, cpu_cores() / slots)
+    return float(cores**0.75 if cores > 1 else cores)
 
 
 def cpu_cores() -> int:
@@ -216,6 +229,24 @@ class Case:
     @cached_property
     def micro_batches(self) -> Num:
         return np.ceil(self.sequences / self.micro_batch)
+
+    @cached_property
+    def scored_share(self) -> Num:
+        """Of a sequence's tokens, those that get logits."""
+        work = self.work
+        only = self.traits.scores_responses * work.response_len > 0
+        return pick(only, work.response_len / work.seq_len, 1.0)
+
+    @cached_property
+    def fsdp(self) -> Num:
+        return (self.degrees.zero == 3) | (self.traits.fsdp > 0)
+
+    @cached_property
+    def streams(self) -> Num:
+        """Whether each layer's weights are gathered or cast for a pass, and freed after it."""
+        x, work = self.degrees, self.work
+        wrapped = self.traits.casts_by_layer * work.trains * ((x.dp > 1) | (work.size < 4)) > 0
+        return ((x.zero == 3) | (wrapped & (x.zero == 0))) & (x.pp == 1)
 
     @cached_property
     def etp(self) -> Num:

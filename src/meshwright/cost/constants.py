@@ -102,14 +102,16 @@ class Constants:
     decode_sequence_s: Num = _constant(2e-5, 0.6, chip=0.3, framework=0.8, user=0.6)
     """Sampling and bookkeeping per sequence and step, likewise."""
 
-    activations: Num = _constant(1.0, 0.03, framework=0.1, user=0.15)
+    activations: Num = _constant(1.0, 0, framework=0.1, user=0.15)
     """Activations kept, over those counted. Frameworks keep different intermediates."""
-    logits: Num = _constant(1.0, 0.05, framework=0.3, user=0.4)
+    logits: Num = _constant(1.0, 0, framework=0.3, user=0.4)
     """Likewise for the loss, which each framework implements in its own way."""
     gathered_copies: Num = _constant(2.0, 0.5, framework=0.8, user=0.6)
-    """Whole copies of a micro-batch's stream in tp's buffers, which frameworks free early or late."""
-    workspace_bytes: Num = _constant(2e8, 0.6, user=1.0)
+    """Copies of a micro-batch's stream in tp's buffers, which frameworks free early or late."""
+    workspace_bytes: Num = _constant(7e7, 0, user=1.0)
     """Allocated for the libraries' scratch space."""
+    slack_bytes: Num = _constant(5e8, 0.5, user=0.7)
+    """Reserved in the allocator's partly filled blocks."""
     fragmentation: Num = _constant(0.1, 0.4, framework=0.7, user=0.7)
     """Reserved but unused, per byte that comes and goes. It follows the order of allocations."""
 
@@ -129,6 +131,7 @@ MEMORY_CONSTANTS = (
     "logits",
     "gathered_copies",
     "workspace_bytes",
+    "slack_bytes",
     "fragmentation",
     "states",
 )
@@ -140,7 +143,8 @@ _CPU_PRIORS = PRIORS | {
     "step_s": 0.002,
     "contention": 1.0,
     "decode_reduce_s": 6e-4,
-    "workspace_bytes": 3e7,
+    "workspace_bytes": 5e6,
+    "slack_bytes": 5e6,
 }
 
 

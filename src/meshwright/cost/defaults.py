@@ -18,14 +18,20 @@ SOURCE_SPREAD = 0.05
 
 def fit_defaults(observations: Sequence[Observation], untimed: Collection[str] = ()) -> Factors:
     """Return factors fitted to these runs, leaving out the times of the `untimed` sources."""
-    sized = settle([row for row in observations if row.call.kind == "train"], {})
-    memory = _fit(sized, {}, timing=False)
+    memory = fit_memory_defaults(observations)
     timed = [row for row in observations if row.time_s and row.source not in untimed]
     # Serving's constants are fitted last, so that its noisier data cannot move training's.
     trained = [row for row in timed if row.call.kind != "generate"]
     factors = merged(memory, _fit(settle(trained, memory), memory, timing=True))
     served = [row for row in timed if row.call.kind == "generate"]
     return merged(factors, _fit(served, factors, timing=True, serving=True))
+
+
+def fit_memory_defaults(observations: Sequence[Observation]) -> Factors:
+    """Return the memory's factors alone. That a partly open layout ran tells nothing."""
+    rows = [row for row in observations if row.call.kind == "train" and not row.open]
+    peaks = [row for row in observations if row.open and row.reserved_bytes]
+    return _fit(rows + settle(peaks, {}), {}, timing=False)
 
 
 def _fit(rows: list[Observation], base: Factors, *, timing: bool, serving: bool = False) -> Factors:

@@ -25,6 +25,8 @@ class Traits:
     usual_zero: Num = 1
     fsdp: Num = False
     """Keeps fp32 weights and casts them for use, as every framework does at ZeRO 3."""
+    casts_by_layer: Num = False
+    """Even without ZeRO, keeps the cast weights of only one layer at a time."""
     gradient_bytes: Num = 4
     """Per parameter, as accumulated."""
     bucket_bytes: Num = 0
@@ -35,10 +37,16 @@ class Traits:
     """Norms and activations are chains of PyTorch operators, each keeping its input."""
     saves_activation: Num = False
     """A gated MLP keeps its activation's output as well as its input."""
+    repeats_kv: Num = False
+    """Copies keys and values out to every query head."""
+    masks: Num = False
+    """Gives attention a whole mask, as padded batches need, and each layer keeps a copy."""
     regathers: Num = True
     """With sequence parallelism, keeps a shard of a block's input and gathers it again."""
     logit_bytes: Num = 8
     """Alive per logit at the peak of the loss."""
+    scores_responses: Num = False
+    """Computes no logits for a prompt."""
     selective_products: Num = False
     """Selective recomputation redoes every other matrix product, not only attention's scores."""
     selective_light: Num = False
@@ -51,8 +59,8 @@ class Traits:
     """In fp8, weights and the inputs of matrix products are stored only in fp8."""
     balanced_stages: Num = False
     """Pipeline stages get equal work, the output head included, rather than equal layers."""
-    packs: Num = True
-    """Spends nothing on padding, and in generation starts a sequence when another ends."""
+    refills: Num = True
+    """In generation, starts a sequence when another ends, and prefills in chunks."""
     graphs: Num = True
     """Replays a decoding step from a CUDA graph."""
     sizes_cache: Num = False
@@ -65,6 +73,7 @@ _FSDP = Traits(
     fsdp=True,
     eager=True,
     saves_activation=True,
+    repeats_kv=True,
     regathers=False,
     logit_bytes=12,
     portable_attention=1,
@@ -90,10 +99,19 @@ FRAMEWORKS = {
         balanced_stages=True,
     ),
     "fsdp": _FSDP,
-    "composer": replace(_FSDP, eager=False, logit_bytes=6, reduce_bytes=2),
+    "transformers": replace(_FSDP, masks=True),
+    "composer": replace(_FSDP, eager=False, repeats_kv=False, logit_bytes=6, reduce_bytes=2),
     "torchtitan": replace(_TITAN, eager=False, saves_activation=False, logit_bytes=8),
     "torchtitan-eager": _TITAN,
-    "meshwright": replace(_FSDP, sequence_parallel=False, packs=False, graphs=False),
+    "meshwright": replace(
+        _FSDP,
+        sequence_parallel=False,
+        casts_by_layer=True,
+        repeats_kv=False,
+        scores_responses=True,
+        refills=False,
+        graphs=False,
+    ),
     "vllm": Traits(),
     "tensorrt-llm": Traits(),
 }
@@ -109,7 +127,8 @@ _PATTERNS = {
     r"meshwright": "meshwright",
     r"vllm|sglang": "vllm",
     r"tensorrt|trt": "tensorrt-llm",
-    r"fsdp|transformers|hugging.?face|accelerate": "fsdp",
+    r"transformers|hugging.?face|accelerate|\bhf\b": "transformers",
+    r"fsdp": "fsdp",
 }
 
 

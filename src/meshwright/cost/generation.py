@@ -21,7 +21,7 @@ from meshwright.cost.stages import Stage, held_by, telling_stages
 from meshwright.cost.training import passes_time, reload_seconds
 
 PREFILL_TOKENS = 8192
-"""An engine that packs prefills about so many tokens in a pass."""
+"""An engine that refills prefills about so many tokens in a pass."""
 CACHE_SHARE = 0.9
 """Of a device's memory, what serving engines take by default."""
 ROUTER_KERNELS = 6
@@ -51,7 +51,7 @@ def _cache_bytes(case: Case, length: Num) -> Num:
 def _prompts_per_pass(case: Case) -> Num:
     prompt = np.maximum(case.work.seq_len - case.work.response_len, 1)
     packed = np.minimum(np.ceil(PREFILL_TOKENS / prompt), case.micro_batch)
-    return pick(case.traits.packs, packed, case.micro_batch)
+    return pick(case.traits.refills, packed, case.micro_batch)
 
 
 def _memory(case: Case, stages: list[Stage]) -> Parts:
@@ -69,7 +69,7 @@ def _memory(case: Case, stages: list[Stage]) -> Parts:
         "activations": prompt_tokens * per_token,
         # The sampler sees every sequence's whole vocabulary, in fp32, and sorts a copy.
         "logits": case.micro_batch * s.outputs * 12,
-        "buffers": states[0]["buffers"],
+        "buffers": 2 * states[0]["buffers"],
     }
     return with_overheads(case, parts, parts["activations"] + parts["logits"])
 
@@ -126,9 +126,9 @@ def _decode(case: Case, stage: Stage) -> Parts:
     # Equal responses end together, so even an engine that refills runs in waves.
     evenness = (mean / most) ** 4
     refilled = refilled + evenness * (waves - case.sequences / at_once) * mean
-    steps = pick(traits.packs, refilled, waves * longest)
-    running = pick(traits.packs, case.sequences * mean / steps, case.sequences / waves)
-    context = work.seq_len - most + pick(traits.packs, behind, longest / 2)
+    steps = pick(traits.refills, refilled, waves * longest)
+    running = pick(traits.refills, case.sequences * mean / steps, case.sequences / waves)
+    context = work.seq_len - most + pick(traits.refills, behind, longest / 2)
     step = _decode_step(_serving(case), stage, np.maximum(running, 1), context)
     return {name: steps * value for name, value in step.items()}
 
@@ -175,5 +175,6 @@ def _decode_step(case: Case, stage: Stage, running: Num, context: Num) -> Parts:
     return parts | {
         "decode_weights": products,
         "launch": elapsed - busy,
-        "sampling": k.decode_step_s + running * k.decode_sequence_s,
+        # Every stage of a pipeline schedules the step for itself.
+        "sampling": x.pp * k.decode_step_s + running * k.decode_sequence_s,
     }

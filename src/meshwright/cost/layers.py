@@ -125,7 +125,11 @@ class MicroBatch:
         """What parallelism and precision add to the operators of every block."""
         case = self.case
         sharded = SEQUENCE_PARALLEL_OPS * (case.stream_split > 1)
-        return sharded + FSDP_OPS * (case.degrees.zero > 1) + FP8_OPS * case.hardware.fp8
+        return (
+            sharded
+            + FSDP_OPS * (case.streams | (case.degrees.zero > 1))
+            + FP8_OPS * case.hardware.fp8
+        )
 
     @cached_property
     def stream_elements(self) -> Num:
@@ -153,7 +157,9 @@ def attention_block(batch: MicroBatch) -> Block:
     once, sides = attention_products(batch)
     products = batch.product_passes * once + batch.accumulating(case.attention_weights)
     # Rotary embeddings read and write the queries and keys; latent attention also joins them up.
-    rotated = (case.head_width + case.kv_width) * pick(s.latent > 0, 2.0, s.mlp_inputs - 1)
+    rotated = (case.head_width + case.kv_width) * (
+        pick(s.latent > 0, 2.0, s.mlp_inputs - 1) + s.qk_norm
+    )
     parts = {
         "matmul": products,
         "attention": _scores(batch),
@@ -260,7 +266,7 @@ def expert_block(batch: MicroBatch) -> Block:
 def head_block(batch: MicroBatch) -> Block:
     """The output matrix and the loss, which stay out of fp8 and are never recomputed."""
     case, s = batch.case, batch.case.shape
-    outputs, passes = s.outputs / case.degrees.tp, 1 + 2 * case.work.trains
+    outputs, passes = s.outputs * case.scored_share / case.degrees.tp, 1 + 2 * case.work.trains
     products = batch.products(batch.tokens, outputs * s.hidden, s.hidden, case.flop_rate)
     loss = (
         batch.tokens * outputs * (case.constants.loss_bytes * (1 + passes) / 4 / case.memory_rate)

@@ -2,9 +2,15 @@
 
 from dataclasses import dataclass
 
-from meshwright.cost.profile import Profile
+from meshwright.cost.case import Hardware
+from meshwright.cost.profile import Profile, constants_for
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
+
+MOVE_MESSAGES = 400
+"""A model moves as about so many messages, one or two for each of its matrices."""
+TOKEN_BYTES = 12
+"""A token's id and two numbers about it, such as a log-probability and a value."""
 
 
 @dataclass(frozen=True)
@@ -16,18 +22,29 @@ class MoveRates:
     across_nodes_bytes_per_s: float
 
 
-def move_rates(cluster: Cluster, profile: Profile | None = None) -> MoveRates:
-    device = cluster.device
-    gbps = cluster.network_gbps or device.network_gbps * cluster.gpus_per_node
-    return MoveRates(0.01, 0.7e9 * device.link_gb_per_s, 0.7e9 * gbps / 8 / cluster.gpus_per_node)
+def move_rates(cluster: Cluster, profile: Profile | None = None, framework: str = "") -> MoveRates:
+    hardware = Hardware.of(cluster, "bf16")
+    k = constants_for(cluster.device, framework, profile)
+    link = hardware.link_rate * k.link / (max(1, hardware.node - 1) if hardware.mesh else 1)
+    network = link if cluster.gpus <= hardware.domain else hardware.network_rate * k.network
+    # Each byte is also copied out of the sender's layout and into the receiver's.
+    copying = 4 / (hardware.memory_rate * k.memory)
+    within, across = (1 / (k.move_time * (1 / rate + copying)) for rate in (link, network))
+    return MoveRates(k.move_time * MOVE_MESSAGES * k.launch_s, within, across)
 
 
 def moved_bytes(call: Call) -> int:
-    """Return the bytes of weights that `call` takes from its training call in each iteration."""
-    return call.model.parameters * (4 if call.dtype == "fp32" else 2)
+    """Return the bytes of weights that `call` takes from its training call in each iteration.
+
+    Adapters are merged before they move, so LoRA moves as much.
+    """
+    model = call.model
+    head = 0 if model.tied_embeddings or not call.scalar_head else model.head_parameters
+    return (model.parameters - head) * (4 if call.dtype == "fp32" else 2)
 
 
 def data_seconds(call: Call, cluster: Cluster, profile: Profile | None = None) -> float:
-    """Return the time to hand the batch that `call` wrote to the calls that read it."""
+    """Return the time to hand the batch that `call` wrote to a call that reads it."""
     rates = move_rates(cluster, profile)
-    return 0.001 + 12 * call.global_batch * call.seq_len / rates.across_nodes_bytes_per_s
+    size = TOKEN_BYTES * call.global_batch * call.seq_len
+    return 20 * rates.latency_s / MOVE_MESSAGES + size / rates.across_nodes_bytes_per_s

@@ -164,10 +164,3 @@ def _choices(row: Observation) -> list[Observation]:
         # Interleaving needs at least one round of micro-batches.
         if "vpp" not in row.open or vpp == 1 or sequences >= size * x.pp
     ]
-
-
-def predict(
-    observations: Sequence[Observation], profile: Profile | None = None, base: Factors | None = None
-) -> Predictions:
-    """Return each observation's estimate. No measurement, id or source bears on it."""
-    return Stacked(settle(observations, base), profile, base).predict()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from meshwright.base.errors import InputError, unknown
 from meshwright.base.files import read_document, write_document
+from meshwright.cost.case import cpu_cores, cpu_share
 from meshwright.cost.constants import (
     PRIORS,
     Constants,
@@ -36,10 +37,14 @@ class Profile:
 
 def profile_scopes(device: Device, framework: str) -> dict[str, str]:
     """Return the scopes of a profile that apply, by their level. A CPU shares none with others."""
-    own = {"device": f"device:{device.name}"}
+    own = f"device:{device.name}"
     if device.vendor == "cpu":
-        return own
-    return own | {"shared": "accelerators", "software": f"framework:{framework or 'generic'}"}
+        return {"cpu": own}
+    return {
+        "device": own,
+        "shared": "accelerators",
+        "software": f"framework:{framework or 'generic'}",
+    }
 
 
 def constants_for(
@@ -52,6 +57,13 @@ def constants_for(
         scopes = profile_scopes(device, framework).values()
         factors += [profile.factors.get(scope, {}) for scope in scopes]
     return constants_from(device, factors)
+
+
+def likely_error(what: str, device: Device, profile: Profile | None = None) -> float | None:
+    """Return the median relative error of a kind of call's time, or of `memory`, if known."""
+    if profile and profile.covers(device.name) and what in profile.errors:
+        return profile.errors[what]
+    return None if device.vendor == "cpu" else shipped()["errors"].get(what)
 
 
 def load_profile(path: Path) -> Profile:
@@ -81,7 +93,8 @@ def save_profile(profile: Profile, path: Path) -> None:
 
 def fingerprint(profile: Profile | None) -> str:
     """Return a key that changes with the profile, the shipped constants and the formulas."""
-    digest = hashlib.sha256(json.dumps(profile and asdict(profile), sort_keys=True).encode())
+    inputs = [profile and asdict(profile), cpu_share(1), cpu_cores()]
+    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode())
     for path in sorted(Path(__file__).parent.glob("*.*")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -2,15 +2,17 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from meshwright.base.errors import InputError, nearest
 from meshwright.base.units import GIB
+from meshwright.cost.constants import Factors
 from meshwright.cost.frameworks import FRAMEWORKS, framework_key
-from meshwright.cost.observations import Observation
+from meshwright.cost.observations import Observation, Stacked, settle
+from meshwright.cost.profile import Profile
 from meshwright.cost.sheet import Sheet, read_sheet
 from meshwright.spec.catalogue import resolve_model
 from meshwright.spec.cluster import Cluster
@@ -38,6 +40,7 @@ COLUMNS = (
     *("dp", "tp", "pp", "vpp", "cp", "ep", "etp", "zero", "fsdp_group", "recompute", *_SWITCHES),
     *("dtype", "lora_rank", "offload", "outcome", "step_s", "allocated_gib", "reserved_gib"),
 )
+PREDICTION_COLUMNS = ("id", "step_s", "allocated_gib", "reserved_gib", "fits")
 _YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on"), True)
 _YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "n", "off"), False)
 _KINDS: dict[str, Kind] = {"train": "train", "generate": "generate", "inference": "inference"}
@@ -53,6 +56,27 @@ class RunTable:
     observations: list[Observation]
     notices: list[str]
     """What was assumed or ignored, for the user to know."""
+
+
+def estimate_runs(
+    observations: Sequence[Observation], profile: Profile | None = None, base: Factors | None = None
+) -> list[dict[str, Any]]:
+    """Return each row's `PREDICTION_COLUMNS`, its full layout and whether it is calibrated."""
+    rows = settle(observations, base)
+    found = Stacked(rows, profile, base).predict()
+    figures = found.time_s, found.allocated_bytes / GIB, found.reserved_bytes / GIB
+    return [
+        {
+            "id": row.id,
+            "step_s": float(f"{time_s:.6g}"),
+            "allocated_gib": float(f"{allocated:.5g}"),
+            "reserved_gib": float(f"{reserved:.5g}"),
+            "fits": int(fits),
+            "layout": vars(row.layout),
+            "calibrated": bool(profile and profile.covers(row.cluster.device.name)),
+        }
+        for row, fits, time_s, allocated, reserved in zip(rows, found.fits, *figures, strict=True)
+    ]
 
 
 def read_run_table(path: Path) -> RunTable:
@@ -196,7 +220,9 @@ class _Row:
             cp=cp,
             ep=max(1, self.count("ep", least=0)),
             zero=zero,
-            micro_batch=self.count("micro_batch", LARGEST_COUNT if kind == "generate" else 1),
+            micro_batch=self.count(
+                "micro_batch", self.count("global_batch", 1) if kind == "generate" else 1
+            ),
             recompute=self.choice("recompute", _RECOMPUTE, "none"),
         )
 

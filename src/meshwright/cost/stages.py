@@ -26,6 +26,8 @@ class Held:
     routed: Num
     ends: Num
     """Of the dense ones, the embeddings and the output matrix."""
+    embedding: Num
+    """The larger of those two."""
     layer: Num
     """Of all, those of the largest layer."""
     trained_dense: Num
@@ -73,6 +75,7 @@ def held_by(case: Case, stage: Stage) -> Held:
     # Tied embeddings are one matrix only where one rank holds both ends.
     output = s.output_weights * stage.last * (1 - s.tied * stage.first)
     ends = (s.embedding * stage.first + output) / x.tp
+    embedding = np.maximum(s.embedding * stage.first, s.output_weights * stage.last) / x.tp
     dense_layers = stage.layers - stage.moe_layers
     dense, routed = dense_layers * layer + ends + s.tower_weights * stage.first, 0.0
     if some(s.experts):
@@ -81,10 +84,18 @@ def held_by(case: Case, stage: Stage) -> Held:
         dense, routed = dense + stage.moe_layers * shared, stage.moe_layers * experts
         layer = pick(s.experts > 0, shared + experts, layer)
     if not some(rank):
-        return Held(dense, routed, ends, layer, dense, routed)
+        return Held(dense, routed, ends, embedding, layer, dense, routed)
     # An adapter on every matrix has rank x (inputs + outputs) parameters.
     sides = stage.layers * (4 * s.hidden + case.head_width + case.kv_width)
     sides = sides + dense_layers * matrices * (s.hidden + s.ffn / x.tp)
     routed_sides = routed * (1 / s.hidden + case.etp / np.maximum(s.expert_ffn, 1))
     trained = pick(rank > 0, rank * sides, dense), pick(rank > 0, rank * routed_sides, routed)
-    return Held(dense, routed, ends, layer, *trained)
+    return Held(dense, routed, ends, embedding, layer, *trained)
+
+
+def sharded(case: Case, dense: Num, routed: Num, where: Num) -> Num:
+    """Return one rank's share of these parameters, given where ZeRO shards them."""
+    share = dense / case.shards(case.replicas)
+    if some(case.shape.experts):
+        share = share + routed / case.shards(case.expert_replicas)
+    return pick(where, share, dense + routed)

@@ -15,7 +15,7 @@ from meshwright.cost.layers import (
     mlp_block,
     tower_block,
 )
-from meshwright.cost.stages import Held, Stage, held_by, telling_stages
+from meshwright.cost.stages import Held, Stage, held_by, sharded, telling_stages
 
 HOST_ADAM_PARAMETERS_PER_S = 1e9
 
@@ -23,7 +23,8 @@ HOST_ADAM_PARAMETERS_PER_S = 1e9
 def passes_time(case: Case, stages: list[Stage], *, logits: bool = True) -> Parts:
     """Return the time of all micro-batches of one step, on the slowest stage."""
     s, x, work, count = case.shape, case.degrees, case.work, case.micro_batches
-    unused = case.traits.packs * (work.response_len - work.mean_response_len)
+    # Sequences are packed, so time goes with their mean length.
+    unused = work.response_len - work.mean_response_len
     batch = MicroBatch(case, case.sequences / count, work.seq_len - unused)
     attention = attention_block(batch)
     dense = attention + mlp_block(batch, s.ffn)
@@ -97,14 +98,6 @@ def reload_seconds(case: Case, held: Held) -> Num:
         return 0.0
     count = sharded(case, held.dense, held.routed, case.degrees.zero == 3)
     return work.offload * (1 - work.trains) * count * work.size / case.hardware.host_rate
-
-
-def sharded(case: Case, dense: Num, routed: Num, where: Num) -> Num:
-    """Return one rank's share of these parameters, given where ZeRO shards them."""
-    share = dense / case.shards(case.replicas)
-    if some(case.shape.experts):
-        share = share + routed / case.shards(case.expert_replicas)
-    return pick(where, share, dense + routed)
 
 
 def _update(case: Case, held: Held) -> Num:

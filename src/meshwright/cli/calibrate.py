@@ -1,0 +1,65 @@
+"""`mw calibrate`."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from meshwright.base.errors import InputError
+from meshwright.cli.output import json_option, notice, print_json
+from meshwright.cost.profile import load_profile, save_profile
+from meshwright.experiments.calibrating import calibrate_from, check_destination
+from meshwright.experiments.probing import probe_machine, probed_profile
+from meshwright.report.estimate_text import calibration_text
+
+FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command("calibrate")
+@click.argument("sources", nargs=-1, metavar="[RUN_OR_CSV]...")
+@click.option("--out", type=FILE, required=True, help="Where to store the profile.")
+@click.option("--probe", is_flag=True, help="Measure this machine's rates first (needs torch).")
+@click.option("--device", metavar="DEVICE", help="What --probe measures [what the machine has].")
+@click.option("--profile", type=FILE, help="Start from this profile, not from the defaults.")
+@json_option
+def command(
+    sources: tuple[str, ...],
+    out: Path,
+    probe: bool,
+    device: str | None,
+    profile: Path | None,
+    as_json: bool,
+) -> None:
+    """Fit the cost model to your own runs.
+
+    \b
+    mw calibrate runs/* measured.csv --out profile.json
+    mw calibrate --probe --out this-machine.json
+    mw plan --model llama-3-8b --profile profile.json
+    """
+    if not (sources or probe):
+        raise InputError("there is nothing to calibrate on", remedy="Name runs or give --probe.")
+    if device and not probe:
+        raise InputError("--device has no meaning without --probe", remedy="Runs name their own.")
+    check_destination(out)
+    current = load_profile(profile) if profile else None
+    document: dict[str, object] = {"profile": str(out)}
+    texts = []
+    if probe:
+        rates = probe_machine(device)
+        current = probed_profile(rates, current)
+        document["probe"] = asdict(rates)
+        texts.append(str(rates))
+    if sources:
+        found = calibrate_from(sources, current, notice)
+        current = found.profile
+        document |= {"errors": current.errors, "errors_before": found.errors_before}
+        texts.append(calibration_text(found))
+    if current:
+        save_profile(current, out)
+        document |= {"runs": current.runs, "factors": current.factors}
+    if as_json:
+        print_json(document)
+    else:
+        click.echo("\n\n".join(texts))
+    notice(f"Wrote {out}. Use it with --profile, or as `profile:` in a recipe or site file.")

@@ -1,0 +1,106 @@
+"""Turning a few measured runs into a profile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from meshwright.base.errors import InputError
+from meshwright.cost.columns import Floats
+from meshwright.cost.constants import SPREADS, Factors
+from meshwright.cost.fitting import Problem, fit_memory, fit_time, merged
+from meshwright.cost.observations import Observation, Predictions, Stacked, settle
+from meshwright.cost.profile import Profile, profile_scopes
+
+NOISE = 0.04
+"""Repeats of one run differ by about this much."""
+MOST_RUNS = 5000
+FOLDS = 10
+# How far each level of a profile may move a constant, in multiples of its `user` spread.
+_LEVELS = {"shared": 1.0, "device": 0.5, "software": 0.4}
+_CPU_LEVEL = 3.0
+
+
+@dataclass(frozen=True)
+class Calibration:
+    profile: Profile
+    errors_before: dict[str, float]
+    """The same runs' median relative errors without it."""
+    counts: dict[str, int]
+    """The measurements behind each error."""
+
+
+def calibrate(
+    observations: Sequence[Observation], start: Profile | None = None, base: Factors | None = None
+) -> Calibration:
+    """Return the profile that best explains these runs, with its error on runs left out."""
+    rows = settle(_usable(observations), base)
+    profile = fit_profile(rows, start, base)
+    before = _misses(rows, Stacked(rows, start, base).predict())
+    after = np.full_like(before, np.nan)
+    # Repeats of one configuration are left out together, or each would vouch for the other.
+    keys = [(row.call, row.cluster, row.layout, row.framework_key, row.switches) for row in rows]
+    distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+    folds = np.array([distinct[key] % (FOLDS if len(rows) <= 200 else 3) for key in keys])
+    for fold in set(folds.tolist()) if len(distinct) > 1 else ():
+        left = [row for row, its in zip(rows, folds, strict=True) if its == fold]
+        kept = [row for row, its in zip(rows, folds, strict=True) if its != fold]
+        found = Stacked(left, fit_profile(kept, start, base), base).predict()
+        after[:, folds == fold] = _misses(left, found)
+    medians = [
+        {name: round(float(np.median(part)), 4) for name, part in _grouped(rows, misses).items()}
+        for misses in (before, after)
+    ]
+    counts = {name: len(part) for name, part in _grouped(rows, before).items()}
+    return Calibration(replace(profile, errors=medians[1]), medians[0], counts)
+
+
+def _usable(observations: Sequence[Observation]) -> list[Observation]:
+    rows = [
+        row
+        for row in observations
+        if row.time_s or row.allocated_bytes or row.reserved_bytes or row.ran is False
+    ]
+    if not rows:
+        raise InputError(
+            "no run has a measurement to learn from",
+            remedy="Give step_s, allocated_gib or reserved_gib, or an outcome of oom.",
+        )
+    if len(rows) > MOST_RUNS:
+        raise InputError(f"{len(rows):,} runs are past the limit of {MOST_RUNS:,}")
+    return rows
+
+
+def fit_profile(
+    rows: Sequence[Observation], start: Profile | None = None, base: Factors | None = None
+) -> Profile:
+    """Return `start` with the factors that these runs add. Nothing in them may be open."""
+
+    def spread(name: str, level: str) -> float:
+        return float(SPREADS[name]["user"] * _LEVELS.get(level, _CPU_LEVEL))
+
+    def problem(chosen: Sequence[Observation]) -> Problem:
+        scopes = [profile_scopes(row.cluster.device, row.framework_key) for row in chosen]
+        return Problem(Stacked(chosen, start, base), chosen, scopes, spread, NOISE)
+
+    parts: list[Factors] = [{f"device:{row.cluster.device.name}": {} for row in rows}]
+    if timed := [row for row in rows if row.time_s]:
+        parts.append(fit_time(problem(timed), np.ones(len(timed))))
+    parts.append(fit_memory(problem(rows), np.full(len(rows), 0.25)))
+    start = start or Profile()
+    return Profile(merged(start.factors, *parts), runs=start.runs + len(rows))
+
+
+def _misses(rows: Sequence[Observation], found: Predictions) -> Floats:
+    """Return the relative errors of time and of both peaks; NaN where there is no measurement."""
+    names = ("time_s", "allocated_bytes", "reserved_bytes")
+    measured = np.array([[getattr(row, name) for row in rows] for name in names], np.float64)
+    misses: Floats = np.abs(np.array([getattr(found, name) for name in names]) / measured - 1)
+    return misses
+
+
+def _grouped(rows: Sequence[Observation], misses: Floats) -> dict[str, Floats]:
+    kinds = np.array([row.call.kind for row in rows])
+    groups = {str(kind): misses[0, kinds == kind] for kind in dict.fromkeys(kinds)}
+    groups["memory"] = misses[1:].ravel()
+    return {name: known for name, part in groups.items() if len(known := part[~np.isnan(part)])}

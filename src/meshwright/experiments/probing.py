@@ -1,0 +1,113 @@
+"""Measuring this machine's rates, and the profile that follows from them."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.checks.machine import Present, identify, present_devices
+from meshwright.cost.case import Hardware
+from meshwright.cost.fitting import merged
+from meshwright.cost.layers import ATTENTION_OPS, MLP_OPS
+from meshwright.cost.profile import Profile, constants_for
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.devices import find_device
+
+TIME_LIMIT_S = 300
+SUSTAINED = 0.9
+"""Of a short burst of matrix products, what a long job keeps."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Per device, while all `ranks` work at once. One rank measures no collective."""
+
+    device: str
+    ranks: int
+    flops_per_s: float
+    memory_bytes_per_s: float
+    layer_s: float
+    """Forward and backward through a transformer layer so small that only launches count."""
+    link_bytes_per_s: float | None
+    link_latency_s: float | None
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.ranks} x {self.device}, each:",
+            f"matrix products  {self.flops_per_s / 1e9:,.0f} GFLOP/s",
+            f"memory           {self.memory_bytes_per_s / 1e9:,.1f} GB/s",
+            f"empty layer      {self.layer_s * 1e3:.2f} ms",
+        ]
+        if self.link_bytes_per_s and self.link_latency_s:
+            rate, latency = self.link_bytes_per_s / 1e9, self.link_latency_s * 1e6
+            lines.append(f"collectives      {rate:,.2f} GB/s after {latency:,.0f} us")
+        return "\n".join(lines)
+
+
+def probe_machine(device_name: str | None = None) -> Rates:
+    """Run short measurements on this machine's accelerators, or else on two CPU ranks."""
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise MeshwrightError("--probe needs torch", remedy="Install meshwright's `train` extra.")
+    named = find_device(device_name) if device_name else None
+    vendor = named.vendor if named else None
+    present = Present("cpu", 0, "") if vendor == "cpu" else present_devices(vendor, os.environ)
+    device = named or (find_device("cpu") if present.vendor == "cpu" else identify(present.vendor))
+    ranks = 2 if device.vendor == "cpu" else min(present.count, device.gpus_per_node)
+    if not ranks:
+        raise InputError(
+            f"this machine has no {device.name}", remedy="Probe where the devices are."
+        )
+    return Rates(device.name, ranks, **_measure(device.vendor, ranks))
+
+
+def _measure(vendor: str, ranks: int) -> dict[str, float]:
+    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        log, processes = Path(folder, "log"), []
+        output = stack.enter_context(log.open("ab"))
+        for rank in range(ranks):
+            argv = [sys.executable, "-m", "meshwright.workloads.probe", vendor, folder]
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+            process = subprocess.Popen(
+                argv, env=env | dict(os.environ) | place, stdout=output, stderr=output
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            processes.append(process)
+        try:
+            failed = any(process.wait(TIME_LIMIT_S) for process in processes)
+        except subprocess.TimeoutExpired:
+            raise MeshwrightError(f"the probe did not end within {TIME_LIMIT_S} s") from None
+        if failed:
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise MeshwrightError(f"the probe failed: {last}")
+        rates: dict[str, float] = json.loads(Path(folder, "rates.json").read_text())
+        return rates
+
+
+def probed_profile(rates: Rates, start: Profile | None = None) -> Profile:
+    """Return `start` with the device's constants set to what was measured."""
+    device, start = find_device(rates.device), start or Profile()
+    cpu = device.vendor == "cpu"
+    hardware = Hardware.of(Cluster(device, rates.ranks, rates.ranks), "fp32" if cpu else "bf16")
+    measured = {
+        "gemm": SUSTAINED * rates.flops_per_s / hardware.flops,
+        "memory": rates.memory_bytes_per_s / hardware.memory_rate,
+    }
+    if rates.link_bytes_per_s and rates.link_latency_s:
+        measured["link"] = rates.link_bytes_per_s / hardware.link_rate
+        measured["link_latency_s"] = rates.link_latency_s
+    if cpu:
+        # An accelerator's launches depend more on the framework than on the machine.
+        measured["launch_s"] = rates.layer_s / (3 * (ATTENTION_OPS + MLP_OPS) * hardware.cpu)
+        measured["decode_memory"] = measured["memory"]
+        measured["decode_reduce_s"] = 2 * measured.get("link_latency_s", 3e-4)
+    now = vars(constants_for(device, "", start))
+    factors = {name: value / now[name] for name, value in measured.items()}
+    return replace(start, factors=merged(start.factors, {f"device:{device.name}": factors}))

@@ -1,0 +1,214 @@
+"""One layout's estimate, broken down, for a job as users state it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from meshwright.base.errors import InputError, unknown
+from meshwright.cost.estimate import estimate, usable_bytes
+from meshwright.cost.flops import forward_flops
+from meshwright.cost.profile import Profile, likely_error
+from meshwright.plan.shortfall import NothingFits
+from meshwright.runs.planning import Request
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.flow import Call
+from meshwright.spec.flows import build_flow
+from meshwright.spec.job import Job, Pin
+from meshwright.spec.layout import RECOMPUTE, Layout, Layouts
+from meshwright.spec.rules import POSSIBLE, allowed, broken
+from meshwright.spec.space import Space
+
+_ARITHMETIC = ("matmul", "attention", "vision")
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    call: Call
+    cluster: Cluster
+    layout: Layout
+    time_parts: dict[str, float]
+    """Seconds, the largest first."""
+    memory_parts: dict[str, int]
+    """Bytes on the fullest rank, the largest first. They sum to what is reserved."""
+    usable_bytes: int
+    calibrated: bool
+    time_error: float | None
+    """The median relative error on runs that the constants were not fitted to."""
+    memory_error: float | None
+
+    @property
+    def time_s(self) -> float:
+        return sum(self.time_parts.values())
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(self.memory_parts.values())
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self.reserved_bytes - self.memory_parts.get("fragmentation", 0)
+
+    @property
+    def fits(self) -> bool:
+        return self.reserved_bytes <= self.usable_bytes
+
+    @property
+    def bottleneck(self) -> str:
+        return next(iter(self.time_parts))
+
+    @property
+    def largest_overhead(self) -> str:
+        """The largest part that is not the model's own arithmetic."""
+        return next(name for name in self.time_parts if name not in _ARITHMETIC)
+
+    @property
+    def tokens_per_gpu_s(self) -> float:
+        call = self.call
+        response = call.mean_response_len or call.response_len
+        others = 0 if call.kind == "generate" else call.seq_len - call.response_len
+        return call.global_batch * (response + others) / self.time_s / self.layout.gpus
+
+    @property
+    def mfu(self) -> float | None:
+        call, device = self.call, self.cluster.device
+        if call.kind == "generate" or device.vendor == "cpu":
+            return None
+        per_token = forward_flops(call.model, call.seq_len) / call.seq_len
+        flops = self.tokens_per_gpu_s * per_token * (3 if call.kind == "train" else 1)
+        return flops / (1e12 * device.bf16_tflops)
+
+    def as_json(self) -> dict[str, Any]:
+        names = (
+            *("time_s", "allocated_bytes", "reserved_bytes", "usable_bytes", "fits", "bottleneck"),
+            *("tokens_per_gpu_s", "mfu", "calibrated", "time_error", "memory_error"),
+            *("time_parts", "memory_parts"),
+        )
+        job = {"call": self.call.name, "model": self.call.model.name, "gpus": self.layout.gpus}
+        job |= {"global_batch": self.call.global_batch, "seq_len": self.call.seq_len}
+        return job | {"layout": vars(self.layout)} | {name: getattr(self, name) for name in names}
+
+
+def break_down(
+    call: Call,
+    cluster: Cluster,
+    layout: Layout,
+    *,
+    profile: Profile | None = None,
+    framework: str = "",
+    switches: Mapping[str, int] | None = None,
+) -> Breakdown:
+    """Return one layout's estimate, or raise InputError with why it is impossible."""
+    if reasons := broken(POSSIBLE, call, cluster, layout):
+        raise InputError(f"{call.name} cannot run as {layout}: {'; '.join(reasons)}")
+    one = Layouts.of([layout])
+    found = estimate(call, cluster, one, profile=profile, framework=framework, switches=switches)
+
+    def ranked(parts: Mapping[str, Any], kind: type) -> dict[str, Any]:
+        values = sorted(parts.items(), key=lambda part: -part[1][0])
+        return {name: kind(value[0]) for name, value in values if value[0] > 0}
+
+    return Breakdown(
+        call,
+        cluster,
+        layout,
+        ranked(found.time_parts, float),
+        ranked(found.memory_parts, int),
+        usable_bytes(cluster, profile),
+        bool(profile and profile.covers(cluster.device.name)),
+        likely_error(call.kind, cluster.device, profile),
+        likely_error("memory", cluster.device, profile),
+    )
+
+
+def estimate_request(
+    request: Request,
+    written: Pin | None = None,
+    *,
+    only: str | None = None,
+    framework: str | None = None,
+    switches: Mapping[str, int] | None = None,
+) -> list[Breakdown]:
+    """Return the estimate of each call, or of the one named `only`.
+
+    Without a `written` layout, that is the planner's. With one, degrees left out are 1, dp takes
+    the other GPUs, and the remaining settings are the fastest that fit.
+    """
+    job, space = request.prepared()
+    flow = build_flow(job)
+    if only is not None and only not in (names := [call.name for call in flow.calls]):
+        raise unknown("call", only, names)
+    if job.cluster.gpus % (switches or {}).get("fsdp_group", 1):
+        raise InputError(f"the FSDP group does not divide the {job.cluster.gpus} GPUs")
+    space = space if framework is None else replace(space, framework=framework)
+    planned: dict[str, Layout] = {}
+    if written in (None, Pin()):
+        try:
+            plan = replace(request, job=replace(request.job, all_gpus=True)).plan()
+            planned = {name: placement.layout for name, placement in plan.calls.items()}
+        except NothingFits:
+            pass  # The plainest layout then shows what takes the memory.
+    options: dict[str, Any] = {"profile": request.profile, "framework": space.framework}
+    options["switches"] = switches
+    return [
+        break_down(
+            call,
+            job.cluster,
+            planned.get(call.name) or _completed(call, job, space, written or Pin(), options),
+            **options,
+        )
+        for call in flow.calls
+        if only in (None, call.name)
+    ]
+
+
+def _completed(call: Call, job: Job, space: Space, written: Pin, options: Any) -> Layout:
+    given: dict[str, Any] = {"recompute": job.recompute}
+    for pin in (job.pins.get("*"), job.pins.get(call.name), written):
+        given |= {key: value for key, value in vars(pin or Pin()).items() if value is not None}
+    gpus = given.get("gpus", job.cluster.gpus)
+    keys = [field.name for field in fields(Layout)]
+    layout = Layout(**{key: given[key] for key in keys if given.get(key) is not None})
+    if "dp" not in given:
+        layout = replace(layout, dp=max(1, gpus // layout.gpus))
+    if layout.gpus != gpus:
+        x = layout
+        raise InputError(
+            f"dp {x.dp} x tp {x.tp} x pp {x.pp} x cp {x.cp} = {x.gpus}, but there are {gpus} GPUs"
+        )
+    if layout.pp * layout.vpp > call.model.layers + 2:
+        raise InputError(
+            f"pp {layout.pp} x vpp {layout.vpp} = {layout.pp * layout.vpp} chunks, but the model "
+            f"has only {call.model.layers} layers, its embeddings and its head"
+        )
+    choices = _choices(call, layout, given)
+    rules = (*POSSIBLE, *space.rules)
+    choices = choices.take(allowed(rules, call, job.cluster, choices))
+    if not len(choices):
+        reasons = "; ".join(broken(rules, call, job.cluster, _choices(call, layout, given).row(0)))
+        raise InputError(f"{call.name} cannot run as {layout}: {reasons}")
+    found = estimate(call, job.cluster, choices, **options)
+    return choices.row(
+        int(np.argmin(np.where(found.fits, -1 / found.time_s, found.reserved_bytes)))
+    )
+
+
+def _choices(call: Call, layout: Layout, given: Mapping[str, Any]) -> Layouts:
+    sequences = -(-call.global_batch // (layout.dp * call.minibatches))
+    trains = call.kind == "train"
+    counts = {*range(1, 65), *(2**power for power in range(7, 31))}
+    usual: dict[str, list[Any]] = {
+        "zero": [0, 1, 2, 3] if trains else [0] if call.kind == "generate" else [0, 3],
+        "micro_batch": sorted({-(-sequences // count) for count in counts}),
+        "recompute": list(RECOMPUTE) if trains else ["none"],
+    }
+    if not trains:
+        # What only training has does not bind the flow's other calls.
+        unsharded = given.get("zero") != 3 or call.kind == "generate"
+        given = {**given, "recompute": None, **({"zero": None} if unsharded else {})}
+    values = [usual[key] if given.get(key) is None else [given[key]] for key in usual]
+    return Layouts.of(
+        [replace(layout, **dict(zip(usual, choice, strict=True))) for choice in product(*values)]
+    )

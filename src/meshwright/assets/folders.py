@@ -30,7 +30,7 @@ def walk(
         with os.scandir(root.parent) as entries:
             yield from ((entry.name, entry) for entry in entries if entry.name == root.name)
         return
-    pending = [(str(root), "", (root.stat().st_ino,))]
+    pending: list[tuple[str, str, tuple[int, ...]]] = [(str(root), "", (root.stat().st_ino,))]
     while pending:
         folder, prefix, above = pending.pop()
         with os.scandir(folder) as entries:

@@ -79,7 +79,7 @@ def record_code(
     state, diff = answers["code"]
     if diff:
         write_atomic(diff_file, diff)
-    return state
+    return dict(state) if state else None
 
 
 def _state(root: Path) -> dict[str, Any] | None:

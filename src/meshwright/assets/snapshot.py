@@ -24,6 +24,7 @@ from meshwright.base.files import cache_root
 from meshwright.base.launch import Launch, Role
 from meshwright.base.units import MIB, format_bytes
 from meshwright.recipe.load import Resolved
+from meshwright.recipe.secrecy import spoken
 from meshwright.recipe.tree import COMMAND_LINE, Origin, Text, texts
 
 MAX_FILES = 200_000
@@ -206,7 +207,7 @@ def freeze(
         if name in private or stat.S_ISLNK(info.st_mode):
             continue
         if secret := _copy(source + name, target + name, info, secrets):
-            notice(f"warning: {name} holds the value of {secret}, so it is linked, not copied.")
+            notice(f"warning: {name} holds {spoken(secret)}, so it is linked, not copied.")
             (into / name).symlink_to(root / name)
     for name in links:
         goal = (root / name).resolve()

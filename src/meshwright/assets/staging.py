@@ -236,7 +236,7 @@ class Stager:
                 raise _Mistake(f"the overlay {path} does not exist")
         changes = {file: keys for file, keys in asset.set.items() if self.only in ("", file)}
         for secret in self.resolved.secrets.inside(repr(changes)):
-            raise _Mistake(f"`set` would write the value of {secret} into the cache")
+            raise _Mistake(f"`set` would write {secret} into the cache")
         return {"overlay": overlays, "set": changes}
 
     def _overlaid(self, transforms: Mapping[str, Any]) -> list[str]:

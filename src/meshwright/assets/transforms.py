@@ -1,6 +1,5 @@
 """Changing an asset's copy: files laid over it, and keys set in its JSON and YAML files."""
 
-import io
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -9,10 +8,7 @@ from typing import Any
 
 from meshwright.assets.folders import copy_files, matches, writable_path
 from meshwright.base.errors import InputError, nearest
-from meshwright.base.files import read_json, read_text
-from meshwright.base.units import MIB
-
-MAX_YAML_BYTES = MIB
+from meshwright.base.files import read_json
 
 
 def apply_transforms(root: Path, transforms: Mapping[str, Any]) -> None:
@@ -49,21 +45,12 @@ def _changed(path: Path, changes: Mapping[str, Any]) -> str:
         return json.dumps(document, indent=2) + "\n"
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise InputError("keys can be set in .json, .yaml and .yml files only")
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
+    from meshwright.assets.yaml_files import for_any_reader, read_yaml, yaml_text
 
-    yaml, output = YAML(), io.StringIO()
-    yaml.preserve_quotes, yaml.width = True, 1 << 20
-    try:
-        document = yaml.load(read_text(path, MAX_YAML_BYTES))
-    except (YAMLError, RecursionError) as error:
-        line = getattr(getattr(error, "problem_mark", None), "line", -1) + 1
-        problem = getattr(error, "problem", "it is nested too deeply, or is not text")
-        raise InputError(f"not valid YAML: {problem}", line=line or None) from None
+    document = read_yaml(path)
     for key, value in _flat(changes):
-        _set(document, key, _for_any_reader(value, yaml))
-    yaml.dump(document, output)
-    return output.getvalue()
+        _set(document, key, for_any_reader(value))
+    return yaml_text(document)
 
 
 def _flat(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -74,20 +61,6 @@ def _flat(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from _flat(value, f"{prefix}{name}.")
         else:
             yield "+" * new + prefix + name.removeprefix("+"), value
-
-
-def _for_any_reader(value: Any, yaml: Any) -> Any:
-    """Write a value so that PyYAML, whose `no` is false and `1e-5` is text, reads the same."""
-    from ruamel.yaml.scalarstring import DoubleQuotedScalarString
-
-    if isinstance(value, dict):
-        return {key: _for_any_reader(item, yaml) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_for_any_reader(item, yaml) for item in value]
-    if isinstance(value, float):
-        text = float.__repr__(value)
-        return yaml.load(text if "." in text else text.replace("e", ".0e"))
-    return DoubleQuotedScalarString(value) if isinstance(value, str) else value
 
 
 def _set(document: Any, key: str, value: Any) -> None:

@@ -12,6 +12,7 @@ from meshwright.checks.programs import check_launcher, is_known, missing_program
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.references import marks
+from meshwright.recipe.secrecy import spoken
 
 BOOT = Path("/boot")
 DMABUF = "NCCL_DMABUF_ENABLE"
@@ -104,9 +105,9 @@ def _check_arguments(resolved: Resolved, role: Role, findings: Findings) -> None
     for name in dict.fromkeys(name for word in role.argv for name in marks(word)):
         if secrets.values.get(name) in secrets.unmistakable:
             error = origin.error(
-                f"an argument of {role.name} holds the value of {name}, which other users of a "
-                "node can read with ps",
-                f"Let the program read {name} from its environment.",
+                f"an argument of {role.name} holds {spoken(name)}, which other users of a node "
+                "can read with ps",
+                "Let the program read it from its environment.",
             )
             findings.add(error, fatal=name in secrets.declared)
     if operator := shell_operator(resolved.recipe.roles[role.name].run):

@@ -68,11 +68,11 @@ def split_devices(resolved: Resolved, findings: Findings, *, rehearsal: bool = F
     nodes, per_node = _size(resolved, list(wanted.values()), device, present)
     spans = _spans(resolved, wanted, nodes * per_node, findings)
     used = sum(map(len, spans.values()))
-    here = local
-    if local and present and used > present.count:
-        here = present.masked or not rehearsal
-        findings.add(_shortage(resolved, spans, present.evidence, present.count), fatal=here)
-    elif used > nodes * per_node:
+    lacking = present if local and present and used > present.count else None
+    here = local and not (lacking and rehearsal and not lacking.masked)
+    if lacking:
+        findings.add(_shortage(resolved, spans, lacking.evidence, lacking.count), fatal=here)
+    if used > nodes * per_node and not (lacking and here):
         has = f"the cluster has {nodes} x {per_node} = {nodes * per_node}"
         findings.add(_shortage(resolved, spans, has, nodes * per_node))
     elif 0 < used <= (nodes - 1) * per_node:
@@ -106,7 +106,11 @@ def _size(
         if device and device.vendor != "cpu" and (None in counts or not counts):
             per_node = max(device.gpus_per_node, per_node if local else 0)
         elif device and device.vendor != "cpu" and not local:
-            per_node = min(per_node, device.gpus_per_node)
+            # One role spreads evenly. Several fill whole nodes, so that fewer straddle two.
+            usual = device.gpus_per_node
+            nodes = nodes or -(-least // usual)
+            filling = len(counts) > 1 and least > (nodes - 1) * usual
+            per_node = min(usual, least if filling else -(-least // nodes))
     return nodes or (1 if local else -(-least // per_node)), per_node
 
 

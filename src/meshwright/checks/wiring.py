@@ -22,9 +22,10 @@ def check_wiring(resolved: Resolved, vendor: str, findings: Findings, *, rehears
         *_scripted(resolved),
     ):
         findings.add(error)
-    for error in _unset_secrets(resolved):
-        findings.add(error, fatal=not rehearsal)
     recipe = resolved.recipe
+    for error in _unset_secrets(resolved):
+        # A script may yet set it.
+        findings.add(error, fatal=not (rehearsal or recipe.source or recipe.cluster.setup))
     envs = [role.env | recipe.env for role in recipe.roles.values()]
     if os.environ.get("LD_PRELOAD") and not all("LD_PRELOAD" in env for env in envs):
         findings.note(
@@ -99,9 +100,9 @@ def _arguments(resolved: Resolved) -> Iterator[InputError]:
 def _scripted(resolved: Resolved) -> Iterator[InputError]:
     """Refuse in `cluster` what cannot be written into the job's script."""
     for key, text in texts(resolved.tree.get("cluster", Map()), ("cluster",)):
-        for name in resolved.secrets.inside(text):
+        for secret in resolved.secrets.inside(text):
             yield text.origin.error(
-                f"{dotted(key)} holds the value of {name}, which would be written into job.sh",
+                f"{dotted(key)} holds {secret}, which would be written into job.sh",
                 "List the variable under `secrets`: it reaches the ranks by a private way.",
             )
         for name in marks(text):

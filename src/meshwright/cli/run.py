@@ -1,5 +1,7 @@
 """`mw run`."""
 
+import gc
+import os
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +48,11 @@ def command(
         if as_json:
             print_json(launch_json(compiled, submission))
         else:
-            click.echo(launch_text(compiled, submission))
+            click.echo(os.fsencode(launch_text(compiled, submission)))
         return
     from meshwright.cli.watch import watch
     from meshwright.runs.start import start_run
 
     job = start_run(resolved, out=out, detach=detach, notice=notice)
+    gc.freeze()  # Collecting pydantic's objects at exit would take a tenth of a short run's time.
     watch(job, detach=detach, as_json=as_json)

@@ -9,9 +9,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     WithJsonSchema,
     model_validator,
 )
+from pydantic_core import PydanticKnownError
 
 from meshwright.base.units import parse_bytes, parse_duration
 from meshwright.recipe.tree import is_blank, is_null, typed
@@ -33,6 +35,13 @@ class Section(BaseModel):
             fields = cls.model_fields
             return {k: item for k, item in value.items() if not is_null(item) or k not in fields}
         return {} if is_blank(value) else value
+
+
+def _word(value: Any) -> str:
+    """pydantic's own `str` refuses the bytes that are not UTF-8, and an argument may hold any."""
+    if not isinstance(value, str):
+        raise PydanticKnownError("string_type")
+    return str(value)
 
 
 def _duration(value: Any) -> Any:
@@ -84,18 +93,18 @@ Duration = Annotated[
     float,
     Field(gt=0),
     BeforeValidator(_duration),
-    WithJsonSchema({"type": ["string", "number"], "title": "duration"}),
+    WithJsonSchema({"type": ["string", "number"], "$comment": "duration"}),
 ]
 """Seconds, written as `90`, `10m`, `1h30m` or `01:00:00`."""
 Size = Annotated[
     int,
     Field(gt=0),
     BeforeValidator(_size),
-    WithJsonSchema({"type": ["string", "integer"], "title": "size"}),
+    WithJsonSchema({"type": ["string", "integer"], "$comment": "size"}),
 ]
 """Bytes, written as `200MiB` or `1.5GB`."""
 Pattern = Annotated[str, AfterValidator(_pattern)]
-Word = Annotated[str, WithJsonSchema(_SCALAR)]
+Word = Annotated[str, PlainValidator(_word), WithJsonSchema(_SCALAR)]
 """Text as written, even where an editor takes it for a number."""
 Name = Annotated[
     str,

@@ -123,7 +123,7 @@ class Source:
         tree = new_map(Origin(self.files[-1].origin.source))
         for name, node in written.items():
             with findings.at():
-                tree[name] = resolver.resolve(node)
+                tree[name] = resolver.resolve_section(node)
         findings.raise_errors()
         if point is None and sweep is not None:
             tree["sweep"] = sweep

@@ -51,6 +51,10 @@ def syntax_error(error: YAMLError, text: str, source: Path | str) -> InputError:
     remedy = ""
     if "\t" in lines[mark.line]:
         remedy = "Use spaces: YAML does not allow a tab here."
+    elif any("\xa0" in line for line in lines[max(start.line - 1, 0) : mark.line + 1]):
+        remedy = "This line or one above holds a no-break space. Type a plain one in its place."
+    elif lines[mark.line].startswith("```"):
+        remedy = "Remove the ``` lines, which belong to Markdown."
     elif "flow" in str(error.context) and "${" in lines[mark.line]:
         remedy = 'Inside [...] or {...}, put quotes around a value with ${...}: "--lr=${vars.lr}".'
     elif "mapping values" in str(error.problem):
@@ -62,6 +66,16 @@ def syntax_error(error: YAMLError, text: str, source: Path | str) -> InputError:
         line=mark.line + 1 if isinstance(source, Path) else None,
         remedy=remedy,
     )
+
+
+def _unescaped(text: str, origin: Origin) -> str:
+    """Finish what escapes began: JSON, which is YAML too, writes an emoji as two of them."""
+    if "\0" in text:
+        raise origin.error("a NUL character, which no argument or variable can hold")
+    try:
+        return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise origin.error("a \\u escape that is half of a character") from None
 
 
 class _Reader:
@@ -114,9 +128,8 @@ class _Reader:
         self.count(1, depth, origin)
         node: Node
         if isinstance(event, events.ScalarEvent):
-            if "\0" in event.value:
-                raise origin.error("a NUL character, which no argument or variable can hold")
-            node = Text(event.value, origin, plain=not event.style and event.tag is None)
+            plain = not event.style and event.tag is None
+            node = Text(_unescaped(event.value, origin), origin, plain)
         elif isinstance(event, events.SequenceStartEvent):
             items = [self.node(item, self.origin(item), depth + 1) for item in self.children()]
             node = new_seq(origin, items)

@@ -20,7 +20,9 @@ def _model(value: Any) -> Any:
 
 
 ModelValue = Annotated[
-    Any, BeforeValidator(_model), WithJsonSchema({"type": ["string", "object"], "title": "model"})
+    Any,
+    BeforeValidator(_model),
+    WithJsonSchema({"type": ["string", "object"], "$comment": "model"}),
 ]
 
 

@@ -20,7 +20,6 @@ from meshwright.recipe.schema import Recipe
 Schema = dict[str, Any]
 _REFERENCE = {"type": "string", "pattern": r"\$\{"}
 _TYPES = {"string": "text", "integer": "integer", "number": "number", "boolean": "true or false"}
-_OWN_TITLES = ("duration", "size", "model", "recipe keys")
 _INTRODUCTION = """# Recipe reference
 
 Every key of a recipe. [recipes.md](recipes.md) explains layers, references and preflight. This page
@@ -118,8 +117,8 @@ def _type(field: Any, paths: dict[str, str]) -> str:
         path = paths[field["$ref"].rpartition("/")[2]]
         anchor = "".join(c for c in path.lower() if c.isalnum() or c == "_")
         return f"[keys](#{anchor})"
-    if field.get("title") in _OWN_TITLES:
-        return str(field["title"])
+    if "$comment" in field:  # Our own name for a kind of value.
+        return str(field["$comment"])
     if choices := field.get("anyOf", field.get("oneOf")):
         names = [_type(choice, paths) for choice in choices if choice.get("type") != "null"]
         return " or ".join(dict.fromkeys(names))

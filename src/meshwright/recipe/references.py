@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 from meshwright.base.errors import nearest
-from meshwright.base.launch import late, resolve_late, role_variable
+from meshwright.base.launch import late, resolve_late, role_variable, show_late
 from meshwright.base.units import MIB, format_bytes
-from meshwright.recipe.parse import MAX_VALUES
+from meshwright.recipe.parse import MAX_DEPTH, MAX_VALUES
 from meshwright.recipe.tree import (
     Key,
     Map,
@@ -32,7 +32,7 @@ from meshwright.recipe.tree import (
 MAX_CHAIN = 100
 """References, and the levels of what they name, that may lead one to the next."""
 MAX_EXPANDED_BYTES = 8 * MIB
-_TOKEN = re.compile(r"\$\$\{|\$\{|\}")
+_TOKEN = re.compile(r"\$\$\{|\$\{|[{}]")
 _ENVIRONMENT = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)(:-.*)?", re.DOTALL)
 _RANK = re.compile(r"rank:([A-Za-z_][A-Za-z0-9_]*)")
 _ENDPOINT = re.compile(r"roles\.([^.]+)\.(host|port|address)")
@@ -76,12 +76,16 @@ class Resolver:
         """The marks made, and where each is first used."""
         self.read: dict[str, str] = {}
         """The variables read through `${env:...}`."""
-        self._known: dict[Key, tuple[Node, int]] = {}
+        self._known: dict[Key, tuple[Node, int, int]] = {}
         self._open: list[Key] = []
         self._values = self._bytes = self._depth = 0
 
+    def resolve_section(self, node: Node) -> Node:
+        """Start afresh, since the section before may have ended in an error."""
+        self._open, self._depth = [], 0
+        return self.resolve(node)
+
     def resolve(self, node: Node) -> Node:
-        self._values += 1
         if isinstance(node, Text) and "${" not in node:
             return node
         self._depth += 1
@@ -128,21 +132,24 @@ class Resolver:
             return self._variable(name, origin)
         if found := _RANK.fullmatch(name):
             return Text(late(found[1]), origin)
+        if "${" in name:  # ${vars.hub_ids.${vars.size}} looks a value up in a table.
+            name = show_late(str(self.resolve(Text(name, origin))))
         key = split_key(self.tree, name.strip())
         self.used.add(key)
         if key in self._open:
             loop = [*self._open[self._open.index(key) :], key]
             raise origin.error(f"references form a loop: {' -> '.join(map(dotted, loop))}")
-        if key in self._known:
-            self._values += self._known[key][1]
-        else:
-            before = self._values
+        if key not in self._known:
             self._open.append(key)
             value = self._look_up(key, origin)
-            self._known[self._open.pop()] = value, self._values - before
-        if self._values > 2 * MAX_VALUES:
+            self._known[self._open.pop()] = value, *_measure(value)
+        value, values, depth = self._known[key]
+        self._values += values
+        if self._values > MAX_VALUES:
             raise origin.error(f"references expand past the limit of {MAX_VALUES:,} values")
-        return self._known[key][0]
+        if depth > MAX_DEPTH:
+            raise origin.error(f"references nest deeper than the limit of {MAX_DEPTH} levels")
+        return value
 
     def _look_up(self, key: Key, origin: Origin) -> Node:
         name, node = dotted(key), find(self.tree, key)
@@ -161,7 +168,7 @@ class Resolver:
             # The way may lead through another reference.
             parent = find(self.tree, key[:length])
             if isinstance(parent, Text) and "${" in parent:
-                node = find(self.resolve(parent), key[length:])
+                node = find(self._reference(dotted(key[:length]), origin), key[length:])
         if node is None and (node := self.default(key)) is None:
             raise self._missing(key, origin)
         return node
@@ -199,6 +206,13 @@ class Resolver:
         return Text(value, origin)
 
 
+def _measure(node: Node) -> tuple[int, int]:
+    """Return how many values `node` holds, and how deep they nest."""
+    children = () if isinstance(node, Text) else node.values() if isinstance(node, Map) else node
+    sizes = [_measure(child) for child in children]
+    return 1 + sum(count for count, _ in sizes), 1 + max((depth for _, depth in sizes), default=0)
+
+
 def _extending(name: str, value: Node) -> Node:
     """Let a search path extend the node's own, which modules and vendor scripts have changed."""
     if not (name.endswith("PATH") and isinstance(value, Text) and ":" in value):
@@ -216,7 +230,7 @@ def _split(text: Text) -> Iterator[tuple[str, bool]]:
             if not depth:
                 yield text[start : token.start()], True
                 start = token.end()
-        elif token[0] != "}":
+        elif token[0] not in "{}":
             if literal := text[start : token.start()] + ("${" if token[0] == "$${" else ""):
                 yield literal, False
             start, depth = token.end(), int(token[0] == "${")

@@ -16,7 +16,7 @@ Flow = Annotated[
     Annotated[str, Tag("[name]")] | Annotated[tuple[CallSection, ...], Tag("[calls]")],
     Discriminator(lambda value: "[name]" if isinstance(value, str) else "[calls]"),
 ]
-Layer = Annotated[Any, WithJsonSchema({"type": "object", "title": "recipe keys"})]
+Layer = Annotated[Any, WithJsonSchema({"type": "object", "$comment": "recipe keys"})]
 
 
 class Recipe(Section):

@@ -4,16 +4,17 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from meshwright.base.launch import late, show_late
 from meshwright.base.secrets import MASK, MIN_UNDECLARED_LENGTH, Redactor, is_secret, secrets_in
 from meshwright.recipe.overrides import is_variable
 from meshwright.recipe.tree import Key, Map, Node, Seq, Text, dotted, rewrite, texts
 
+_EMBEDDED = "MESHWRIGHT_WRITTEN"
 _RANDOM_LENGTH = 16
-_ASSIGNMENT = re.compile(
-    rf"\b([A-Z][A-Z0-9_]*)=[\"']?([\w+.-][\w+/=.-]{{{MIN_UNDECLARED_LENGTH - 1},}})(?![^\s\"';])"
-)
+_RANDOM = re.compile(rf"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{{{_RANDOM_LENGTH},}}")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=["']?([\w+.-][\w+/=.-]*)(?![^\s"';])""")
 _USER_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s]+@")
 _SECRET_IN_QUERY = re.compile(
     r"([?&][\w-]*(?:token|key|secret|password|sig|signature)=)[^&\s]+", re.I
@@ -33,6 +34,11 @@ def carrier(key: Key) -> str:
         return str(key[1])
     owner = re.sub("[^A-Za-z0-9]", "_", "_".join(map(str, key[1:-2])))
     return f"MESHWRIGHT_{owner}_{key[-1]}".upper() + "_SECRET"
+
+
+def spoken(name: str) -> str:
+    """Return what a message calls the secret of this variable."""
+    return "a token or password" if name.startswith(_EMBEDDED) else f"the value of {name}"
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,8 @@ class Secrets:
         }
 
     def inside(self, text: str) -> list[str]:
-        """Return the names of the secrets whose values `text` surely holds."""
-        return [name for value, name in self.unmistakable.items() if value in text]
+        """Return what to call each secret that `text` surely holds."""
+        return [spoken(name) for value, name in self.unmistakable.items() if value in text]
 
     def defer(self, text: str) -> str:
         """Return `text` with each secret in it left for the agent to put back."""
@@ -116,26 +122,37 @@ def find_secrets(
     """Return the secrets of a resolved recipe, its passed-on arguments and our environment."""
     declared = [str(text) for _, text in texts(tree.get("secrets", Seq()))]
     inherited, given = secrets_in(environ, declared), {}
-    embedded = [value for arg in args for value in _embedded(arg)]
+    embedded = [x for before, arg in pairwise(["", *args]) for x in _embedded(arg, before)]
+    before = ""
     for key, text in texts(tree):
         if is_variable(key) and is_secret(name := str(key[-1]), declared) and "\0" not in text:
             given[carrier(key)] = str(text)
             declared += [carrier(key)] if name in declared and len(key) > 2 else []
         else:
-            embedded += _embedded(text)
+            embedded += _embedded(text, before if isinstance(key[-1], int) else str(key[-1]))
+        before = text
     # The recipe may replace a variable, and still use what it held.
     embedded += [v for k, v in inherited.items() if k in read and given.get(k, v) != v]
     known = {*given.values(), *(v for k, v in inherited.items() if k not in given)}
     for index, value in enumerate(dict.fromkeys(x for x in embedded if x not in known), 1):
-        given[f"MESHWRIGHT_WRITTEN_{index}_SECRET"] = value
+        given[f"{_EMBEDDED}_{index}_SECRET"] = value
     return Secrets(tuple(declared), inherited | given, given, tuple(read))
 
 
-def _embedded(text: str) -> list[str]:
-    """Return the secrets that show as such in a text: `HF_TOKEN=...`, and a URL's password."""
-    found = []
+def _looks_secret(name: str, value: str) -> bool:
+    """`HF_TOKEN=...` does, but `--input-key=question` does not unless its value looks random."""
+    if len(value) < MIN_UNDECLARED_LENGTH or not is_secret(
+        name.replace("-", "_").replace(".", "_")
+    ):
+        return False
+    return name.isupper() or _RANDOM.fullmatch(value) is not None
+
+
+def _embedded(text: str, label: str) -> list[str]:
+    """Return what shows as a secret in a text, given the key or the argument before it."""
+    found = [str(text)] if _RANDOM.fullmatch(text) and _looks_secret(label, text) else []
     if "=" in text:
-        found += [value for name, value in _ASSIGNMENT.findall(text) if is_secret(name)]
+        found += [value for name, value in _ASSIGNMENT.findall(text) if _looks_secret(name, value)]
     if "://" in text:
         for user, colon, password in (x[:-1].partition(":") for x in _USER_IN_URL.findall(text)):
             secret = password if colon else user * (len(user) >= _RANDOM_LENGTH)

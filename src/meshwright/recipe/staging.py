@@ -106,7 +106,7 @@ class AssetSection(SourceSection):
 
     @model_validator(mode="after")
     def _compute_comes_last(self) -> Self:
-        if any(source.where == "compute" for source in (self, *self.fallback)[:-1]):
+        if "compute" in [self.where, *(source.where for source in self.fallback)][:-1]:
             raise ValueError("a command that runs in the job can have no fallback after it")
         return self
 

@@ -20,6 +20,7 @@ from meshwright.recipe.load import Resolved
 from meshwright.recipe.roles import ReadySection
 from meshwright.recipe.tree import Map, texts
 from meshwright.runs import jobs
+from meshwright.runs.measuring import with_measuring
 from meshwright.runs.stages import with_stages
 from meshwright.runs.variables import job_variables, role_variables
 
@@ -103,6 +104,7 @@ def compile_recipe(
     launch = _launch(resolved, split, roles)
     check_launch(resolved, launch, findings, here=split.here, rehearsal=rehearsal)
     launch = with_stages(launch, resolved, run, assets or {}, files, findings)
+    launch = with_measuring(launch, resolved, run, findings)
     if also:
         with findings.at():
             also(resolved, launch, findings)
@@ -258,10 +260,10 @@ def _check_file(resolved: Resolved, role: str, file: str, text: str) -> None:
             f"a setting is known only when the ranks start, but {file} is written before that",
             "Pass it in `env` or `run`, or give the role that it names a fixed `port`.",
         )
-    for name in resolved.secrets.inside(text):
+    for secret in resolved.secrets.inside(text):
         raise origin.error(
-            f"a setting holds the value of {name}, which would be written to {file}",
-            f"Let the program read {name} from its environment.",
+            f"a setting holds {secret}, which would be written to {file}",
+            "Let the program read it from its environment.",
         )
 
 

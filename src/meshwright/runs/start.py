@@ -141,9 +141,6 @@ def reopen(run: RunDir, *, notice: Notice = _silent) -> Mapping[str, str]:
     return resolved.secrets.given
 
 
-restore_assets = reopen
-
-
 def _recorded(record: Mapping[str, Any], overrides: Sequence[str]) -> Resolved:
     resolved = stored_source(record["written"], Path(record["path"]), overrides).resolve()
     used = [text for key, text in texts(resolved.tree) if key[0] != "assets"]

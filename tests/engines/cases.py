@@ -27,9 +27,12 @@ CATALOGUE = (
     "qwen3-1.7b",
     "qwen3-30b-a3b",
     "mixtral-8x7b",
+    "mistral-7b",
+    "deepseek-v2",
     "deepseek-v3",
     "gpt-3-6.7b",
 )
+_MOE = ("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe")
 _DEGREES = (1, 2, 3, 4, 6, 8)
 _GRID = np.array([*product(_DEGREES, _DEGREES, (1, 2), (1, 2, 4), (1, 2, 4, 8, 16))])
 
@@ -66,7 +69,7 @@ def random_model(rng):
         return resolve_model(rng.choice(CATALOGUE))
     kv_heads = rng.choice((1, 2, 3, 4, 8))
     shape = {
-        "family": rng.choice(("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")),
+        "family": rng.choice(("llama", "llama", "qwen2", "qwen3", *_MOE)),
         "layers": rng.choice((2, 5, 8, 12, 13, 24)),
         "hidden": rng.choice((192, 256, 768)),
         "heads": kv_heads * rng.choice((1, 2, 4, 6)),
@@ -76,8 +79,9 @@ def random_model(rng):
         "vocab": rng.choice((1536, 2048, 5001)),
         "tied_embeddings": rng.random() < 0.2,
     }
-    if shape["family"] in ("qwen3_moe", "mixtral"):
-        shape |= {"experts": rng.choice((4, 6, 16)), "top_k": 2, "expert_ffn": 192}
+    if shape["family"] in _MOE:
+        shape |= {"experts": rng.choice((4, 6, 16)), "top_k": rng.choice((1, 2)), "expert_ffn": 192}
+        shape["shared_experts"] = int(shape["family"] in ("qwen2_moe", "glm4_moe"))
     return resolve_model(shape)
 
 
@@ -89,7 +93,7 @@ def random_job(name, rng):
         device = find_device(rng.choice(("h100", "a100-80gb", "mi300x", "h200")))
         cluster = Cluster(device, per_node * rng.choice((1, 2, 3, 4, 6, 8)), per_node)
         flow = rng.choice(engine.flows)
-        batch = Batch(global_batch=rng.choice((48, 96, 256)), seq_len=rng.choice((512, 1020, 4096)))
+        batch = Batch(global_batch=rng.choice((48, 96, 256)), seq_len=rng.choice((512, 1020, 8192)))
         if flow not in ("train", "sft", "dpo"):
             batch = replace(
                 batch, samples_per_prompt=rng.choice((1, 4)), minibatches=rng.choice((1, 2))

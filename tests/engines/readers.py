@@ -43,6 +43,8 @@ def _megatron_trainer(f, gpus):
     assert groups % tp == 0 or tp % groups == 0
     assert gpus % (f.get("expert-tensor-parallel-size", tp) * ep * pp) == 0
     assert f.get("num-experts", 1) % ep == 0
+    etp = f.get("expert-tensor-parallel-size", tp)
+    assert etp == max(1, tp / ep) and f.get("moe-ffn-hidden-size", 0) % etp == 0
     assert cp == 1 or f["seq-length"] % (2 * cp) == 0
     assert f.get("sequence-parallel", False) == (tp > 1)
     assert vpp == 1 or (pp > 1 and layers % (pp * vpp) == passes % pp == 0)
@@ -274,6 +276,7 @@ def _areal_backend(text):
     )
     gpus = prod(size.values())
     assert not experts or (prod(experts.values()) == gpus and experts["p"] == size["p"])
+    assert not experts or experts["t"] == max(1, size["t"] / experts["e"])
     assert not text.startswith("fsdp") or (size["p"] == 1 and not experts)
     degrees = {"dp": size["d"], "tp": size["t"], "pp": size["p"], "cp": size.get("c", 1)}
     return degrees | {"ep": experts.get("e", 1), "first_gpu": 0}, gpus

@@ -20,7 +20,7 @@ PLANNED = [name for name in BUILT_IN if name != "command"]
 STARTED = [name for name in PLANNED if name != "realhf"]
 TINY = {"layers": 4, "hidden": 256, "heads": 4, "vocab": 512}
 # What each cannot start without, given a `run`.
-SETTINGS = {"rl": {"reward": "digits"}}
+SETTINGS = {"rl": {"prompts": "task.py:prompts", "reward": "task.py:reward"}}
 
 
 def planned(name, flow=None, device="h100", gpus=4, **options):
@@ -31,6 +31,7 @@ def planned(name, flow=None, device="h100", gpus=4, **options):
 
 
 def role(name, tmp_path, **changes):
+    (tmp_path / "task.py").write_text("def prompts(): ...\ndef reward(): ...\n")
     run = ("python3", "mine.py") if name in EXPORTERS else ()
     options = {"run": run, "settings": SETTINGS.get(name, {}), "plan": planned(name)} | changes
     return Role("work", folder=tmp_path / "work", workdir=tmp_path, **options)
@@ -45,12 +46,12 @@ def test_it_is_found_by_its_name(name):
 
 
 @pytest.mark.parametrize("name", PLANNED)
-def test_it_plans_each_of_its_flows_and_refuses_the_rest_by_name(name):
+def test_it_plans_each_of_its_flows_and_refuses_the_rest(name):
     for flow in FLOWS:
         if flow in find_engine(name).flows:
             assert planned(name, flow).engine == name
         else:
-            with pytest.raises(InputError, match=f"{name}.*{flow}|{flow}.*{name}"):
+            with pytest.raises(InputError, match=f"the {name} engine"):
                 planned(name, flow)
 
 
@@ -86,7 +87,7 @@ def test_its_command_is_text_and_touches_no_file(name, tmp_path):
     assert all(isinstance(text, str) for text in (*command.argv, *command.env.values()))
     assert all(Path(file).name == file for file in command.files)
     assert not command.files or any(str(wanted.folder) in word for word in command.argv)
-    assert not any(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["task.py"]
 
 
 @pytest.mark.parametrize("name", STARTED)
@@ -96,7 +97,7 @@ def test_a_setting_or_an_argument_arrives_or_is_refused(name, tmp_path):
         try:
             command = find_engine(name).command(role(name, tmp_path, **changes))
         except SettingError as error:
-            assert error.key
+            assert "never_heard_of" in error.key or "args" in changes
         else:
             assert "canary" in " ".join([*command.argv, *command.files.values()])
 

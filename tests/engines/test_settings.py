@@ -74,16 +74,17 @@ def test_a_setting_may_agree_with_the_plan():
 
 
 @pytest.mark.parametrize(
-    ("name", "word"),
+    ("name", "word", "complaint"),
     [
-        ("megatron", "--micro-batch-size=4"),
-        ("verl", "trainer.nnodes=3"),
-        ("deepspeed", "--deepspeed_config"),
+        ("megatron", "--micro-batch-size=4", "set micro-batch-size"),
+        ("verl", "trainer.nnodes=3", "set trainer.nnodes"),
+        ("deepspeed", "--deepspeed_config", "would compete"),
+        ("mindspeed", "mine.yaml", "never see the plan"),
     ],
 )
-def test_nor_can_an_argument(name, word):
+def test_nor_can_an_argument(name, word, complaint):
     for options in ({"run": ("x", word)}, {"args": (word,)}):
-        assert word in refusal(name, **options)[1]
+        assert complaint in refusal(name, **options)[1]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +93,23 @@ def test_nor_can_an_argument(name, word):
 )
 def test_a_setting_given_twice_is_named(name, settings):
     assert "set twice" in refusal(name, settings)[1]
+
+
+def test_an_argument_after_the_dashes_beats_a_setting_but_one_in_run_is_a_mistake():
+    assert flags(command("megatron", {"lr": 1}, args=("--lr", "2")).argv)["lr"] == 2
+    assert "set twice" in refusal("megatron", {"lr": 1}, run=("x", "--lr", "2"))[1]
+
+
+def test_a_deepspeed_scripts_arguments_are_its_own():
+    run = ("x", "--bf16", "--gradient_accumulation_steps", "4", "args.yaml")
+    assert command("deepspeed", run=run).files == command("deepspeed").files
+
+
+def test_maxtext_leaves_to_the_users_file_what_the_plan_does_not_decide():
+    usual = assignments(command("maxtext").argv[2:])
+    own = assignments(command("maxtext", run=("python3", "train.py", "mine.yml")).argv[3:])
+    assert usual.keys() - own.keys() >= {"run_name", "base_output_directory", "attention"}
+    assert own["override_model_config"] and own["base_emb_dim"] == 4096
 
 
 def test_the_usual_program_starts_only_with_all_that_it_needs():
@@ -107,6 +125,7 @@ def test_the_plan_is_laid_over_the_users_own_file(tmp_path):
         "train_batch_size": "auto",
         "steps_per_print": 50,
         "gradient_clipping": 1,
+        "patterns": {"layers.0": float("inf")},
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8},
     }
     (tmp_path / "ds.json").write_text(json.dumps(own))
@@ -116,6 +135,7 @@ def test_the_plan_is_laid_over_the_users_own_file(tmp_path):
     assert made.argv[2:] == ("--deepspeed", str(tmp_path / "r/deepspeed.json"))
     assert config["zero_optimization"].items() >= {"stage": 3, "reduce_bucket_size": 5e8}.items()
     assert (config["steps_per_print"], config["gradient_clipping"]) == (50, 0.5)
+    assert config["patterns"] == own["patterns"]
     assert config["train_batch_size"] == 64 and not {"config", "config_flag"} & config.keys()
     assert [note for note in made.notes if "ds.json" in note] == [
         "zero_optimization.stage is 3 in the plan, in place of 2 in ds.json."
@@ -124,7 +144,8 @@ def test_the_plan_is_laid_over_the_users_own_file(tmp_path):
 
 def test_a_bad_file_of_the_users_is_named(tmp_path):
     (tmp_path / "a.yaml").write_text("a: [1\nb: 2\n")
-    for name in ("a.yaml", "absent.json"):
+    (tmp_path / "empty.yaml").touch()
+    for name in ("a.yaml", "absent.json", "empty.yaml"):
         with pytest.raises(InputError, match=name):
             command("mindspeed", {"config": name}, workdir=tmp_path)
 
@@ -144,6 +165,11 @@ def test_mindspeeds_file_reads_the_same_in_yaml_1_1(tmp_path):
 
 def test_a_secret_never_reaches_a_file():
     assert refusal("deepspeed", {"comet": {"api_key": late("KEY")}})[0][1:] == ("comet", "api_key")
+
+
+@pytest.mark.parametrize("name", ["megatron", "torchtitan", "maxtext", "verl", "slime", "areal"])
+def test_in_an_argument_it_is_left_for_the_agent_to_fill_in(name):
+    assert any(late("KEY") in word for word in command(name, {"token": late("KEY")}).argv)
 
 
 def test_a_key_is_added_with_hydras_plus_from_any_depth():

@@ -43,7 +43,8 @@ def _trainer_backend(call: Call, x: Layout) -> str:
         return f"fsdp:{degrees}"
     if not call.model.experts:
         return f"megatron:{degrees}"
-    return f"megatron:(attn:{degrees}|ffn:d{x.gpus // (x.pp * x.ep)}p{x.pp}t1e{x.ep})"
+    tp = megatron.expert_tp(x)
+    return f"megatron:(attn:{degrees}|ffn:d{x.gpus // (x.pp * tp * x.ep)}p{x.pp}t{tp}e{x.ep})"
 
 
 def _server_backend(x: Layout) -> str:
@@ -72,7 +73,7 @@ def _model(planned: Planned, call: Call, section: str, draft: Draft) -> None:
     if section != "actor":
         values |= {"scheduling_strategy.type": "colocation", "scheduling_strategy.target": "actor"}
         # The script's YAML may lack the section, which cannot do without these.
-        inherited = ("experiment_name", "trial_name", "path")
+        inherited = ("experiment_name", "trial_name")
         draft.defaults |= under(section, {key: f"${{actor.{key}}}" for key in inherited})
     draft.fixed |= under(section, values)
     if call.model.source:

@@ -1,6 +1,7 @@
 """DeepSpeed: the ZeRO configuration that a training script hands to `deepspeed.initialize`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from meshwright.engines import limits
@@ -37,6 +38,10 @@ class DeepSpeed(Exporter):
                 ),
             ),
         )
+
+    def stated(self, words: Sequence[str]) -> Values:
+        # The arguments are the script's own, though some have the names of DeepSpeed's keys.
+        return {}
 
     def draft(self, planned: Planned, given: Values, folder: Path) -> Draft:
         call = planned.flow.calls[0]

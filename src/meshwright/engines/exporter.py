@@ -1,13 +1,13 @@
 """What the outside engines share: one path from a plan and the user's settings to a command."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from meshwright.engines.interface import Command, Engine, Export, Per, Role, SettingError, Settings
 from meshwright.engines.limits import cannot
+from meshwright.engines.merging import Names, holds_late, names_in, read_config
 from meshwright.engines.planned import Planned, checked
 from meshwright.engines.spelling import Values, dotted, leaves
 from meshwright.spec.cluster import Cluster
@@ -63,6 +63,10 @@ class Exporter(Engine, ABC):
     def key(self, name: str) -> str:
         """Return the one spelling of a name that has several."""
         return name
+
+    def stated(self, words: Sequence[str]) -> Values:
+        """Return the settings that the user's own arguments make, and whether each is on."""
+        return {self.key(name): on for name, on in names_in(words)}
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         return job if job.dtype or "fp32" in self.dtypes else replace(job, dtype="bf16")
@@ -125,91 +129,46 @@ class Exporter(Engine, ABC):
         )
 
     def _export(self, planned: Planned, role: Role) -> tuple[Export, list[str]]:
-        """Merge, lowest first: defaults, the user's file, settings and arguments, the plan."""
+        """Merge, lowest first: defaults, the user's file, settings, arguments and the plan."""
         settings = dict(role.settings)
         config = settings.pop("config", None) if self.reads_config else None
-        given = dict(leaves(settings))
-        own = {dotted(path): value for path, value in given.items()}
-        base = _read_config(config, role.workdir)
-        draft = self.draft(planned, base | {self.key(k): v for k, v in own.items()}, role.folder)
+        own = {dotted(path): value for path, value in leaves(settings)}
+        base = read_config(config, role.workdir)
+        typed = self.stated([*role.run, *role.args])
+        given = base | {self.key(name): value for name, value in own.items()} | typed
+        draft = self.draft(planned, given, role.folder)
         fixed = {self.key(name): value for name, value in draft.fixed.items()}
-        typed = {self.key(name): word for name, word in _names_in([*role.run, *role.args])}
-        self._refuse_clashes(given, typed, fixed)
+        if repeated := [name for name in typed if name in Names(fixed)]:
+            message = f"the role's arguments set {', '.join(repeated)}"
+            raise SettingError(("run",), message, remedy=_PLANNED)
+        self._check_settings(settings, fixed, Names(self.stated(role.run)))
         draft.notes += [
-            f"{name} is {fixed[name]} in the plan, in place of {value} in {config}."
-            for name, value in base.items()
-            if fixed.get(name, value) != value and value != "auto"
+            f"{name} is {value} in the plan, in place of {base[name]} in {config}."
+            for name, value in fixed.items()
+            if base.get(name, value) not in (value, "auto")
         ]
         values: Values = {}
         for layer in (draft.fixed, own, base, draft.defaults):
-            taken = _Names([*map(self.key, values), *typed])
+            taken = Names([*map(self.key, values), *typed])
             values |= {name: value for name, value in layer.items() if self.key(name) not in taken}
-        present = _Names([*(self.key(k) for k, v in values.items() if v is not None), *typed])
+        present = Names([*(self.key(k) for k, v in values.items() if v is not None), *typed])
         missing = [names[0] for names in draft.needs if not any(n in present for n in names)]
         args, files = self.spell(values, role.folder)
         export = Export(self.name, self.version, tuple(args), draft.env, files, tuple(draft.notes))
         return export, missing
 
-    def _refuse_clashes(
-        self, given: dict[tuple[str, ...], Any], typed: dict[str, str], fixed: Values
-    ) -> None:
-        owned, seen = _Names(fixed), _Names(typed)
-        for name, word in typed.items():
-            if name in owned:
-                raise SettingError(
-                    ("run",), f"the argument {word} repeats the plan", remedy=_PLANNED
-                )
-        for path, value in given.items():
+    def _check_settings(self, settings: Settings, fixed: Values, seen: Names) -> None:
+        owned = Names(fixed)
+        for path, value in leaves(settings):
             name, key = self.key(dotted(path)), ("settings", *path)
             if name in owned and (name not in fixed or fixed[name] != value):
                 raise SettingError(key, f"{name}: {value} contradicts the plan", remedy=_PLANNED)
-            if name in seen and name not in typed:
-                raise SettingError(key, f"{name} is set twice", remedy="Keep one.")
-            if self.reads_config and "\0" in str(value):
+            if name in seen:
+                raise SettingError(key, f"{name} is set twice in this role", remedy="Keep one.")
+            if self.reads_config and holds_late(value):
                 raise SettingError(
                     key,
                     f"{name} holds a secret or an address, and would be written to a file",
                     remedy="Pass it in `env` or `run`.",
                 )
             seen.add(name)
-
-
-class _Names:
-    """Dotted names. One is among them if it, a map above it or a key below it is."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._whole: set[str] = set()
-        self._maps: set[str] = set()
-        for name in names:
-            self.add(name)
-
-    def add(self, name: str) -> None:
-        self._whole.add(name)
-        self._maps.update(_parents(name))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._maps or not self._whole.isdisjoint([name, *_parents(name)])
-
-
-def _parents(name: str) -> list[str]:
-    return [name[:at] for at, letter in enumerate(name) if letter == "."]
-
-
-def _names_in(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Return the name in each `--name` or `name=value`, with the word as written."""
-    named = (word for word in words if word.startswith("--") or "=" in word)
-    return [(word.partition("=")[0].lstrip("-~"), word) for word in named]
-
-
-def _read_config(name: object, workdir: Path) -> Values:
-    if name is None:
-        return {}
-    from meshwright.base.files import read_json
-    from meshwright.recipe.parse import MAX_BYTES, read_layer
-    from meshwright.recipe.tree import typed
-
-    if not isinstance(name, str) or "\0" in name:
-        raise SettingError(("settings", "config"), "`config` must be the path of a file")
-    path = workdir / Path(name).expanduser()
-    tree = read_json(path, MAX_BYTES) if path.suffix == ".json" else typed(read_layer(path))
-    return {".".join(key): value for key, value in leaves(tree)}

@@ -184,6 +184,31 @@ def _architecture(call: Call) -> Values:
     return values
 
 
+def _kernels(call: Call, vendor: str) -> Values:
+    values: Values = {}
+    if call.dtype == "fp8":
+        # The kinds with delayed scaling cannot accumulate gradients.
+        values["quantization"] = "te_fp8_currentscaling"
+    if call.model.experts:
+        # Megablox exists for TPUs only, and XLA has no ragged all-to-all on CPUs.
+        values |= {"megablox": False, "sparse_matmul": vendor != "cpu"}
+    return values
+
+
+def _in_place_of_a_config(vendor: str, folder: Path) -> Values:
+    """Return what a file of the user's would say, where MaxText's base.yml assumes a Cloud TPU."""
+    values: Values = {
+        "run_name": "train",
+        "base_output_directory": str(folder.absolute()),
+        "enable_goodput_recording": False,
+        "monitor_goodput": False,
+    }
+    if vendor == "cpu":
+        return values | {"attention": "dot_product"}
+    # Transformer Engine's attention needs a bound on the documents in a packed sequence.
+    return values | {"attention": "cudnn_flash_te", "max_segments_per_seq": 32}
+
+
 class MaxText(Exporter):
     name = "maxtext"
     version = "0.2.7"
@@ -217,37 +242,19 @@ class MaxText(Exporter):
             "optimizer_memory_host_offload": call.offload,
             **_shape(call.model),
         }
-        draft = Draft(fixed, _architecture(call), needs=[("steps",)])
-        draft.defaults |= {
-            "run_name": "train",
-            "base_output_directory": str(folder.absolute()),
-            # Both report to Google Cloud, and are on by default.
-            "enable_goodput_recording": False,
-            "monitor_goodput": False,
-            "skip_jax_distributed_system": nodes == 1,
-            "attention": "dot_product" if vendor == "cpu" else "cudnn_flash_te",
-        }
-        if vendor != "cpu":
-            # Transformer Engine's attention needs a bound on the documents in a packed sequence.
-            draft.defaults["max_segments_per_seq"] = 32
-        if call.dtype == "fp8":
-            # The kinds with delayed scaling cannot accumulate gradients.
-            draft.defaults["quantization"] = "te_fp8_currentscaling"
-        if call.model.experts:
-            # These kernels exist for TPUs only.
-            draft.defaults["megablox"] = False
-            # XLA has no ragged all-to-all on CPUs.
-            draft.defaults["sparse_matmul"] = vendor != "cpu"
-        if "model_name" in given:
-            # MaxText's own file describes the model, and the shape here says what was planned.
+        draft = Draft(fixed, _kernels(call, vendor))
+        draft.defaults["skip_jax_distributed_system"] = nodes == 1
+        if given.keys() & {"model_name", "config"}:
+            # Else MaxText refuses our shape wherever its own model file states one too.
             draft.fixed["override_model_config"] = True
-            draft.defaults = {
-                k: v for k, v in draft.defaults.items() if k not in _architecture(call)
-            }
-        else:
+        if "model_name" not in given:
+            draft.defaults |= _architecture(call)
             draft.notes += unknown_constants(call.model)
-        if "dataset_type" not in given:
-            draft.notes.append("MaxText trains on synthetic data unless dataset_type is set.")
+        if "config" not in given:
+            draft.defaults |= _in_place_of_a_config(vendor, folder)
+            draft.needs.append(("steps",))
+            if "dataset_type" not in given:
+                draft.notes.append("MaxText trains on synthetic data unless dataset_type is set.")
         if vendor == "cpu":
             draft.env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(each)}
         return draft

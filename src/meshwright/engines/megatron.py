@@ -53,6 +53,14 @@ def _ends_get_layers(call: Call, _: Cluster, x: Layouts) -> Mask:
 RULES = (
     limits.TP_DIVIDES_MLP,
     Rule(
+        lambda call, _, x: (
+            (x.ep >= x.tp) | ((x.tp % x.ep == 0) & (call.model.expert_ffn * x.ep % x.tp == 0))
+        ),
+        lambda call, _, x: (
+            f"tp {x.tp} / ep {x.ep} ranks cannot share an expert of width {call.model.expert_ffn}"
+        ),
+    ),
+    Rule(
         _ends_get_layers,
         lambda call, _, x: (
             f"{call.model.layers} layers over pp {x.pp}, {-(-call.model.layers // x.pp)} to a "
@@ -62,6 +70,11 @@ RULES = (
     *limits.when(lambda _, x: x.vpp > 1, limits.EVEN_STAGES, limits.WHOLE_ROUNDS),
 )
 """What Megatron Core needs of a layout. Only the end stages can be lighter than the others."""
+
+
+def expert_tp(layout: Layout) -> int:
+    """Return the ranks that cut one expert: those of a tp group that ep has not used up."""
+    return max(layout.tp // layout.ep, 1)
 
 
 def end_stages(layers: int, pp: int) -> tuple[int, int] | tuple[None, None]:
@@ -101,7 +114,7 @@ def trainer_draft(call: Call, layout: Layout) -> Draft:
         "decoder-last-pipeline-num-layers": last,
         "context-parallel-size": layout.cp,
         "expert-model-parallel-size": layout.ep,
-        "expert-tensor-parallel-size": 1 if call.model.experts else None,
+        "expert-tensor-parallel-size": expert_tp(layout) if call.model.experts else None,
         "sequence-parallel": layout.tp > 1,
         "use-distributed-optimizer": layout.zero == 1,
         **recompute_flags(layout),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from meshwright.engines import limits
 from meshwright.engines.exporter import Draft, Exporter
+from meshwright.engines.interface import SettingError
 from meshwright.engines.planned import Planned
 from meshwright.engines.spelling import Values, nested
 from meshwright.spec.cluster import Cluster
@@ -53,6 +54,12 @@ class MindSpeed(Exporter):
         return ("python3", "mindspeed_mm/fsdp/train/trainer.py")
 
     def draft(self, planned: Planned, given: Values, folder: Path) -> Draft:
+        if given.get("config"):
+            raise SettingError(
+                ("run",),
+                "the trainer would read the YAML file in `run`, and never see the plan",
+                remedy="Name your file in the role's `settings`, as `config`, to build on it.",
+            )
         call = planned.flow.calls[0]
         layout = planned.layout(call)
         fixed = {

@@ -7,6 +7,8 @@ from typing import Any
 
 Values = dict[str, Any]
 """Settings by their dotted names."""
+LITERAL_DOT = "\x1f"
+"""In a name, a dot that belongs to one key of a user's file."""
 
 # Text that neither Hydra nor YAML 1.1 would read as anything else.
 _BARE = re.compile(
@@ -38,7 +40,7 @@ def nested(values: Values) -> dict[str, Any]:
     """Return dotted names as maps within maps, holding only what JSON can."""
     tree: dict[str, Any] = {}
     for name, value in json.loads(json.dumps(values)).items():
-        *parents, last = name.split(".")
+        *parents, last = (part.replace(LITERAL_DOT, ".") for part in name.split("."))
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
@@ -80,9 +82,12 @@ def _hydra(value: Any) -> str:
 
 def yaml_assignments(values: Values) -> list[str]:
     """Return `name=value` words whose values are read as YAML, which JSON also is."""
-    return [
-        f"{name}={value}"
-        if isinstance(value, str) and _BARE.fullmatch(value)
-        else f"{name}={json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
-        for name, value in values.items()
-    ]
+    return [f"{name}={_yaml(value)}" for name, value in values.items()]
+
+
+def _yaml(value: Any) -> str:
+    if isinstance(value, str) and _BARE.fullmatch(value):
+        return value
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    # NUL marks what the agent fills in at the start, so it must stay as it is.
+    return re.sub(r"\\(u0000|.)", lambda m: "\0" if m[1] == "u0000" else m[0], text)

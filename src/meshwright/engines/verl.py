@@ -72,7 +72,11 @@ def _megatron(call: Call, layout: Layout) -> Values:
         "pipeline_model_parallel_size": layout.pp,
         "context_parallel_size": layout.cp,
         "expert_model_parallel_size": layout.ep,
-        **({"expert_tensor_parallel_size": 1} if call.model.experts else {}),
+        **(
+            {"expert_tensor_parallel_size": megatron.expert_tp(layout)}
+            if call.model.experts
+            else {}
+        ),
         "dtype": _DTYPES[call.dtype],
     }
     if call.kind != "train":

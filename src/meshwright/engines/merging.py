@@ -1,0 +1,66 @@
+"""The places where users state an engine's settings, and the names that two of them share."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import read_json
+from meshwright.engines.interface import SettingError
+from meshwright.engines.spelling import LITERAL_DOT, Values, leaves
+
+
+class Names:
+    """Dotted names. One is among them if it, a map above it or a key below it is."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._whole: set[str] = set()
+        self._maps: set[str] = set()
+        for name in names:
+            self.add(name)
+
+    def add(self, name: str) -> None:
+        self._whole.add(name)
+        self._maps.update(_parents(name))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._maps or not self._whole.isdisjoint([name, *_parents(name)])
+
+
+def _parents(name: str) -> list[str]:
+    return [name[:at] for at, letter in enumerate(name) if letter == "."]
+
+
+def names_in(words: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Yield the name in each `--name` or `name=value`, and `config` for a YAML file."""
+    for word in words:
+        name, equals, value = word.partition("=")
+        if equals or word.startswith("--"):
+            yield name.lstrip("-~"), value.lower() not in ("false", "0")
+        elif word.endswith((".yaml", ".yml")):
+            yield "config", True
+
+
+def holds_late(value: object) -> bool:
+    """Say whether a value refers to something that is known only when a rank starts."""
+    return "\\u0000" in json.dumps(value)
+
+
+def read_config(name: object, workdir: Path) -> Values:
+    """Return the settings in a JSON or YAML file of the user's."""
+    if name is None:
+        return {}
+    from meshwright.recipe.parse import MAX_BYTES, read_layer
+    from meshwright.recipe.tree import typed
+
+    if not isinstance(name, str) or holds_late(name):
+        raise SettingError(("settings", "config"), "`config` must be the path of a file")
+    path = workdir / Path(name).expanduser()
+    tree = read_json(path, MAX_BYTES) if path.suffix == ".json" else typed(read_layer(path))
+    values = {
+        ".".join(part.replace(".", LITERAL_DOT) for part in key): value
+        for key, value in leaves(tree)
+    }
+    if not values:
+        raise InputError("it holds no settings", file=path)
+    return values

@@ -7,7 +7,7 @@ BIN := .venv/bin
 .venv/.ready: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install -q -c constraints.txt -e '.[train,track,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[train,track,ray,dev]'
 	$(BIN)/python -m compileall -q src
 	touch $@
 

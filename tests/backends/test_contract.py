@@ -36,7 +36,7 @@ def test_text_and_secrets_arrive_intact_and_secrets_nowhere_else(project, tmp_pa
     """
     project.write(
         {"run": python(code), "gpus": 2},
-        cluster=two_nodes(),
+        cluster=two_nodes(setup=["env"]),
         secrets=["PLAIN"],
         name="it's\n#SBATCH --hold",
     )
@@ -92,6 +92,15 @@ def test_a_crash_ends_the_other_nodes_ranks(project):
     assert not project.survivors()
 
 
+def test_the_loss_of_an_agent_ends_every_node(project):
+    role = {"gpus": 2, "run": shell(f"{LINGER}; wait")}
+    with project.write(role, cluster=two_nodes()).start() as mw:
+        project.wait_until_up(2)
+        project.bed.run("sh", "-c", f"kill -9 {project.events('node', 1)[0]['pid']}", check=True)
+        assert json.loads(mw.communicate()[0])["state"] == "failed"
+    wait_until(lambda: not project.survivors())
+
+
 def test_a_detached_run_can_be_cancelled(project):
     role = {"gpus": 2, "run": shell(f"trap 'echo told; exit' TERM; {LINGER}; wait")}
     run = project.write(role, cluster=two_nodes()).run("--detach")["run_dir"]
@@ -135,3 +144,10 @@ def test_the_trainer_learns_across_both_nodes(project):
     assert len(losses) == 8
     assert losses[-1] < losses[0] - 0.3
     assert project.events("started", node=1)[0]["guards"].keys() == {"1"}
+
+
+def test_an_impossible_request_to_ray_fails_at_once(ray, tmp_path):
+    project = Project(ray, tmp_path)
+    project.write({"run": ["true"], "gpus": 16}, cluster=two_nodes(8, device="h100"))
+    assert project.run()["state"] == "failed"
+    assert "needs 2 nodes with 1 CPU and 8 GPU each, but Ray has 0" in project.done.stderr

@@ -37,6 +37,13 @@ def marked_processes(mark):
     return found
 
 
+class _Process(subprocess.Popen):
+    def __exit__(self, kind, *rest):
+        if kind:  # A test that has failed must not wait for its job.
+            self.bed.send_signal(self, signal.SIGKILL)
+        super().__exit__(kind, *rest)
+
+
 class Bed:
     """This machine. Subclasses add a scheduler, and perhaps a namespace to enter."""
 
@@ -61,15 +68,13 @@ class Bed:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "PBS_"))}
         cwd = cwd or self.folder
         env = inherited | self.env | (env or {})
-        return subprocess.Popen(self.command(argv, cwd), cwd=cwd, env=env, **options)
+        process = _Process(self.command(argv, cwd), cwd=cwd, env=env, **options)
+        process.bed = self
+        return process
 
     def run(self, *argv, check=False, **options):
         with self.popen(*argv, stdin=subprocess.DEVNULL, **options) as process:
-            try:
-                out, err = process.communicate()
-            except BaseException:
-                self.send_signal(process, signal.SIGKILL)
-                raise
+            out, err = process.communicate()
         assert not (check and process.returncode), err
         return subprocess.CompletedProcess(argv, process.returncode, out, err)
 

@@ -32,10 +32,10 @@ class SlurmBed(NamespaceBed):
         self.run("mungekey", "--create", f"--keyfile={folder}/munge.key", **quiet)
         self.run("munged", "--force", f"--socket={folder}/munge.socket", *munge, **quiet)
         self.run("slurmctld", **quiet)
+        # Like a real node, each has its own name, and its own folder for Ray's sockets.
+        start = 'hostname "$0" && mkdir -p "$1" && mount -t tmpfs node "$1" && slurmd -N "$0"'
         for node in ("n1", "n2"):
-            self.run(
-                "unshare", "--uts", "sh", "-c", 'hostname "$0" && slurmd -N "$0"', node, **quiet
-            )
+            self.run("unshare", "-um", "sh", "-c", start, node, "/tmp/meshwright-ray-0", **quiet)
         wait_until(
             lambda: self.run("sinfo", "-hp", "gpu", "-t", "idle", "-o", "%D").stdout == "2\n"
         )

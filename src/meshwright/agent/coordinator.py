@@ -43,8 +43,11 @@ class Outside(Protocol):
 
     def sources(self) -> list[Any]: ...
 
-    def requests(self, signals: list[int]) -> list[Stop | int]:
-        """Return new stops, and signals to forward, given those that agents have received."""
+    def requests(self) -> list[Stop | int]:
+        """Return new stops, and signals to forward."""
+
+    def meaning_of(self, number: int) -> Stop | int:
+        """Return what a signal asks for, here where the job runs."""
 
 
 @dataclass
@@ -79,10 +82,11 @@ class Coordinator:
         self._exits: list[Record] = []
         self._stalled: list[Record] = []
         self._warnings: Counter[str] = Counter()
-        self._signals: list[int] = []
         self._failure: Failure | None = None
         """One that is no rank's exit: a stall, a time-out, a lost node."""
         self._stop: Stop | None = None
+        self._agents_stop: Stop | None = None
+        """What a signal to the agents asked for. Some schedulers signal only them."""
         self._finished = False
         self._stopped_at = self._deadline = inf
 
@@ -137,7 +141,14 @@ class Coordinator:
         elif kind == "error":
             self._fail(Failure("error", event["message"], node=event["host"]))
         elif kind == "interrupted":
-            self._signals.append(event["signal"])
+            stop = self._outside.meaning_of(signal.SIGTERM)
+            if (
+                isinstance(stop, Stop)
+                and self._agents_stop is None
+                and self._nothing_failed_before()
+            ):
+                self._agents_stop = stop
+                self._stop_all(stop.number, stop.grace_s)
         elif kind == "warning":
             self._warnings[event["message"]] += 1
         elif kind == "stalled":
@@ -170,17 +181,16 @@ class Coordinator:
         return role.ready is not None and any(role.name in r.after for r in self._launch.roles)
 
     def _take_requests(self) -> None:
-        signals, self._signals = self._signals, []
-        for request in self._outside.requests(signals):
-            if not isinstance(request, Stop):
+        for request in self._outside.requests():
+            if isinstance(request, Stop):
+                if self._stop is None and (self._agents_stop or self._nothing_failed_before()):
+                    self._stop = request
+                self._stop_all(request.number, request.grace_s)
+            else:
                 self._order("forward", signal=request)
-                continue
-            just_failed = (
-                self._failure is None and time.monotonic() < self._stopped_at + _SAME_SIGNAL_S
-            )
-            if self._stop is None and (just_failed or request.kind == "cancelled"):
-                self._stop = request
-            self._stop_all(request.number, request.grace_s)
+
+    def _nothing_failed_before(self) -> bool:
+        return self._failure is None and time.monotonic() < self._stopped_at + _SAME_SIGNAL_S
 
     def _advance(self) -> None:
         """Start what can start, and look for what has taken too long."""
@@ -231,13 +241,17 @@ class Coordinator:
     def _result(self, launcher_lines: list[str]) -> Result:
         if self._finished:
             return Result("succeeded")
-        if self._stop:
-            if self._stop.kind == "cancelled":
-                return Result("cancelled")
-            return Result("failed", Failure(self._stop.kind, STOP_MESSAGES[self._stop.kind]))
+        # A launcher that has lost one agent signals the others, just as a scheduler would.
+        stop = self._stop or (self._agents_stop if len(self._ended) == self._launch.nodes else None)
+        if stop and stop.kind == "cancelled":
+            return Result("cancelled")
+        if stop:
+            return Result("failed", Failure(stop.kind, STOP_MESSAGES[stop.kind]))
         exits = [self._rank_failure(event, "error") for event in self._first_exits()]
         failure = self._failure or (exits.pop(0) if exits else None)
-        failure = failure or Failure("error", "the agents ended without a result")
+        if failure is None:
+            silent = [host for node, host in self._hosts.items() if node not in self._ended]
+            failure = Failure("error", f"lost the agent on {', '.join(silent[:8]) or 'every node'}")
         if failure.kind == "stalled" and self._stalled:
             # The rank that went quiet first is the likeliest cause; many ranks never print at all.
             event = min(self._stalled, key=lambda e: (e["last_output"] or inf, e["rank"]))

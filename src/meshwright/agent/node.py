@@ -77,6 +77,8 @@ class NodeAgent:
         """Serve one attempt. The status is 0 whenever the journal tells the whole story."""
         signals = processes.Signals()
         processes.adopt_orphans()
+        ranks = sum(len(self._launch.ranks(role, self._node)) for role in self._waiting.values())
+        processes.allow_open_files(64 + 5 * ranks)
         self._redactor = Redactor(inherited, self._launch.secrets)
         self._watch(signals.fileno(), lambda: self._take_signals(signals))
         if self._orders.pipe is not None:
@@ -99,7 +101,8 @@ class NodeAgent:
         self._base = base | {"PWD": launch.cwd}
         self._redactor = Redactor(self._base, launch.secrets)
         self._devices = environment.node_devices(launch, self._node, inherited)
-        usual = "127.0.0.1" if launch.on_one_machine else socket.gethostname()
+        one_machine = launch.nodes == 1 or launch.target.backend == "local"
+        usual = "127.0.0.1" if one_machine else socket.gethostname()
         host = self._base.pop("MESHWRIGHT_HOST", "") or usual
         endpoints = {
             name: asdict(self._reserve_ports(role, host))
@@ -206,7 +209,7 @@ class NodeAgent:
             self._running.append(process)
             self._watch(guarded.fileno(), partial(self._hear_guard, process))
             for pipe in capture.pipes:
-                self._watch(pipe, partial(self._pump, capture))
+                self._watch(pipe, partial(self._pump, capture, watch))
             pids[rank.rank] = guarded.pid
         self._events.write("started", role=role.name, guards=pids)
         if leads and role.ready and not ready:
@@ -227,25 +230,26 @@ class NodeAgent:
 
         self._watch(probe.fileno(), hear)
 
-    def _pump(self, capture: Capture) -> None:
-        self._moved_bytes += capture.pump()
+    def _pump(self, capture: Capture, watch: _Watch) -> None:
+        if moved := capture.pump():
+            self._moved_bytes += moved
+            if not watch.stepping:
+                watch.progress_time = time.monotonic()
 
     def _read_lines(self, watch: _Watch, lines: bytes) -> None:
         if watch.ready and watch.ready.search(lines):
             watch.ready = None
             self._events.write("ready", role=watch.role.name)
-        if watch.role.stall_s:
-            stepped = bool(watch.progress and watch.progress.search(lines))
-            watch.stepping |= stepped
-            if stepped or not watch.stepping:
-                watch.progress_time = time.monotonic()
+        if watch.progress and watch.progress.search(lines):
+            watch.stepping, watch.progress_time = True, time.monotonic()
 
     def _report_progress(self) -> None:
         now = time.monotonic()
         for name, watch in self._watches.items():
-            if watch.progress_time > watch.reported_time and now >= watch.report_due:
+            news = watch.progress_time > watch.reported_time and now >= watch.report_due
+            if news and watch.role.stall_s:
                 watch.reported_time = watch.progress_time
-                watch.report_due = now + (watch.role.stall_s or 0) / 8
+                watch.report_due = now + watch.role.stall_s / 8
                 self._events.write("progress", role=name, stepping=watch.stepping)
 
     def _hear_guard(self, process: _Process) -> None:

@@ -8,7 +8,8 @@ import signal
 import stat
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -21,7 +22,7 @@ from meshwright.agent.guard import ORPHAN_GRACE_S, wait_for
 from meshwright.agent.results import Failure, Result, load_result, save_result
 from meshwright.backends import find_backend
 from meshwright.backends.interface import Keeper, Scheduler
-from meshwright.backends.local import HEARTBEAT_S
+from meshwright.backends.local import HEARTBEAT_S, receive_secrets
 from meshwright.backends.ray_services import with_ray_services
 from meshwright.backends.records import Record, claim, load_record
 from meshwright.base.errors import MeshwrightError
@@ -31,6 +32,7 @@ from meshwright.base.rundir import SubmissionDir
 from meshwright.base.secrets import Redactor
 
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "cancelled": 3}
+_RESERVE_BYTES = 1 << 17
 
 
 class _Outside:
@@ -54,11 +56,9 @@ class _Outside:
     def sources(self) -> list[Any]:
         return [self._signals, *self._lifeline]
 
-    def requests(self, signals: list[int]) -> list[Stop | int]:
+    def requests(self) -> list[Stop | int]:
         now, launch = time.monotonic(), self._launch
-        found = [self._for_signal(number) for number in self._signals.take()]
-        if signals and self.stop is None and not found:
-            found.append(self._for_signal(signal.SIGTERM))
+        found = [self.meaning_of(number) for number in self._signals.take()]
         if self._lifeline and wait_for(self._lifeline, 0):
             self._lifeline = []
             found.append(Stop("cancelled", signal.SIGTERM, ORPHAN_GRACE_S))
@@ -77,7 +77,7 @@ class _Outside:
         self.stop = self.stop or next((each for each in found if isinstance(each, Stop)), None)
         return found
 
-    def _for_signal(self, number: int) -> Stop | int:
+    def meaning_of(self, number: int) -> Stop | int:
         launch = self._launch
         if number == signal.SIGUSR2 and self._batch:
             return Stop("time_limit", None, launch.checkpoint_grace_s)
@@ -103,7 +103,8 @@ class Driver:
         if self._spent("preempted") > self._launch.preemption_requeues:
             return Result("failed", Failure("preempted", STOP_MESSAGES["preempted"]))
         while True:
-            result = self._attempt()
+            with _space_kept_for_results(self._place):
+                result = self._attempt()
             requeued = False
             if isinstance(self._keeper, Scheduler) and _kind(result) in STOP_MESSAGES:
                 result, requeued = self._explain(result, self._keeper)
@@ -118,7 +119,7 @@ class Driver:
                 return result
             if _kind(result) in STOP_MESSAGES:
                 return None if self._requeue(_kind(result), requeued) else result
-            self._outside.requests([])
+            self._outside.requests()
             if self._outside.stop or self._spent("") > self._launch.restarts:
                 return result
             print(f"meshwright: {result.failure.message}; restarting", flush=True)
@@ -162,12 +163,25 @@ class Driver:
         return count
 
 
+@contextmanager
+def _space_kept_for_results(place: SubmissionDir) -> Iterator[None]:
+    """A job that fills the disk should still be able to say how it ended."""
+    reserve = place.path / ".reserve"
+    with suppress(OSError):
+        reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+    try:
+        yield
+    finally:
+        reserve.unlink(missing_ok=True)
+
+
 def _kind(result: Result) -> str:
     return result.failure.kind if result.failure else ""
 
 
 def main(folder: str) -> int:
     place = SubmissionDir(Path(folder))
+    receive_secrets()
     record = load_record(place)
     if record is None or place.outcome.exists():
         return 0

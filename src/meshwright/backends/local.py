@@ -1,5 +1,6 @@
 """This machine. It is also the keeper of any job whose driver is one of its processes."""
 
+import json
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ from meshwright.base.rundir import Attempt, SubmissionDir
 
 HEARTBEAT_S = 15
 _SILENT_S = 300
+_SECRETS_DESCRIPTOR = "MESHWRIGHT_SECRETS_DESCRIPTOR"
 
 
 def render_here(launch: Launch, place: SubmissionDir, private: Path | None = None) -> Submission:
@@ -28,18 +30,30 @@ def render_here(launch: Launch, place: SubmissionDir, private: Path | None = Non
 
 
 def start_here(
-    submission: Submission, env: Mapping[str, str], detach: bool
+    submission: Submission, env: Mapping[str, str], secrets: Mapping[str, str], detach: bool
 ) -> "subprocess.Popen[bytes]":
     """Start the driver. Unless detached, it stops the job when its standard input closes."""
-    return subprocess.Popen(
-        submission.command,
-        cwd=submission.place.run.path,
-        env=env,
-        stdin=subprocess.DEVNULL if detach else subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+    # Secrets go past the script in memory, since nothing redacts what its set-up lines print.
+    with os.fdopen(os.memfd_create("secrets"), "w+") as memory:
+        json.dump(dict(secrets), memory)
+        memory.seek(0)
+        return subprocess.Popen(
+            submission.command,
+            cwd=submission.place.run.path,
+            env={**env, _SECRETS_DESCRIPTOR: str(memory.fileno())},
+            stdin=subprocess.DEVNULL if detach else subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[memory.fileno()],
+            start_new_session=True,
+        )
+
+
+def receive_secrets() -> None:
+    """In the driver, put the secrets of `start_here` into the environment."""
+    if descriptor := os.environ.pop(_SECRETS_DESCRIPTOR, ""):
+        with os.fdopen(int(descriptor)) as memory:
+            os.environ.update(json.load(memory))
 
 
 @cache

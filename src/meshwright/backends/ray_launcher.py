@@ -10,16 +10,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from meshwright.agent import agent_command
-from meshwright.agent.environment import MASKS, node_devices
+from meshwright.agent.environment import MASKS
 from meshwright.backends.batch import portable
 from meshwright.backends.ray_services import TOKEN, ray_start, ray_variables
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.launch import Launch, Role, Target, load_launch
+from meshwright.base.launch import Launch, load_launch
 from meshwright.base.private import read_secrets
 from meshwright.base.rundir import Attempt
 from meshwright.base.secrets import secrets_in
@@ -40,6 +39,9 @@ class NodeActor:
         own = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
         if whole:  # As under srun: the submitter's variables, and the node's devices and job.
             own = {k: v for k, v in own.items() if k in masks or k.startswith(("SLURM", "PBS_"))}
+        # Ray lists devices in any order, and Ascend accepts only an ascending one.
+        for name in masks & own.keys():
+            own[name] = ",".join(sorted(own[name].split(","), key=lambda id: (len(id), id)))
         env = given | own if whole else own | given
         env["MESHWRIGHT_HOST"] = host or ray.util.get_node_ip_address()
         guard = agent_command(sys.executable, "guard", str(os.getpid()), "")
@@ -53,30 +55,21 @@ class NodeActor:
 
 
 def start_cluster(launch: Launch, spread: Sequence[str]) -> tuple[str, list[Any]]:
-    """Start a head here, and join the allocation's nodes to it, or nodes on this machine."""
-    host = "127.0.0.1" if not spread else socket.gethostbyname(socket.gethostname())
+    """Start a head here. It has all the devices, unless an allocation's nodes join it."""
+    host = socket.gethostbyname(socket.gethostname()) if spread else "127.0.0.1"
     with socket.socket() as free:
         free.bind((host, 0))
         address = f"{host}:{free.getsockname()[1]}"
 
-    def start(node: int | None, prefix: Sequence[str] = (), head: bool = False) -> Any:
-        count = 0 if node is None else launch.devices_per_node
-        words = ray_start(launch.vendor, str(count * (launch.vendor != "cpu")), address, head=head)
-        words += [f"--num-cpus={int(node is not None)}", f"--object-store-memory={80 << 20}"]
-        env = dict(os.environ)
-        if node is not None and not spread:
-            whole_nodes = Role("all", (), gpus=launch.nodes * launch.devices_per_node)
-            here = replace(launch, roles=(whole_nodes,), pools=(), target=Target("local"))
-            devices = node_devices(here, node, os.environ)
-            env = {k: v for k, v in env.items() if k not in MASKS[launch.vendor]}
-            env |= devices.mask(devices.ids)
-        program = [sys.executable, "-P", "-m", "meshwright.backends.ray_node"]
-        return subprocess.Popen([*prefix, *program, *words], env=env, stdout=subprocess.DEVNULL)
+    def start(nodes: int, prefix: Sequence[str] = ()) -> Any:
+        devices = 0 if launch.vendor == "cpu" else nodes * launch.devices_per_node
+        argv = ray_start(sys.executable, launch.vendor, str(devices), address, head=not prefix)
+        argv += [f"--num-cpus={nodes}", f"--object-store-memory={80 << 20}"]
+        return subprocess.Popen([*prefix, *argv], stdout=subprocess.DEVNULL)
 
-    nodes = [start(None if spread else 0, head=True)]
-    _await_port(address, _START_S, nodes)
-    nodes += [start(0, spread)] if spread else [start(node) for node in range(1, launch.nodes)]
-    return address, nodes
+    starting = [start(0 if spread else launch.nodes)]
+    _await_port(address, _START_S, starting)
+    return address, [*starting, start(1, spread)] if spread else starting
 
 
 def _await_port(address: str, timeout_s: float, starting: Sequence[Any] = ()) -> None:
@@ -106,11 +99,17 @@ def bundle_of(launch: Launch) -> dict[str, float]:
     return bundle
 
 
-def able_nodes(nodes: Sequence[Mapping[str, Any]], bundle: Mapping[str, float]) -> int:
-    return sum(
-        node["Alive"] and all(node["Resources"].get(k, 0) >= n for k, n in bundle.items())
-        for node in nodes
-    )
+def _await_nodes(ray: Any, count: int, bundle: Mapping[str, float], starting: list[Any]) -> None:
+    """Ray would leave an impossible placement group pending for ever."""
+    deadline = time.monotonic() + (_START_S if starting else 0)
+    while True:
+        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        able = sum(all(has.get(k, 0) >= n for k, n in bundle.items()) for has in alive)
+        if able >= count:
+            return
+        wanted = " and ".join(f"{n:g} {name}" for name, n in bundle.items())
+        message = f"the job needs {count} nodes with {wanted} each, but Ray has {able}"
+        _check(starting, deadline, message)
 
 
 def run_agents(launch: Launch, attempt: Attempt, private: str, spread: Sequence[str]) -> int:
@@ -119,7 +118,7 @@ def run_agents(launch: Launch, attempt: Attempt, private: str, spread: Sequence[
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not address:
         token = {**os.environ, **read_secrets(Path(private) if private else None)}[TOKEN]
-        os.environ.update(ray_variables(token, one_machine=not spread))
+        os.environ.update(ray_variables(token, one_node=not spread))
     try:
         import ray  # Not before the variables are set: it reads some as it loads.
     except ImportError:
@@ -130,27 +129,23 @@ def run_agents(launch: Launch, attempt: Attempt, private: str, spread: Sequence[
     elif address.rpartition(":")[2].isdecimal():
         _await_port(address.removeprefix("ray://"), 0)  # Ray itself would try for many minutes.
     ray.init(address=address, log_to_driver=False, logging_level="ERROR")
-    bundle = bundle_of(launch)
-    # Ray would leave an impossible group pending for ever.
-    deadline = time.monotonic() + (_START_S if starting else 0)
-    while (able := able_nodes(ray.nodes(), bundle)) < launch.nodes:
-        wanted = " and ".join(f"{count:g} {name}" for name, count in bundle.items())
-        message = f"the job needs {launch.nodes} nodes with {wanted} each, but Ray has {able}"
-        _check(starting, deadline, message)
-    host = "127.0.0.1" if launch.nodes == 1 else ""
+    one_machine = bool(starting) and not spread
+    _await_nodes(ray, 1 if one_machine else launch.nodes, bundle_of(launch), starting)
+    host = "127.0.0.1" if one_machine or launch.nodes == 1 else ""
+    actors = _place_actors(ray, launch, "PACK" if one_machine else "STRICT_SPREAD")
+    arguments = ["node", str(attempt.path), private]
     calls = [
-        actor.run.remote(
-            ["node", str(attempt.path), private, str(node)], given, bool(starting), host
-        )
-        for node, actor in enumerate(_place_actors(ray, launch, bundle))
+        actor.run.remote([*arguments, str(node)], given, bool(starting), host)
+        for node, actor in enumerate(actors)
     ]
     return _await_agents(ray, calls)
 
 
-def _place_actors(ray: Any, launch: Launch, bundle: dict[str, float]) -> list[Any]:
+def _place_actors(ray: Any, launch: Launch, strategy: str) -> list[Any]:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    group = ray.util.placement_group([bundle] * launch.nodes, strategy="STRICT_SPREAD")
+    bundle = bundle_of(launch)
+    group = ray.util.placement_group([bundle] * launch.nodes, strategy=strategy)
     if not group.wait(10):
         print("meshwright: waiting for other work to free Ray's nodes", flush=True)
         while not group.wait(60):

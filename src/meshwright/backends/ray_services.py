@@ -16,27 +16,38 @@ def starts_ray(launch: Launch) -> bool:
     return own_cluster or any(role.ray for role in launch.roles)
 
 
-def ray_variables(token: str, one_machine: bool) -> dict[str, str]:
+def ray_variables(token: str, one_node: bool) -> dict[str, str]:
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
-    if one_machine:
+    variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # It is stopped after its work.
+    if one_node:
         # Despite its name, this is the switch that keeps Ray on loopback, on Linux too.
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     return variables
 
 
-def ray_start(vendor: str, devices: str, address: str, *, head: bool) -> list[str]:
-    """Return the arguments of `ray` for one node. `address` is the head's HOST:PORT."""
+# This is `ray`, less the client server on port 10001, which no option turns off. Ray insists on
+# HIP's mask, which counts within ROCm's. It is passed as text, for a Python that has only Ray.
+_RAY = """
+import os, ray.scripts.scripts as cli
+if mask := os.environ.get("ROCR_VISIBLE_DEVICES"):
+    os.environ["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(mask.count(",") + 1)))
+cli.get_ray_client_dependency_error = ImportError
+cli.main()
+"""
+
+
+def ray_start(python: str, vendor: str, devices: str, address: str, *, head: bool) -> list[str]:
+    """Return the command of one node. `address` is the head's HOST:PORT."""
     count = f'--resources={{"NPU": {devices}}}' if vendor == "ascend" else f"--num-gpus={devices}"
-    words = ["start", "--block", "--disable-usage-stats", "--log-color=false", count]
+    words = [python, "-c", _RAY, "start", "--block", "--disable-usage-stats", count]
     # Free ports throughout, so that jobs can share a node.
     words += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     if not head:
         return [*words, f"--address={address}"]
     host, _, port = address.rpartition(":")
-    words += ["--head", f"--node-ip-address={host}", f"--port={port}"]
+    words += ["--head", f"--node-ip-address={host}", f"--port={port}", "--include-dashboard=false"]
     # In Ray's usual folder, the user's next `ray.init()` would find this cluster's address.
-    folder = f"--temp-dir=/tmp/meshwright-ray-{os.getuid()}"
-    return [*words, folder, "--include-dashboard=false", "--ray-client-server-port=0"]
+    return [*words, f"--temp-dir=/tmp/meshwright-ray-{os.getuid()}"]
 
 
 def with_ray_services(launch: Launch) -> Launch:
@@ -54,18 +65,19 @@ def with_ray_services(launch: Launch) -> Launch:
 
 def _cluster_for(role: Role, launch: Launch) -> list[Role]:
     name = f"{role.name}-ray"
-    address = f"{late(role_variable(name, 'HOST'))}:{late(role_variable(name, 'PORT'))}"
-    # Ray must be the one that the role's own Python has.
-    program = PurePath(role.argv[0])
-    ray = str(program.with_name("ray")) if program.name.startswith("python") else "ray"
-    env = ray_variables(late(TOKEN), launch.on_one_machine)
-    if launch.vendor == "amd":  # Ray insists on HIP's mask, which counts within ROCm's.
+    one_node = len(launch.nodes_of(replace(role, per="gpu"))) == 1
+    host = "127.0.0.1" if one_node else late(role_variable(name, "HOST"))
+    address = f"{host}:{late(role_variable(name, 'PORT'))}"
+    # The cluster and its driver must have the same Python and the same Ray.
+    python = role.argv[0] if PurePath(role.argv[0]).name.startswith("python") else "python3"
+    env = ray_variables(late(TOKEN), one_node)
+    if launch.vendor == "amd":
         env["HIP_VISIBLE_DEVICES"] = late("JAX_LOCAL_DEVICE_IDS")
     env |= role.env
     count = late("MESHWRIGHT_DEVICE_COUNT")
     head = Role(
         name,
-        (ray, *ray_start(launch.vendor, count, address, head=True)),
+        tuple(ray_start(python, launch.vendor, count, address, head=True)),
         role.first_gpu,
         role.gpus,
         per="job",
@@ -80,7 +92,7 @@ def _cluster_for(role: Role, launch: Launch) -> list[Role]:
         workers = replace(
             head,
             name=f"{name}-worker",
-            argv=(ray, *ray_start(launch.vendor, count, address, head=False)),
+            argv=tuple(ray_start(python, launch.vendor, count, address, head=False)),
             first_gpu=role.first_gpu + on_first,
             gpus=role.gpus - on_first,
             per="node",

@@ -193,11 +193,6 @@ class Launch:
         return max(self.grace_s, self.target.warning_s)
 
     @property
-    def on_one_machine(self) -> bool:
-        """The local backend can simulate several nodes."""
-        return self.nodes == 1 or self.target.backend == "local"
-
-    @property
     def devices_per_node(self) -> int:
         """How many to ask for: a job on one node need not take all of it."""
         spans: list[Role | Pool] = [*self.roles, *self.pools]

@@ -3,8 +3,9 @@ import click
 from meshwright.base.errors import InputError, unknown
 from meshwright.base.launch import load_launch
 from meshwright.base.rundir import RunDir, find_run
+from meshwright.cli.console import Console
 from meshwright.cli.output import notice
-from meshwright.cli.watch import Console, describe
+from meshwright.cli.watch import describe
 from meshwright.runs.follow import Lines, LogReader, follow
 from meshwright.runs.state import read_status
 from meshwright.runs.submit import Job
@@ -50,7 +51,7 @@ def command(
             for lines in reader.read(final=True):
                 show(lines)
     finally:
-        console.close()
+        console.clear()
     if following or not found.attempts():
         notice(describe(status if following else read_status(found)))
 

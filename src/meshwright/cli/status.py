@@ -46,7 +46,7 @@ def _table(statuses: list[Status]) -> str:
             status.run.id,
             status.state,
             " ".join(filter(None, (status.backend, status.queue))),
-            status.job_id if status.job_id and ":" not in status.job_id else "",
+            status.scheduler_id,
             time.strftime("%m-%d %H:%M", time.localtime(status.submitted))
             if status.submitted
             else "",

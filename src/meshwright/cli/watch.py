@@ -1,7 +1,6 @@
-"""Showing a job while it runs, and how it ended. `mw run`, `resume` and `logs` share it."""
+"""Showing a job while it runs, and how it ended. `mw run` and `resume` share it."""
 
 import os
-import select
 import signal
 import sys
 from collections.abc import Iterator
@@ -13,68 +12,14 @@ import click
 
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.units import format_seconds
+from meshwright.cli.console import Console
 from meshwright.cli.output import notice, print_json
-from meshwright.runs.follow import Lines, LogReader, follow
+from meshwright.report.finish import finish_run
+from meshwright.runs.follow import LogReader, follow
 from meshwright.runs.state import Status, read_status
 from meshwright.runs.submit import Job
 
 _QUOTED_LINES = 15
-
-
-class Console:
-    """Ranks' lines with their prefixes and, on a terminal, a line of progress under them."""
-
-    def __init__(self, job: Job, descriptor: int, *, prefix: bool = True) -> None:
-        self._descriptor, self._prefix, self._attempt = descriptor, prefix, job.first_attempt
-        self.closed = False
-        self._terminal = os.isatty(descriptor)
-        self._progress = None
-        if self._terminal and os.isatty(2):
-            from meshwright.runs.progress import Progress
-
-            self._progress = Progress(job.run)
-
-    def show(self, lines: Lines) -> None:
-        if lines.attempt != self._attempt:
-            self._attempt = lines.attempt
-            self.say(f"attempt {lines.attempt}")
-        data = lines.data
-        if self._prefix:
-            prefix = f"[{lines.role}.{lines.rank}] ".encode()
-            if b"\r" in data:  # Ranks share the screen, so a progress bar cannot keep a line.
-                parts = data.replace(b"\r\n", b"\n").replace(b"\n\r", b"\n").lstrip(b"\r")
-                data = parts.replace(b"\r", b"\n")
-            data = data and prefix + data[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
-        if self._progress:
-            self._progress.feed(lines.role, lines.data)
-            width = os.get_terminal_size(self._descriptor).columns or 80
-            data = b"\r\x1b[K" + data + self._progress.line()[: width - 1].encode()
-        self._write(data)
-
-    def say(self, text: str) -> None:
-        self._write(b"\r\x1b[K" if self._progress else b"")
-        with suppress(OSError):
-            notice(text)
-
-    def report(self, status: Status) -> None:
-        job = f"job {status.job_id} " if status.backend != "local" and status.job_id else ""
-        if status.state != "running" or job:
-            self.say(f"{job}is {status.state}" + (f": {status.detail}" if status.detail else ""))
-
-    def close(self) -> None:
-        if self._progress:
-            self._write(b"\r\x1b[K")
-            self._progress.close()
-
-    def _write(self, data: bytes) -> None:
-        view = memoryview(data)
-        while view and not self.closed:
-            try:
-                view = view[os.write(self._descriptor, view) :]
-            except BlockingIOError:
-                select.select([], [self._descriptor], [])
-            except OSError:  # The job goes on, and its logs are in the run directory.
-                self.closed = True
 
 
 def watch(job: Job, *, detach: bool = False, as_json: bool = False) -> None:
@@ -86,7 +31,8 @@ def watch(job: Job, *, detach: bool = False, as_json: bool = False) -> None:
         summary = "" if as_json else str(job.run.path)
     else:
         status = _follow_to_end(job, 2 if as_json else 1)
-        summary, ok, extra = _finish(status)
+        summary, passed, extra = finish_run(job.run)
+        ok = passed and status.state == "succeeded"
         with suppress(OSError):
             notice(describe(status))
     try:
@@ -99,22 +45,12 @@ def watch(job: Job, *, detach: bool = False, as_json: bool = False) -> None:
     sys.exit(0 if ok else 1)
 
 
-def _finish(status: Status) -> tuple[str, bool, dict[str, Any]]:
-    try:
-        from meshwright.report.finish import finish_run
-    except ImportError:  # TEMP
-        return "", status.state == "succeeded", {}
-
-    summary, passed, extra = finish_run(status.run)
-    return summary, passed and status.state == "succeeded", extra
-
-
 def _follow_to_end(job: Job, descriptor: int) -> Status:
     sys.stdout.flush()
     console, reader = Console(job, descriptor), LogReader(job.run, job.first_attempt)
     with _forwarding_signals(job, console):
         status = follow(job, console.show, console.report, reader)
-    console.close()
+    console.clear()
     if reader.thinned:
         console.say("only the first and last rank of each role were shown; `mw logs` has all")
     return status

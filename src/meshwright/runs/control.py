@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from meshwright.agent.journal import Reader
@@ -63,13 +63,12 @@ def resume(
     if status.state == "succeeded" and not overrides:
         notice(f"{run.id} has already succeeded, so nothing was started")
         return Job(run, (status.attempt or 0) + 1)
-    secrets: Mapping[str, str] = {}
     from meshwright.runs import start
 
     if overrides:
         launch, secrets = start.recompile(run, overrides, notice=notice)
     else:
-        start.restore_assets(run, notice=notice)
+        secrets = start.reopen(run, notice=notice)
     if missing := [name for name in launch.secrets if name not in {**os.environ, **secrets}]:
         raise InputError(
             f"the run needs {', '.join(missing)}, and secrets are not stored",

@@ -11,7 +11,6 @@ from typing import Any, Literal
 from meshwright.agent.results import Failure, Result, load_result
 from meshwright.backends import find_backend
 from meshwright.backends.interface import JobState, Keeper, Outage, Scheduler
-from meshwright.backends.local import is_alive_here
 from meshwright.backends.records import Record, claimant, load_record
 from meshwright.base.errors import InputError
 from meshwright.base.private import remove_private
@@ -49,6 +48,11 @@ class Status:
     @property
     def ended(self) -> bool:
         return self.state in ("succeeded", "failed", "cancelled", "lost")
+
+    @property
+    def scheduler_id(self) -> str:
+        """The job's id, unless it is only a process of ours."""
+        return self.job_id if self.job_id and ":" not in self.job_id else ""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -149,6 +153,8 @@ def _ask(keeper: Keeper, submissions: list[_Open]) -> list[Status]:
 
 def _never_seen(submission: _Open) -> Status:
     """The record has no job id, no job has claimed it, and the queue has none of its name."""
+    from meshwright.backends.local import is_alive_here  # Reports import us on any system.
+
     record = submission.record
     age_s = abs(time.time() - record.time)
     if age_s < _SETTLE_S or (age_s < _SENDING_S and is_alive_here(record.sender)):

@@ -99,6 +99,7 @@ def _hand_over(
     launch: Launch, submission: Submission, given: Mapping[str, str], detach: bool
 ) -> Job:
     place, run = submission.place, submission.place.run
+    save_launch(launch, run.launch)
     secrets = secrets_in(os.environ, launch.secrets) | dict(given)
     if starts_ray(launch):
         secrets[TOKEN] = os.urandom(32).hex()
@@ -120,7 +121,6 @@ def _hand_over(
         str(private or ""),
     )
     place.path.mkdir(parents=True)
-    save_launch(launch, run.launch)
     write_atomic(run.script, submission.script, 0o777)
     save_record(record, place)
     driver = None
@@ -130,13 +130,14 @@ def _hand_over(
         if isinstance(keeper, Scheduler):
             job_id = keeper.send(submission, plain)
         else:
-            driver = start_here(submission, plain if private else plain | secrets, detach)
+            driver = start_here(submission, plain, {} if private else secrets, detach)
             job_id = process_job_id(driver.pid)
     except MeshwrightError as error:
         error.message = Redactor(secrets, launch.secrets).text(error.message)
         _not_sent(error, record, place)
         raise
-    save_record(replace(record, job_id=job_id), place)
+    with suppress(OSError):  # The job is on its way, and can be found without its id.
+        save_record(replace(record, job_id=job_id), place)
     return Job(run, first_attempt, driver)
 
 

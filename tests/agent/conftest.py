@@ -1,0 +1,7 @@
+import pytest
+from beds.jobs import Project
+
+
+@pytest.fixture
+def project(local, tmp_path):
+    return Project(local, tmp_path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import hypot
 
 import numpy as np
 
@@ -12,13 +13,10 @@ from meshwright.cost.fitting import Problem, fit_memory, fit_time, merged
 from meshwright.cost.observations import Observation, Predictions, Stacked, settle
 from meshwright.cost.profile import Profile, profile_scopes
 
-NOISE = 0.04
+NOISE = 0.03
 """Repeats of one run differ by about this much."""
 MOST_RUNS = 5000
 FOLDS = 10
-# How far each level of a profile may move a constant, in multiples of its `user` spread.
-_LEVELS = {"shared": 1.0, "device": 0.5, "software": 0.4}
-_CPU_LEVEL = 3.0
 
 
 @dataclass(frozen=True)
@@ -76,19 +74,35 @@ def fit_profile(
 ) -> Profile:
     """Return `start` with the factors that these runs add. Nothing in them may be open."""
 
-    def spread(name: str, level: str) -> float:
-        return float(SPREADS[name]["user"] * _LEVELS.get(level, _CPU_LEVEL))
-
     def problem(chosen: Sequence[Observation]) -> Problem:
         scopes = [profile_scopes(row.cluster.device, row.framework_key) for row in chosen]
-        return Problem(Stacked(chosen, start, base), chosen, scopes, spread, NOISE)
+        return Problem(Stacked(chosen, start, base), chosen, scopes, _spread, NOISE)
 
     parts: list[Factors] = [{f"device:{row.cluster.device.name}": {} for row in rows}]
     if timed := [row for row in rows if row.time_s]:
-        parts.append(fit_time(problem(timed), np.ones(len(timed))))
+        parts.append(fit_time(_with_own_noise(problem(timed)), np.ones(len(timed))))
     parts.append(fit_memory(problem(rows), np.full(len(rows), 0.25)))
     start = start or Profile()
     return Profile(merged(start.factors, *parts), runs=start.runs + len(rows))
+
+
+def _with_own_noise(problem: Problem) -> Problem:
+    """Trust runs less where they scatter widely about the model, whatever their common offset."""
+    logs = np.log(problem.stacked.predict().time_s / problem.measured("time_s"))
+    scatter = float(np.median(np.abs(logs - np.median(logs))))
+    return replace(problem, noise=max(NOISE, 0.6 * scatter))
+
+
+def _spread(name: str, level: str) -> float:
+    """Return how far a level of a profile may move a constant. CPUs differ far more than GPUs."""
+    spreads = SPREADS[name]
+    user = spreads["user"]
+    return {
+        "shared": user,
+        "device": hypot(0.3 * user, spreads["chip"]),
+        "software": hypot(0.2 * user, spreads["framework"]),
+        "cpu": min(3 * user, 1.0),
+    }[level]
 
 
 def _misses(rows: Sequence[Observation], found: Predictions) -> Floats:

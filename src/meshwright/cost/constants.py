@@ -138,13 +138,16 @@ MEMORY_CONSTANTS = (
 # Nothing measured on accelerators says anything about a CPU with gloo.
 _CPU_PRIORS = PRIORS | {
     "gemm_tail": 0.01,
-    "link_latency_s": 3e-4,
+    "launch_s": 1.5e-5,
+    "link_latency_s": 1e-3,
     "network_latency_s": 3e-4,
     "step_s": 0.002,
     "contention": 1.0,
     "decode_reduce_s": 6e-4,
+    "decode_step_s": 3e-4,
     "workspace_bytes": 5e6,
-    "slack_bytes": 5e6,
+    "slack_bytes": 8e6,
+    "fragmentation": 0.7,
 }
 
 

@@ -31,12 +31,14 @@ class Traits:
     """Per parameter, as accumulated."""
     bucket_bytes: Num = 0
     """Per parameter, in a second copy of the gradients that data parallelism makes."""
+    staged: Num = 0
+    """From ZeRO 2 on, the elements in its buckets for gathering and reducing."""
     reduce_bytes: Num = 4
     """Per parameter, as sent."""
     eager: Num = False
     """Norms and activations are chains of PyTorch operators, each keeping its input."""
-    saves_activation: Num = False
-    """A gated MLP keeps its activation's output as well as its input."""
+    saves_activation: Num = 0.5
+    """A gated MLP keeps its activation's output as well as its input. A half where unknown."""
     repeats_kv: Num = False
     """Copies keys and values out to every query head."""
     masks: Num = False
@@ -49,7 +51,7 @@ class Traits:
     """Computes no logits for a prompt."""
     selective_products: Num = False
     """Selective recomputation redoes every other matrix product, not only attention's scores."""
-    selective_light: Num = False
+    selective_light: Num = True
     """It also redoes norms, activations and latent attention's up-projections."""
     recomputed: Num = 1.0
     """The share of the layers that full recomputation covers."""
@@ -67,11 +69,14 @@ class Traits:
     """Decodes as many sequences at once as memory holds, up to the micro-batch."""
 
 
-_MEGATRON = Traits(logit_bytes=6, portable_attention=0)
+_MEGATRON = Traits(
+    saves_activation=False, logit_bytes=6, selective_light=False, portable_attention=0
+)
 _FSDP = Traits(
     usual_zero=3,
     fsdp=True,
     eager=True,
+    selective_light=False,
     saves_activation=True,
     repeats_kv=True,
     regathers=False,
@@ -91,7 +96,12 @@ FRAMEWORKS = {
         fp8_storage=True,
         selective_light=True,
     ),
-    "deepspeed": Traits(sequence_parallel=False, reduce_bytes=2, portable_attention=1),
+    "megatron-deepspeed": replace(
+        _MEGATRON, sequence_parallel=False, reduce_bytes=2, portable_attention=1, staged=1.5e9
+    ),
+    "deepspeed": replace(
+        _FSDP, usual_zero=2, fsdp=False, sequence_parallel=False, reduce_bytes=2, staged=1.5e9
+    ),
     "nanotron": Traits(
         bucket_bytes=2,
         saves_activation=True,
@@ -120,7 +130,8 @@ _PATTERNS = {
     r"titan.*eager": "torchtitan-eager",
     r"titan": "torchtitan",
     r"nemo(?!.*auto)|megatron.bridge": "nemo",
-    r"deepspeed|neox": "deepspeed",
+    r"megatron.*(deepspeed|\bds\b)|deepspeed.*megatron|neox": "megatron-deepspeed",
+    r"deepspeed": "deepspeed",
     r"megatron|mcore|mindspeed|modellink": "megatron",
     r"nanotron": "nanotron",
     r"composer|foundry": "composer",

@@ -181,7 +181,9 @@ def _scores(batch: MicroBatch) -> Num:
     portable = k.portable_attention ** (traits.portable_attention * case.hardware.newer_cores)
     # The softmax costs as much per score as 32 more dimensions would, and masked tiles count.
     depth = (s.qk_dim + s.v_dim + 32) / (256 + 32) * 256
-    keys = keys_attended(case, batch.seq_len) + TILE_ROWS * case.degrees.cp
+    keys = keys_attended(case, batch.seq_len) + TILE_ROWS * case.degrees.cp * (
+        case.hardware.cpu == 0
+    )
     queries = batch.tokens * s.heads / case.degrees.tp
     per_score = 2 * depth / (case.flop_rate * k.attention * portable)
     fused = queries * keys * (1 + 2.5 * trains + again) * per_score

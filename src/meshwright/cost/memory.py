@@ -130,5 +130,5 @@ def model_states(case: Case, held: Held) -> Parts:
         "weights": scale * weights * pick(masters, 4.0, weight_bytes),
         "gradients": scale * trains * gradients,
         "optimizer": scale * trains * optimizer,
-        "buffers": gathered + unreduced,
+        "buffers": gathered + unreduced + (x.zero > 1) * np.minimum(traits.staged, trained) * size,
     }

@@ -131,6 +131,9 @@ def _data_parallel(case: Case, held: Held, stage: Stage, micro_batch_s: Num) -> 
     # Interleaved, a chunk's gradients are complete while the other chunks still run.
     rounds = 1 + np.minimum(x.pp - 1, case.micro_batches - 1) * (1 - 1 / x.vpp)
     window = case.constants.dp_window * micro_batch_s * rounds
+    # FSDP copies each gathered weight out of its buffer, and each gradient into one.
+    copied = gathers * 2 * case.work.size + trains * (case.work.size + traits.reduce_bytes)
+    each_s = each_s + (streams & case.fsdp) * (held.dense + held.routed) * copied / case.memory_rate
     return case.micro_batches * each_s + once * first + exposed(case, once * (1 - first), window)
 
 

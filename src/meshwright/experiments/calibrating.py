@@ -96,16 +96,29 @@ def lessons_of(run: RunDir) -> Lessons:
     if not summary.mean_step_s:
         died = summary.failure and summary.failure.kind == "device_oom"
         # A capped device, or one that several calls share, says nothing about one call's limit.
-        capped = any(key.endswith("memory_cap") for key in report.settings)
-        if died and len(blank) == 1 and not capped:
+        if died and len(blank) == 1 and not _capped(report):
             return Lessons([replace(row, ran=False) for row in blank.values()])
         raise Unusable("it has no timed step after its warm-up", file=run.path)
     if len(blank) > 1:
         return _by_call(report, plan, flow, blank)
     (row,) = blank.values()
     call = replace(row.call, global_batch=summary.global_batch or row.call.global_batch)
-    peaks = {"allocated_bytes": summary.peak_bytes, "reserved_bytes": summary.reserved_bytes}
-    return Lessons([replace(row, call=call, ran=True, time_s=summary.median_step_s, **peaks)])  # type: ignore[arg-type]
+    row = replace(row, call=call, reserved_bytes=summary.reserved_bytes)
+    return Lessons([_measured(report, row, summary.median_step_s, summary.peak_bytes)])
+
+
+def _capped(report: Report) -> bool:
+    return any(key.endswith(".memory_cap") for key in report.settings)
+
+
+def _measured(
+    report: Report, row: Observation, time_s: float | None, peak: float | None
+) -> Observation:
+    row = replace(row, ran=True, time_s=time_s)
+    # A CPU rank's peak includes what malloc keeps, unless a cap has made it give that back.
+    if row.cluster.device.vendor == "cpu" and not _capped(report):
+        return replace(row, reserved_bytes=peak)
+    return replace(row, allocated_bytes=peak)
 
 
 def _by_call(report: Report, plan: Plan, flow: Flow, blank: Mapping[str, Observation]) -> Lessons:
@@ -124,7 +137,7 @@ def _by_call(report: Report, plan: Plan, flow: Flow, blank: Mapping[str, Observa
             continue
         time_s = median(each["end_s"] - each["start_s"] for each in own)
         peak = _own_peak(plan, name, own)
-        lessons.observations.append(replace(row, ran=True, time_s=time_s, allocated_bytes=peak))
+        lessons.observations.append(_measured(report, row, time_s, peak))
         moved_s = median(each.get("move_s", 0.0) for each in own)
         if moved_s and (lanes := _lanes(plan, flow.call(name))):
             lessons.moves.append((row.cluster, moved_bytes(row.call), lanes, moved_s))

@@ -13,6 +13,7 @@ from pathlib import Path
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.checks.machine import Present, identify, present_devices
 from meshwright.cost.case import Hardware
+from meshwright.cost.constants import PRIORS
 from meshwright.cost.fitting import merged
 from meshwright.cost.layers import ATTENTION_OPS, MLP_OPS
 from meshwright.cost.profile import Profile, constants_for
@@ -107,7 +108,7 @@ def probed_profile(rates: Rates, start: Profile | None = None) -> Profile:
         # An accelerator's launches depend more on the framework than on the machine.
         measured["launch_s"] = rates.layer_s / (3 * (ATTENTION_OPS + MLP_OPS) * hardware.cpu)
         measured["decode_memory"] = measured["memory"]
-        measured["decode_reduce_s"] = 2 * measured.get("link_latency_s", 3e-4)
+        measured["decode_reduce_s"] = rates.link_latency_s or PRIORS["decode_reduce_s"]
     now = vars(constants_for(device, "", start))
     factors = {name: value / now[name] for name, value in measured.items()}
     return replace(start, factors=merged(start.factors, {f"device:{device.name}": factors}))

@@ -40,6 +40,11 @@ _VIT_NAMES = {
     "patch_size": ("patch_size",),
     "channels": ("num_channels",),
 }
+_REAL_NAMES = {
+    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "rope_scaling": ("factor",),
+    "norm_eps": ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"),
+}
 _TOWER_NAMES = {
     "layers": ("num_hidden_layers", "vt_num_hidden_layers", "depth"),
     "hidden": ("hidden_size", "vt_hidden_size"),
@@ -111,6 +116,8 @@ def _shape(config: Config, family: str) -> dict[str, Any]:
         shape["positions"] = config.get("n_positions", 1024)
     if family == "mpt":
         shape["ffn"] = shape["hidden"] * config.get("expansion_ratio", 4)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    shape |= _pick({**config, **rope.get("full_attention", rope)}, _REAL_NAMES)
     return shape | _window(config, family, shape["layers"])
 
 
@@ -171,6 +178,10 @@ def config_from_model(model: Model) -> dict[str, Any]:
     config = {"model_type": model.family} | {theirs[0]: values[k] for k, theirs in _NAMES.items()}
     if model.attention_bias:
         config["attention_bias"] = True
+    if model.rope_theta and kind.gated and not model.window:
+        config["rope_theta"] = model.rope_theta
+    if model.norm_eps and kind.gated:
+        config["rms_norm_eps"] = model.norm_eps
     if kind.moe:
         config |= _expert_config(model)
     if kind.mla:

@@ -71,6 +71,10 @@ class Model:
     patch_size: int = 0
     channels: int = 3
     vision: Tower | None = None
+    rope_theta: float = 0.0
+    """This and the next two cost nothing, but some engines need them. Zero where unknown."""
+    rope_scaling: float = 0.0
+    norm_eps: float = 0.0
 
     @property
     def architecture(self) -> Architecture:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -13,6 +14,7 @@ LARGEST_DIMENSION = 2**24
 MOST_LAYERS = 4096
 _TEXT = ("name", "family", "source")
 _FLAGS = ("gated", "tied_embeddings", "attention_bias")
+_REALS = ("rope_theta", "rope_scaling", "norm_eps")
 _MLA = ("mla_kv_rank", "mla_nope_dim", "mla_rope_dim", "mla_v_dim")
 _MOE = ("top_k", "expert_ffn", "shared_experts", "dense_layers")
 
@@ -66,6 +68,8 @@ def _typed(shape: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
             typed[key] = value
         elif key in _TEXT:
             typed[key] = str(value)
+        elif key in _REALS:
+            typed[key] = _real(key, value)
         elif key in _FLAGS:
             if value not in (0, 1):
                 raise InputError(f"the model's {key} must be true or false, not {value!r}")
@@ -73,6 +77,13 @@ def _typed(shape: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
         else:
             typed[key] = _dimension(key, value)
     return typed
+
+
+def _real(key: str, value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise InputError(f"the model's {key} must be a number, not {value!r}")
 
 
 def _dimension(key: str, value: object) -> int:

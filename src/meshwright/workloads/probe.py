@@ -11,8 +11,11 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaModel
 
+from meshwright.workloads.linear import linear
 from meshwright.workloads.world import World
 
 SAMPLES = 9
@@ -32,42 +35,61 @@ def _seconds(world: World, work: Callable[[], object], repeats: int) -> float:
     return median(times[1:])
 
 
-def _empty_layer_s(world: World) -> float:
+def _layer_s(world: World, *, sharded: bool) -> float:
+    """Return the time of a layer so small that only its launches and its collectives count."""
     shape = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     model = LlamaModel(LlamaConfig(num_hidden_layers=EMPTY_LAYERS, vocab_size=8, **shape))
     model.to(world.device)
+    if sharded:
+        mesh = DeviceMesh.from_group(world.group(range(world.size)), world.device.type)
+        for unit in (*model.layers, model):
+            fully_shard(unit, mesh=mesh)
     tokens = torch.zeros(1, 4, dtype=torch.long, device=world.device)
 
     def step() -> None:
         model(tokens, use_cache=False).last_hidden_state.sum().backward()
 
-    return _seconds(world, step, 3) / EMPTY_LAYERS
+    return _seconds(world, step, 2) / EMPTY_LAYERS
 
 
-def _collectives(world: World, elements: int) -> tuple[float | None, float | None]:
-    """Return the rate and latency of half an all-reduce, which is what one ring pass costs."""
+def _collective_s(world: World, elements: int) -> float:
+    """Return the mean time of an all-gather and a reduce-scatter of so many fp32 elements."""
+    group = world.group(range(world.size))
+    part = torch.zeros(elements // world.size, device=world.device)
+    whole = part.repeat(world.size)
+
+    def both() -> None:
+        dist.all_gather_into_tensor(whole, part, group=group)
+        dist.reduce_scatter_tensor(part, whole, group=group)
+
+    return _seconds(world, both, 4) / 2
+
+
+def _link(world: World, elements: int, layer_s: float) -> tuple[float | None, float | None]:
     if world.size == 1:
         return None, None
-    group = world.group(range(world.size))
-    large, small = (torch.zeros(count, device=world.device) for count in (elements, 256))
-    latency_s = _seconds(world, lambda: dist.all_reduce(small, group=group), 20) / 2
-    large_s = _seconds(world, lambda: dist.all_reduce(large, group=group), 2) / 2
-    return large.nbytes * (1 - 1 / world.size) / max(large_s - latency_s, large_s / 2), latency_s
+    latency_s, large_s = _collective_s(world, 256), _collective_s(world, elements)
+    rate = 4 * elements * (1 - 1 / world.size) / max(large_s - latency_s, large_s / 2)
+    if world.device.type == "cpu":
+        # Nothing runs ahead on a CPU, so FSDP's own work adds to each of a layer's three.
+        latency_s = max(latency_s, (_layer_s(world, sharded=True) - layer_s) / 3)
+    return rate, latency_s
 
 
 def measure(world: World) -> dict[str, float | None]:
     cpu = world.device.type == "cpu"
     side, elements, dtype = (768, 2**23, torch.float32) if cpu else (8192, 2**27, torch.bfloat16)
     # Random values, because a device multiplies zeros at a higher clock.
-    left, right, product = torch.randn(3, side, side, device=world.device).to(dtype)
-    gemm_s = _seconds(world, lambda: torch.mm(left, right, out=product), 3 if cpu else 100)
+    left, right = torch.randn(2, side, side, device=world.device).to(dtype)
+    gemm_s = _seconds(world, lambda: linear(left, right), 3 if cpu else 100)
     source, target = torch.ones(2, elements, device=world.device)
     copy_s = _seconds(world, lambda: torch.mul(source, 2, out=target), 4)
-    link, latency_s = _collectives(world, elements // 4)
+    layer_s = _layer_s(world, sharded=False)
+    link, latency_s = _link(world, elements // 4, layer_s)
     return {
         "flops_per_s": 2 * side**3 / gemm_s,
         "memory_bytes_per_s": 2 * source.nbytes / copy_s,
-        "layer_s": _empty_layer_s(world),
+        "layer_s": layer_s,
         "link_bytes_per_s": link,
         "link_latency_s": latency_s,
     }

@@ -9,7 +9,8 @@ import click
 
 from meshwright.base.errors import InputError
 from meshwright.base.units import parse_share
-from meshwright.cli.log_options import OUTPUT, check_outputs, log_options, write_output
+from meshwright.cli.documents import OUTPUT, check_outputs, write_output
+from meshwright.cli.log_options import log_options
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.measure.gate import Limits
 from meshwright.measure.metrics import Steps
@@ -63,7 +64,8 @@ def command(
     if not baseline and not save and report.run and (stated := gating.recipe_gate(report.run)):
         baseline, limits = str(stated[0]), stated[1]
         if options["which"] == Steps():
-            report = load_report(report.run, **options | {"which": stated[2]})
+            options["which"] = stated[2]
+            report = load_report(report.run, **options)
     if not (baseline or save):
         raise InputError(
             "there is no baseline", remedy="Give --baseline, or make one with --save FILE."

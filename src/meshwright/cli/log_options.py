@@ -2,16 +2,12 @@
 
 from collections.abc import Callable
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 import click
 
-from meshwright.base.errors import InputError
 from meshwright.measure.dialects import choose_dialect
 from meshwright.measure.metrics import Steps
-
-OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 
 
 def _window(_: click.Context, __: click.Parameter, text: str | None) -> tuple[float, float] | None:
@@ -54,24 +50,3 @@ def log_options(function: Callable[..., None]) -> Callable[..., None]:
         function(options=options, **given)
 
     return command
-
-
-def check_outputs(outputs: list[Path | None], inputs: list[str], as_json: bool) -> None:
-    """Refuse to write over an input, or to mix two documents on standard output."""
-    paths = [path for path in outputs if path]
-    if sum(str(path) == "-" for path in paths) + as_json > 1:
-        raise InputError("only one document can go to standard output")
-    for path in paths:
-        if path.exists() and any(Path(name).exists() and path.samefile(name) for name in inputs):
-            raise InputError("this is an input, and would be overwritten", file=path)
-
-
-def write_output(path: Path, text: str) -> None:
-    from meshwright.base.files import write_atomic
-
-    if str(path) == "-":
-        click.echo(text, nl=False)
-    elif path.exists() and not path.is_file():
-        path.write_text(text)  # A pipe or a device must not be replaced.
-    else:
-        write_atomic(path, text)

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from meshwright.base.errors import InputError
-from meshwright.cli.log_options import OUTPUT, check_outputs, log_options, write_output
+from meshwright.cli.documents import OUTPUT, check_outputs, write_output
+from meshwright.cli.log_options import log_options
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.measure.work import Work
 from meshwright.report import run_text

@@ -40,8 +40,9 @@ class Meter:
         for place, dialect in enumerate(self._dialects):
             kinds = [line for line in dialect.lines.values() if line.role in ("step", "aside")]
             found = [(line, values) for line in kinds if (values := _newest(line, text))]
-            for _, values in reversed(found):
-                self._take(values)
+            if found:
+                # The first kind of line wins where they differ.
+                self._take({k: v for _, values in reversed(found) for k, v in values.items()})
             if any(line.role == "step" for line, _ in found):
                 del self._dialects[place + 1 :]  # They would lose to this one.
                 return
@@ -74,7 +75,7 @@ class Meter:
             parts.append(f"{format_seconds(step_s)}/step")
             if self._mfu:
                 mfu = self._mfu(step_s, values.get("tokens"), values.get("global_batch")) or mfu
-        for name in ("loss", "reward"):
+        for name in ("loss", "reward", "best"):
             if name in values:
                 parts.append(
                     f"{name} {values[name] if math.isfinite(values[name]) else math.nan:.4g}"

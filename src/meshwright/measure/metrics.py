@@ -98,7 +98,7 @@ def _warmup(steps: Columns) -> int:
     if len(steps) < 2:
         return 0
     batch = steps.get("global_batch")
-    changed = np.flatnonzero(batch != batch[0]) if np.isfinite(batch[0]) else []
+    changed = np.flatnonzero((batch != batch[0]) & np.isfinite(batch[0]))
     times = steps.get("step_s")[: changed[0] if len(changed) else None]
     late = times[len(times) // 2 :]
     late = late[np.isfinite(late)]
@@ -120,7 +120,9 @@ def summarise(log: Log, which: Steps | None = None, work: Work | None = None) ->
         return Summary(failure=log.failure)
     steps, mask = records.columns, used_rows(records, which or Steps())
     used = steps.take(_compact(mask))
-    numbers, used_numbers = (steps["step"], used["step"]) if records.numbered else ((), ())
+    numbers, used_numbers = (
+        rows["step"][: None if records.numbered else 0] for rows in (steps, used)
+    )
     loss, reward = steps.known("loss"), steps.known("reward")
     summary = Summary(
         dialect=log.dialect.name,
@@ -148,7 +150,7 @@ def summarise(log: Log, which: Steps | None = None, work: Work | None = None) ->
         slow_ranks=_slow_ranks(log.rank_s),
         failure=log.failure,
     )
-    return _with_throughput(_with_times(summary, used.known("step_s")), used, work or Work())
+    return _with_throughput(_with_times(summary, used), used, work or Work())
 
 
 def _compact(mask: NDArray[np.bool_]) -> NDArray[np.bool_] | slice:
@@ -157,14 +159,16 @@ def _compact(mask: NDArray[np.bool_]) -> NDArray[np.bool_] | slice:
     return slice(first, first + count) if mask[first : first + count].all() else mask
 
 
-def _with_times(summary: Summary, times: Floats) -> Summary:
+def _with_times(summary: Summary, used: Columns) -> Summary:
+    times = used.known("step_s")
     if not len(times):
         return summary
+    covers = used["covers"][np.isfinite(used["step_s"])] if "covers" in used else None
     median, p95 = np.percentile(times, [50, 95]).tolist()
     return replace(
         summary,
         timed_steps=len(times),
-        mean_step_s=float(times.mean()),
+        mean_step_s=float(np.average(times, weights=covers)),
         median_step_s=median,
         p95_step_s=p95,
         stdev_step_s=float(times.std(ddof=1)) if len(times) > 1 else None,
@@ -195,6 +199,8 @@ def _with_throughput(summary: Summary, used: Columns, work: Work) -> Summary:
 def _per_second(amounts: Floats, steps: Columns) -> float | None:
     """Divide the sums, so that a batch that changes is weighed rightly."""
     times = steps.get("step_s")
+    if "covers" in steps:
+        amounts, times = amounts * steps["covers"], times * steps["covers"]
     both = np.isfinite(amounts) & np.isfinite(times)
     return float(amounts.sum(where=both) / times.sum(where=both)) if both.any() else None
 
@@ -233,7 +239,7 @@ def _last(values: Floats) -> float | None:
     return float(values[-1]) if len(values) else None
 
 
-def _whole(values: Floats | tuple[()]) -> int | None:
+def _whole(values: Floats) -> int | None:
     return round(values[-1]) if len(values) and math.isfinite(values[-1]) else None
 
 

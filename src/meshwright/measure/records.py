@@ -66,6 +66,10 @@ def assemble(
     progress, restart_positions = _progress(steps, fresh), steps["position"][fresh]
     steps, restarted = _distinct(steps.without("position", "rank"), fresh)
     steps, source = _with_time(steps, restarted)
+    if source in ("timestamps", "the progress bar") and numbered:
+        # Such a time is the mean of all the steps since the record before.
+        before = 0 if source == "the progress bar" else steps["step"][0] - 1
+        steps = steps.with_(covers=np.diff(steps["step"], prepend=before).clip(1))
     return Records(steps, numbered, restarted, source, progress, restart_positions)
 
 
@@ -140,7 +144,7 @@ def _distinct(steps: Columns, fresh: NDArray[np.intp]) -> tuple[Columns, NDArray
 
 def _with_time(steps: Columns, restarted: NDArray[np.intp]) -> tuple[Columns, str]:
     """Use the best source of step times that the log has, and only that one."""
-    rest = steps.without("clock_s", "phases_s")
+    rest = steps.without("clock_s", "phases_s", "bar_s", "run_s")
     with np.errstate(divide="ignore", invalid="ignore"):
         for source, times in _TIMES.items():
             step_s = times(steps, restarted)
@@ -176,6 +180,8 @@ def tokens_of(steps: Columns) -> Floats:
 
 _TIMES = {
     "printed": lambda steps, _: steps.get("step_s"),
+    "the progress bar": lambda steps, _: steps.get("bar_s"),
+    "the whole run's average": lambda steps, _: steps.get("run_s"),
     "timestamps": _by_clock,
     "the sum of the phases": lambda steps, _: steps.get("phases_s"),
     "the printed samples per second": lambda steps, _: (

@@ -5,11 +5,14 @@ import io
 import os
 import re
 import sys
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
 import hyperscan
 import numpy as np
@@ -62,28 +65,34 @@ class Scan:
         self.repeats |= later.repeats
 
 
+@lru_cache(maxsize=16)
+def _compile(marks: tuple[str, ...], thread: int) -> hyperscan.Database:
+    """Number the marks from 1, and give every clue to a failure 0. No two threads can share it."""
+    database = hyperscan.Database()
+    database.compile(
+        expressions=[text.encode() for text in (*marks, *failure.CLUES)],
+        ids=[*range(1, len(marks) + 1), *[0] * len(failure.CLUES)],
+        flags=[0] * len(marks) + [hyperscan.HS_FLAG_CASELESS] * len(failure.CLUES),
+        literal=True,
+    )
+    return database
+
+
 class Scanner:
     def __init__(self, dialects: Sequence[Dialect]) -> None:
         self.dialects = dialects
         marks = {m for dialect in dialects for line in dialect.lines.values() for m in line.marks}
         self._ids = {mark: number for number, mark in enumerate(sorted(marks), 1)}
-        # Every clue to a failure has the id 0.
-        self._database = hyperscan.Database()
-        self._database.compile(
-            expressions=[text.encode() for text in (*self._ids, *failure.CLUES)],
-            ids=[*self._ids.values(), *[0] * len(failure.CLUES)],
-            flags=[0] * len(self._ids) + [hyperscan.HS_FLAG_CASELESS] * len(failure.CLUES),
-            literal=True,
-        )
+        self._database = _compile(tuple(self._ids), threading.get_ident())
 
     def scan(self, source: Path | BinaryIO) -> Scan:
         """Read a file or a stream, plain or gzipped."""
         if not isinstance(source, Path):
-            file = io.BufferedReader(source)  # type: ignore[type-var]
+            stream = io.BufferedReader(cast(Any, source))
             try:
-                return self._scan_stream(file)
+                return self._scan_stream(stream)
             finally:
-                file.detach()
+                stream.detach()
         try:
             with source.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
@@ -105,7 +114,7 @@ class Scanner:
             ahead = file.read(MAX_LINE_BYTES)
             line_end = re.search(rb"[\r\n]", ahead)
             cuts.append(min(file.tell() - len(ahead) + (line_end.end() if line_end else 0), size))
-        ranges = [(path, start, end - start) for start, end in zip(cuts, cuts[1:], strict=False)]
+        ranges = [(path, start, end - start) for start, end in pairwise(cuts)]
         whole = Scan()
         # Forked workers inherit the scanner, and import nothing.
         with multiprocessing.get_context("fork").Pool(_workers(), _adopt, (self,)) as pool:
@@ -169,7 +178,7 @@ class _Block:
         text = data[:length]
         hits: list[list[int]] = [[] for _ in range(ids)]
         add = [each.append for each in hits]
-        database.scan(text.data, lambda id, start, end, flags, context: add[id](end))  # type: ignore[arg-type]
+        database.scan(text.data, lambda id, start, end, flags, context: add[id](end))  # type: ignore[type-var]
         self._hits = hits
         # A progress bar ends its lines with a carriage return.
         breaks = np.flatnonzero(text <= 13)
@@ -207,6 +216,7 @@ def _evidence(block: _Block, offset: int) -> list[failure.Evidence]:
         few = 16 if traceback else 4
         for number in numbers if len(numbers) <= 2 * few else numbers[:few] + numbers[-few:]:
             position = offset + int(block.starts[number])
+            item: failure.Evidence | None
             if traceback:
                 last = min(number + failure.TRACEBACK_LINES, len(block.ends))
                 before = "".join(map(block.text, range(max(number - 2, 0), number)))

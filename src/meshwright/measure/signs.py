@@ -72,9 +72,6 @@ SIGNS = (
             "no available memory for the cache blocks",
             "not enough memory. please try to increase",
             "is less than desired gpu memory utilization",
-            # On the cpu device, torch's allocator is the device's.
-            "defaultcpuallocator: can't allocate memory",
-            "defaultcpuallocator: not enough memory",
         ),
     ),
     Sign(
@@ -91,13 +88,15 @@ SIGNS = (
         ("memoryerror", "cannot allocate memory"),
         r"(?<![a-z])(?:_Array)?MemoryError(?::|$)|ray\.exceptions\.OutOfMemoryError"
         r"|errno.{0,4}12\b|fork|mmap",
-        unless=r"static TLS|ibv_|DefaultCPUAllocator",
+        unless=r"static TLS|ibv_",
     ),
     Sign(
         "host_oom",
         "cause",
         (
             "std::bad_alloc",
+            "defaultcpuallocator: can't allocate memory",
+            "defaultcpuallocator: not enough memory",
             "exceeded job memory limit",
             "exceeded step memory limit",
             "exceeded memory limit",

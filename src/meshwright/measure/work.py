@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from meshwright.cost.flops import forward_flops, train_flops
 from meshwright.spec.cluster import Device
 from meshwright.spec.flow import Flow
 from meshwright.spec.model import Model
+
+if TYPE_CHECKING:
+    from meshwright.spec.placement import Plan
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,16 @@ class Work:
     device: Device | None = None
     flow: Flow | None = None
     """A flow of several calls, whose step is one iteration of all of them."""
+
+    @classmethod
+    def of(cls, plan: "Plan") -> "Work":
+        if not (plan.flow and plan.cluster):
+            return cls()
+        call = next((c for c in plan.flow.calls if c.kind == "train"), plan.flow.calls[0])
+        cluster = plan.cluster
+        return cls(
+            call.model, call.seq_len, call.global_batch, cluster.gpus, cluster.device, plan.flow
+        )
 
     def over(self, other: "Work") -> "Work":
         """Return this, with what it leaves open taken from `other`."""

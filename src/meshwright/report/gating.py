@@ -32,15 +32,15 @@ def gate_report(
 
 def recipe_gate(run: RunDir) -> tuple[Path, Limits, Steps] | None:
     """Return the baseline and limits that a run's recipe sets."""
+    from meshwright.recipe.stored import stored_source
     from meshwright.runs.measuring import baseline_path
     from meshwright.runs.progress import record_of
-    from meshwright.runs.record import recorded_source
 
     record = record_of(run)
     if not record["recipe"].get("gate"):
         return None
     assets = {f"assets.{name}": str(asset["path"]) for name, asset in record["assets"].items()}
-    resolved = recorded_source(record, ()).resolve().filled(assets)
+    resolved = stored_source(record["written"], Path(record["path"]), ()).resolve().filled(assets)
     gate = resolved.recipe.gate
     if gate is None:
         return None

@@ -74,10 +74,12 @@ def load_report(
     work: Work | None = None,
     dialect: Dialect | None = None,
     role: str | None = None,
+    status: Status | None = None,
 ) -> Report:
     """Report on a log's path, `-` for standard input, or a run; by default the latest run.
 
-    `work` tells what neither the log nor a plan does. The report may hold no step at all.
+    `work` tells what neither the log nor a plan does, and a run's `status`, if known, saves
+    asking its scheduler. The report may hold no step at all.
     """
     which, work = which or Steps(), work or Work()
     if source == "-" or (isinstance(source, str | Path) and _is_log(Path(source))):
@@ -90,9 +92,10 @@ def load_report(
         report = Report(name, summarise(log, which, work), log, which, work, settings=log.settings)
     else:
         run = source if isinstance(source, RunDir) else _find(source)
-        report = _run_report(run, which, work, dialect, role)
+        report = _run_report(run, which, work, dialect, role, status)
     failure = report.summary.failure
-    if failure and failure.kind == "device_oom":
+    on_cpu = report.work.device is not None and report.work.device.vendor == "cpu"
+    if failure and (failure.kind == "device_oom" or (failure.kind == "host_oom" and on_cpu)):
         from meshwright.report.advice import oom_advice
 
         failure = replace(failure, advice=oom_advice(report) or failure.advice)
@@ -135,14 +138,19 @@ def require_content(report: Report) -> None:
 
 
 def _run_report(
-    run: RunDir, which: Steps, work: Work, dialect: Dialect | None, role: str | None
+    run: RunDir,
+    which: Steps,
+    work: Work,
+    dialect: Dialect | None,
+    role: str | None,
+    status: Status | None,
 ) -> Report:
     from meshwright.runs.progress import planned_work, record_of, stated_dialect
     from meshwright.runs.run_log import read_run_log
     from meshwright.runs.state import read_status
     from meshwright.spec.plan_file import load_plan
 
-    record, status = record_of(run), read_status(run)
+    record, status = record_of(run), status or read_status(run)
     main = role in (None, record.get("role"))
     work = work.over(planned_work(run, record)) if main else work
     reader = Reader(dialect or stated_dialect(record), work.known())

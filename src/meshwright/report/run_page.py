@@ -69,7 +69,7 @@ def _charts(reports: Sequence[Report]) -> Iterator[Section]:
         if curves := lines(name, name):
             yield Section(name.capitalize(), [line_chart(curves, x_label=axis)])
     if curves := lines("step_s", "measured"):
-        yield _step_times(curves + level(alone and alone.predicted_step_s), reports, axis)
+        yield _step_times(curves + level(alone.predicted_step_s if alone else None), reports, axis)
     curves = lines("peak_bytes", "allocated", GIB)
     curves += lines("reserved_bytes", "reserved", GIB) if alone or not curves else []
     if curves:

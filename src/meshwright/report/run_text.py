@@ -76,7 +76,7 @@ def brief(report: Report) -> str:
         if name in wanted and (value := getattr(s, key)) is not None
     ]
     lines = [f"{s.steps:,} steps: {', '.join(shown)}"] if shown else []
-    if s.failure and s.failure.kind == "device_oom" and s.failure.advice != ADVICE["device_oom"]:
+    if s.failure and s.failure.kind.endswith("_oom") and s.failure.advice != ADVICE[s.failure.kind]:
         lines.append(s.failure.advice)
     elif s.failure and report.state == "succeeded":
         lines.append(f"warning: {s.failure.evidence}")

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -106,7 +107,7 @@ def line_chart(
     x = Axis(xs.min(), xs.max() + (xs.min() == xs.max()), 76, WIDTH - _RIGHT, log_x)
     parts = []
     if shade_until is not None:
-        size = {"width": x(shade_until) - x.start, "height": y.start - y.end}
+        size: dict[str, Any] = {"width": x(shade_until) - x.start, "height": y.start - y.end}
         parts.append(
             tag("rect", tag("title", "left out"), x=x.start, y=y.end, class_="shade", **size)
         )
@@ -118,7 +119,10 @@ def line_chart(
     for index, (line, (line_x, line_y)) in enumerate(zip(lines, points, strict=True)):
         pairs = [(x(a), y(b)) for a, b in zip(line_x, line_y, strict=True)]
         path = " ".join(f"{a:.1f},{b:.1f}" for a, b in pairs)
-        style = {"stroke": colour(index), "stroke_dasharray": "6 4" if line.dashed else "none"}
+        style: dict[str, Any] = {
+            "stroke": colour(index),
+            "stroke_dasharray": "6 4" if line.dashed else "none",
+        }
         parts.append(tag("polyline", points=path, fill="none", stroke_width=1.6, **style))
         if len(pairs) <= 60 and not (line.dashed and len(pairs) > 1):
             parts += [
@@ -195,13 +199,13 @@ def box_chart(
     for box in boxes:
         top, height = _TOP + lane_px * box.lane, max(lane_px * box.lanes - 2, 1.0)
         width = max(x(box.end) - x(box.start) - 1, 1.0)
-        place = {"x": x(box.start), "y": top + 1, "width": width, "height": height}
+        place: dict[str, Any] = {"x": x(box.start), "y": top + 1, "width": width, "height": height}
         tip = tag("title", box.tip or box.label)
         parts.append(tag("rect", tip, rx=2, fill=colour(box.colour), **place))
         if width > 7 * len(box.label) + 8 and height >= 14:
             middle = top + height / 2 + 5
             parts.append(tag("text", box.label, x=x(box.start) + 6, y=middle, class_="inside"))
     if limit is not None:
-        edge = {"x1": x(limit), "x2": x(limit), "y1": _TOP - 6, "y2": bottom + 4}
+        edge: dict[str, Any] = {"x1": x(limit), "x2": x(limit), "y1": _TOP - 6, "y2": bottom + 4}
         parts.append(tag("line", stroke=PALETTE[3], stroke_dasharray="5 3", **edge))
     return figure(parts, bottom + _BOTTOM, x_label)

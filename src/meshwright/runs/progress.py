@@ -36,11 +36,7 @@ def planned_work(run: RunDir, record: dict[str, Any]) -> Work:
     if run.plan.exists():
         from meshwright.spec.plan_file import load_plan
 
-        plan = load_plan(run.plan)
-        if plan.flow and plan.cluster:
-            call = next((c for c in plan.flow.calls if c.kind == "train"), plan.flow.calls[0])
-            device, gpus = plan.cluster.device, plan.cluster.gpus
-            return Work(call.model, call.seq_len, call.global_batch, gpus, device, plan.flow)
+        return Work.of(load_plan(run.plan))
     recipe, gpus = record["recipe"], record.get("gpus") or None
     batch = {key: int(value) for key, value in (recipe.get("batch") or {}).items() if value}
     size = batch.get("global_batch") or batch.get("per_gpu", 0) * (gpus or 0) or None

@@ -1,4 +1,4 @@
-"""One file per log dialect. Other packages add theirs under the `meshwright.dialects` entry point."""
+"""One file per log dialect. Other packages add theirs as `meshwright.dialects` entry points."""
 
 from functools import cache
 from importlib import import_module
@@ -27,6 +27,7 @@ def built_in_dialects() -> tuple[Dialect, ...]:
     return tuple(import_module(f"{__name__}.{n.replace('-', '_')}").DIALECT for n in BUILT_IN)
 
 
+@cache
 def plugin_dialects() -> tuple[Dialect, ...]:
     from importlib.metadata import entry_points
 

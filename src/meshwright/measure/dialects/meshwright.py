@@ -3,7 +3,7 @@
 from meshwright.measure.dialect import Dialect, Field, Line
 
 MARK = "[meshwright] {"
-_KEYS = ("step", "step_s", "loss", "global_batch", "tokens", "reward", "reserved_bytes")
+_KEYS = ("step", "step_s", "loss", "global_batch", "tokens", "reward", "best", "reserved_bytes")
 
 DIALECT = Dialect(
     "meshwright",

@@ -4,6 +4,7 @@ from meshwright.base.units import GIB
 from meshwright.measure.dialect import Dialect, Field, Line
 
 _IS = r":\s*(?:(?:np\.\w+|tensor)\()?#"
+_NOT_CUT = r"(?=.*(?:update_actor:\S+\s|critic/score))"
 
 DIALECT = Dialect(
     "verl",
@@ -22,7 +23,7 @@ DIALECT = Dialect(
                 Field("step_s", f"timing_s/step{_IS}"),
                 Field("step_s", f"perf/time_per_step{_IS}"),
                 Field("step_s", rf"train/time\(s\){_IS}"),
-                Field("phases_s", rf"timing/(?!testing|save)\w+{_IS}", total=True),
+                Field("phases_s", rf"timing/{_NOT_CUT}(?!testing|save)\w+{_IS}", total=True),
                 Field("loss", f"(?:actor/pg_loss|train/loss){_IS}"),
                 Field("reward", f"critic/rewards/mean{_IS}"),
                 Field("tokens", f"perf/total_num_tokens{_IS}"),

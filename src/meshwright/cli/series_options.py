@@ -1,0 +1,111 @@
+"""What `mw sweep` and `mw fit` share: their options, interruption and output."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshwright.base.errors import InputError
+from meshwright.cli.documents import OUTPUT, check_outputs, write_output
+from meshwright.cli.output import json_option, notice, print_json
+from meshwright.cli.recipe_options import recipe_options
+
+if TYPE_CHECKING:
+    from meshwright.experiments.series import Series
+    from meshwright.experiments.views import Result
+
+
+def series_options(function: Callable[..., Result | None]) -> Callable[..., None]:
+    """Call a command with `source`, `options`, `dry_run` and `cancel`, and show what it returns."""
+
+    @recipe_options
+    @click.option(
+        "--out", type=click.Path(file_okay=False, path_type=Path), help="The folder of runs [runs]."
+    )
+    @click.option("--dry-run", is_flag=True, help="Check and list the points, and start nothing.")
+    @click.option(
+        "--largest-first", is_flag=True, help="Start with the points that need most nodes."
+    )
+    @click.option(
+        "-j",
+        "--concurrency",
+        type=click.IntRange(1),
+        metavar="N",
+        help="The most points in flight [what has room].",
+    )
+    @click.option("--fresh", is_flag=True, help="Start all points anew, whatever has run before.")
+    @click.option("--cancel", is_flag=True, help="Cancel the points that are in flight.")
+    @click.option(
+        "--csv",
+        type=OUTPUT,
+        is_flag=False,
+        flag_value="-",
+        help="Write the results as CSV [to standard output].",
+    )
+    @click.option("--html", type=OUTPUT, help="Write the results as one page.")
+    @json_option
+    @wraps(function)
+    def command(
+        recipe: Path,
+        overrides: tuple[str, ...],
+        options: dict[str, Any],
+        csv: Path | None,
+        html: Path | None,
+        as_json: bool,
+        **given: Any,
+    ) -> None:
+        from meshwright.experiments.series import Options
+        from meshwright.recipe.load import read_recipe
+
+        check_outputs([csv, html], [str(recipe)], as_json)
+        if given["cancel"] and given["fresh"]:
+            raise InputError("--cancel and --fresh exclude each other")
+        looking = any(given.get(flag) for flag in ("dry_run", "cancel", "predict", "status"))
+        order: Any = "largest" if given.pop("largest_first") else None
+        chosen = Options(
+            given.pop("out"), order, given.pop("concurrency"), given.pop("fresh"), looking, notice
+        )
+        try:
+            result = function(
+                source=read_recipe(recipe, overrides, **options), options=chosen, **given
+            )
+        except KeyboardInterrupt:
+            notice("\nJobs in flight go on: the same command adopts them, and --cancel stops them.")
+            sys.exit(130)
+        if result is not None:
+            _show(result, csv, html, as_json, stored=not looking)
+        elif as_json:
+            print_json({})
+
+    return command
+
+
+def cancel_all(series: Series) -> None:
+    from meshwright.experiments.runner import cancel_series
+
+    notice(f"cancelled {cancel_series(series)} job(s)")
+
+
+def _show(result: Result, csv: Path | None, html: Path | None, as_json: bool, stored: bool) -> None:
+    from meshwright.experiments import views
+
+    if stored:
+        views.store(result)
+    if csv:
+        write_output(csv, views.results_csv(result))
+    if html:
+        from meshwright.experiments.pages import results_page
+
+        write_output(html, results_page(result))
+    if as_json:
+        print_json(result.as_json())
+    elif "-" not in (str(csv), str(html)):
+        click.echo(views.results_text(result))
+    if stored:
+        notice(f"results: {result.folder}")
+    sys.exit(0 if result.succeeded else 1)

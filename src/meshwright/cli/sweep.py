@@ -1,0 +1,81 @@
+"""`mw sweep`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from meshwright.cli.output import notice
+from meshwright.cli.recipe_options import RecipeCommand
+from meshwright.cli.series_options import cancel_all, series_options
+
+if TYPE_CHECKING:
+    from meshwright.experiments.series import Options
+    from meshwright.experiments.views import Result
+    from meshwright.recipe.load import Source
+
+
+@click.command("sweep", cls=RecipeCommand)
+@click.option("--retry", is_flag=True, help="Also run again the points that did not succeed.")
+@click.option("--detach", is_flag=True, help="Submit what has room now, and return.")
+@click.option("--status", is_flag=True, help="Show the results so far, and start nothing.")
+@click.option(
+    "--best", type=click.IntRange(1, 100), metavar="N", help="Race the planner's N best layouts."
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(2),
+    default=8,
+    metavar="N",
+    help="With --best: the steps of each [8].",
+)
+@click.option(
+    "--save-profile",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="With --best: where the calibration profile goes [beside the results].",
+)
+@series_options
+def command(
+    source: Source,
+    options: Options,
+    dry_run: bool,
+    cancel: bool,
+    retry: bool,
+    detach: bool,
+    status: bool,
+    best: int | None,
+    steps: int,
+    save_profile: Path | None,
+) -> Result | None:
+    """Run each point of a recipe's `sweep` once, and tabulate the results.
+
+    Started again, it adopts the jobs in flight and repeats nothing that has finished.
+    """
+    if best and (detach or status):
+        raise click.UsageError("--best takes neither --detach nor --status")
+    if best:
+        from meshwright.experiments.best import plan_best, planned_best, run_best
+
+        plan = plan_best(source, best, options)
+        if cancel:
+            cancel_all(plan.series)
+            return None
+        result = (
+            planned_best(plan)
+            if dry_run
+            else run_best(plan, options, steps=steps, profile=save_profile)
+        )
+        if result.profile:
+            notice(f"calibrated: plan with `profile={result.profile}`")
+        return result
+    from meshwright.experiments import sweep
+
+    if not (dry_run or cancel or status):
+        return sweep.run_sweep(source, options, retry=retry, wait=not detach)
+    series = sweep.plan_sweep(source, options)
+    if cancel:
+        cancel_all(series)
+        return None
+    return sweep.current_result(series) if status else sweep.sweep_result(series)

@@ -1,0 +1,175 @@
+"""The planner's best layouts, raced for a few steps each in one allocation."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.rundir import RunDir
+from meshwright.engines import find_engine
+from meshwright.experiments.calibrating import Unusable, calibrate_from, check_destination
+from meshwright.experiments.searching import run_searches, search_series, trial_limit_s, unfinished
+from meshwright.experiments.series import Options, Point, Series
+from meshwright.experiments.trials import Search
+from meshwright.plan.ranking import best_layouts
+from meshwright.recipe.load import Source
+from meshwright.runs.jobs import main_job, main_role
+from meshwright.runs.state import Status
+from meshwright.spec.flows import build_flow
+from meshwright.spec.placement import Placement
+from meshwright.spec.space import Space
+
+STEPS = 8
+
+
+@dataclass(frozen=True)
+class Entrant:
+    values: Mapping[str, Any]
+    """Of the sweep's point, and the `layout`."""
+    queue: str | None
+    predicted_step_s: float
+    predicted_bytes: int
+    state: str = "planned"
+    median_step_s: float | None = None
+    samples_per_s: float | None = None
+    peak_bytes: int | None = None
+    winner: bool = False
+    detail: str = ""
+    run_dir: str | None = None
+    pin: str = ""
+    """The override that takes this layout."""
+
+
+@dataclass(frozen=True)
+class BestResult:
+    name: str
+    folder: Path
+    entrants: list[Entrant]
+    profile: Path | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return any(entrant.winner or entrant.state == "planned" for entrant in self.entrants)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "folder": str(self.folder),
+            "points": list(map(asdict, self.entrants)),
+            "winners": [entrant.values for entrant in self.entrants if entrant.winner],
+            "profile": self.profile and str(self.profile),
+        }
+
+
+@dataclass(frozen=True)
+class BestPlan:
+    series: Series
+    layouts: Mapping[RunDir, Sequence[Placement]]
+
+
+def plan_best(source: Source, count: int, options: Options | None = None) -> BestPlan:
+    series = search_series(source, f"best{count}", options or Options(), {})
+    return BestPlan(series, {point.run: _layouts(point, count) for point in series.points})
+
+
+def _layouts(point: Point, count: int) -> list[Placement]:
+    resolved = point.resolved
+    if point.compiled is None:
+        raise MeshwrightError(f"{point.label}: {point.refusal}")
+    job, engine, profile = main_job(resolved)
+    role, flow = main_role(resolved) or "", build_flow(job)
+    if not (engine or any(name.startswith(f"roles.{role}.layout.") for name in resolved.late)):
+        raise resolved.origin("roles", role).error(
+            f"no layout reaches the command of {role}",
+            f"Give it an engine, or pass ${{roles.{role}.layout.tp}} and the like in `run`.",
+        )
+    if len(flow.calls) > 1:
+        message = (
+            f"--best races the layouts of one training call, and {flow.name} has several calls"
+        )
+        raise resolved.origin("flow").error(message)
+    space = find_engine(engine).space(flow, job.cluster) if engine else Space()
+    return best_layouts(job, count, space=space, profile=profile)
+
+
+def _pin(point: Point, placement: Placement) -> tuple[str, str]:
+    return f"roles.{main_role(point.resolved)}.layout", json.dumps(asdict(placement.layout))
+
+
+def planned_best(plan: BestPlan) -> BestResult:
+    entrants = [each for point in plan.series.points for each in _entrants(plan, point)]
+    return BestResult(plan.series.name, plan.series.folder, entrants)
+
+
+def _entrants(plan: BestPlan, point: Point) -> list[Entrant]:
+    return [
+        Entrant(
+            point.values | {"layout": str(each.layout)},
+            point.queue or None,
+            each.time_us / 1e6,
+            each.static_bytes + each.active_bytes,
+            pin="=".join(_pin(point, each)).replace('"', ""),
+        )
+        for each in plan.layouts[point.run]
+    ]
+
+
+def run_best(
+    plan: BestPlan,
+    options: Options | None = None,
+    *,
+    steps: int = STEPS,
+    profile: Path | None = None,
+) -> BestResult:
+    """Race the layouts, and write what they teach the cost model to `profile`."""
+    from meshwright.cost.profile import save_profile
+
+    options, series = options or Options(), plan.series
+    profile = profile or series.folder / "profile.json"
+    check_destination(profile)
+
+    def orders(point: Point) -> Search:
+        keys, texts = zip(*(_pin(point, each) for each in plan.layouts[point.run]), strict=True)
+        return Search("best", keys[0], list(texts), trial_limit_s(point.resolved), steps)
+
+    # Races on one machine would slow each other.
+    local = any(point.keeper == "local" for point in series.points)
+    statuses = run_searches(replace(series, concurrency=1) if local else series, orders, options)
+    entrants = [each for p in series.points for each in _raced(plan, p, statuses[p.run])]
+    result = BestResult(series.name, series.folder, entrants)
+    runs = [
+        RunDir(Path(each.run_dir))
+        for each in entrants
+        if each.run_dir and each.state != "inconclusive"
+    ]
+    try:
+        if result.succeeded:
+            start = main_job(series.points[0].resolved)[2]
+            save_profile(calibrate_from(runs, start, options.notice).profile, profile)
+            return replace(result, profile=profile)
+    except Unusable as error:
+        options.notice(f"warning: no profile was written: {error}")
+    return result
+
+
+def _raced(plan: BestPlan, point: Point, status: Status) -> list[Entrant]:
+    entrants = [
+        replace(each, state="not run", detail=unfinished(status)) for each in _entrants(plan, point)
+    ]
+    search = Search.load(point.run)
+    for trial in search.trials[: len(entrants)] if search else ():
+        ran = trial.outcome == "fits"
+        entrants[trial.index] = replace(
+            entrants[trial.index],
+            state="succeeded" if ran else trial.outcome,
+            median_step_s=trial.median_step_s if ran else None,
+            samples_per_s=trial.samples_per_s if ran else None,
+            peak_bytes=trial.peak_bytes,
+            detail=trial.evidence or "its log has no step time" * (not trial.median_step_s),
+            run_dir=trial.run_dir,
+        )
+    fastest = min((each.median_step_s for each in entrants if each.median_step_s), default=None)
+    first = next((each for each in entrants if fastest and each.median_step_s == fastest), None)
+    return [replace(each, winner=each is first) for each in entrants]

@@ -1,0 +1,78 @@
+"""Which candidate to try next, in the search for the largest that fits. No job is run here."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+Outcome = Literal["fits", "oom", "inconclusive"]
+MAX_INCONCLUSIVE = 3
+
+
+@dataclass(frozen=True)
+class Tried:
+    index: int
+    outcome: Outcome
+    peak_bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class Guide:
+    """What each candidate is predicted to need, rising with its index, and what there is."""
+
+    need: Callable[[int], float]
+    capacity_bytes: float
+    trusted: bool = True
+    """Whether the prediction is for the very program that runs."""
+    in_bytes: bool = True
+    """Otherwise `need` is only a size, which two measurements turn into memory."""
+
+
+def bracket(count: int, tried: Sequence[Tried]) -> tuple[int, int]:
+    """Return the largest index known to fit, or -1, and the smallest known not to, or `count`."""
+    high = min((each.index for each in tried if each.outcome == "oom"), default=count)
+    return max((t.index for t in tried if t.outcome == "fits" and t.index < high), default=-1), high
+
+
+def predicted_index(count: int, guide: Guide, tried: Sequence[Tried] = ()) -> int | None:
+    """Return the last candidate expected to fit, corrected by the memory that trials used."""
+    measured = sorted(
+        (t.index, t.peak_bytes) for t in tried if t.outcome == "fits" and t.peak_bytes
+    )
+    room = guide.capacity_bytes
+    if measured:
+        need, peak = guide.need(measured[-1][0]), measured[-1][1]
+        slope = peak / need if guide.in_bytes else 0
+        if len(measured) > 1 and not guide.in_bytes and need > guide.need(measured[0][0]):
+            slope = (peak - measured[0][1]) / (need - guide.need(measured[0][0]))
+        if not slope > 0:
+            return None
+        room = need + (room - peak) / slope
+    elif not guide.in_bytes:
+        return None
+    return bisect_right(range(count), room, key=guide.need) - 1
+
+
+def next_index(count: int, tried: Sequence[Tried], guide: Guide | None = None) -> int | None:
+    """Return the candidate to try, or None when the search is over."""
+    low, high = bracket(count, tried)
+    unclear = sorted(each.index for each in tried if each.outcome == "inconclusive")
+    edges = [low, *(index for index in unclear if low < index < high), high]
+    # Step around a failure that proved nothing, below it first.
+    gaps = [(a, b) for a, b in pairwise(edges) if b - a > 1]
+    if not gaps or len(unclear) >= MAX_INCONCLUSIVE:
+        return None
+    if len(edges) > 2:
+        low, high = max(gaps, key=lambda gap: gap[1] - gap[0] + (gap == gaps[0]))
+    guess = predicted_index(count, guide, tried) if guide else None
+    if guide is None or guess is None or len(edges) > 2:
+        return (low + high) // 2
+    if not low <= guess < high:
+        # The prediction is refuted: stride away from it, twice as far each time.
+        misses = sum(t.outcome == "oom" if guess >= high else t.outcome == "fits" for t in tried)
+        guess = high - 2 ** (misses - 1) if guess >= high else low + 2 ** (misses - 1)
+    # However wrong the guide is, bisection must still finish within a few trials more than usual.
+    left = count.bit_length() + (3 if guide.trusted else 1) - (len(tried) - len(unclear)) - 1
+    reach = 2 ** max(left, 0)
+    return min(max(guess, low + 1, high - reach), high - 1, low + reach)

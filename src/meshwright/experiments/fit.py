@@ -1,0 +1,191 @@
+"""The largest value of a key that runs, at each point of a sweep."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from meshwright.base.errors import InputError
+from meshwright.experiments.boundary import Tried, bracket, predicted_index
+from meshwright.experiments.points import on_command_line, read_points, read_values, size_of
+from meshwright.experiments.prediction import make_guide
+from meshwright.experiments.searching import (
+    run_searches,
+    search_series,
+    trial_limit_s,
+    trial_text,
+    unfinished,
+)
+from meshwright.experiments.series import Options, Point, Series
+from meshwright.experiments.trials import Search, Trial
+from meshwright.recipe.load import Source
+from meshwright.recipe.tree import Node, Text, find, typed
+from meshwright.runs.state import Status
+
+State = Literal["found", "all_fit", "none_fits", "inconclusive", "predicted", "planned"]
+
+
+@dataclass(frozen=True)
+class Fit:
+    values: Mapping[str, Any]
+    nodes: int
+    gpus: int
+    queue: str | None
+    state: State
+    largest: Any = None
+    """None unless the search was conclusive; with `--predict`, the prediction."""
+    trials: int = 0
+    predicted: Any = None
+    fits: Any = None
+    """The largest value that was seen to run."""
+    too_large: Any = None
+    """The smallest that ran out of memory."""
+    peak_bytes: int | None = None
+    samples_per_s: float | None = None
+    detail: str = ""
+    run_dir: str | None = None
+    history: Sequence[Trial] = ()
+
+
+@dataclass(frozen=True)
+class FitResult:
+    name: str
+    folder: Path
+    key: str
+    results: list[Fit]
+
+    @property
+    def succeeded(self) -> bool:
+        return all(fit.largest is not None or fit.state == "planned" for fit in self.results)
+
+    def as_json(self) -> dict[str, Any]:
+        results = list(map(asdict, self.results))
+        return {"name": self.name, "folder": str(self.folder), "key": self.key, "results": results}
+
+
+@dataclass(frozen=True)
+class FitPlan:
+    source: Source
+    key: str
+    values: list[Node]
+    series: Series
+
+
+def plan_fit(source: Source, options: Options | None = None) -> FitPlan:
+    """Check the search and compile each point with its smallest value. Nothing is written."""
+    from meshwright.recipe.load import merged
+
+    written = merged([*source.files, source.command_line])
+    key, among = find(written, ("fit", "largest")), find(written, ("fit", "among"))
+    if not isinstance(key, Text) or among is None:
+        remedy = "For example: fit: {largest: vars.size, among: {from: 1, to: 64}}"
+        raise InputError(
+            "the recipe needs `fit`, with `largest` and `among`", file=source.path, remedy=remedy
+        )
+    points = read_points(source)
+    if on_command_line(source, key) or any(
+        key in each for each in (points.values if points else ())
+    ):
+        raise key.origin.error(f"{key} is what the search varies, so nothing else may set it")
+    first = points.values[0] if points else {}
+    if "${" in json.dumps(among):
+        among = find(source.resolve(first).tree, ("fit", "among")) or among
+    values = _ascending(read_values(among))
+    for value in values if len(values) <= 256 else (values[0], values[-1]):
+        source.resolve({**first, key: value})
+    # What is predicted not to fit must still be tried.
+    fixed = {str(key): values[0], "plan.check_memory": False}
+    return FitPlan(
+        source, str(key), values, search_series(source, "fit", options or Options(), fixed)
+    )
+
+
+def _ascending(values: list[Node]) -> list[Node]:
+    sizes = [size_of(value) for value in values]
+    if None in sizes:
+        return values
+    return [
+        value for _, value in sorted(zip(sizes, values, strict=True), key=lambda pair: pair[0] or 0)
+    ]
+
+
+def predict_fit(plan: FitPlan) -> FitResult:
+    """Answer from the cost model alone."""
+    results = []
+    for point in plan.series.points:
+        fit, known = _prediction(plan, point)
+        if not known:
+            raise InputError(
+                f"the cost model cannot tell what {plan.key} does to memory",
+                file=plan.source.path,
+                remedy="It needs a `model`, and a key that changes the model, batch or layout.",
+            )
+        state: State = "predicted" if fit.predicted is not None else "none_fits"
+        results.append(replace(fit, state=state, largest=fit.predicted))
+    return _result(plan, results)
+
+
+def planned_fit(plan: FitPlan) -> FitResult:
+    return _result(plan, [_prediction(plan, point)[0] for point in plan.series.points])
+
+
+def run_fit(plan: FitPlan, options: Options | None = None) -> FitResult:
+    def orders(point: Point) -> Search:
+        texts = [
+            value if isinstance(value, str) else json.dumps(typed(value)) for value in plan.values
+        ]
+        steps = point.resolved.recipe.fit.steps if point.resolved.recipe.fit else None
+        return Search("fit", plan.key, texts, trial_limit_s(point.resolved), steps)
+
+    statuses = run_searches(plan.series, orders, options or Options())
+    return _result(
+        plan, [_found(plan, point, statuses.get(point.run)) for point in plan.series.points]
+    )
+
+
+def _result(plan: FitPlan, results: list[Fit]) -> FitResult:
+    return FitResult(plan.series.name, plan.series.folder, plan.key, results)
+
+
+def _prediction(plan: FitPlan, point: Point) -> tuple[Fit, bool]:
+    guide = make_guide(
+        plan.values, lambda value: plan.source.resolve({**point.written, plan.key: value})
+    )
+    index = guide and predicted_index(len(plan.values), guide)
+    fit = Fit(
+        point.values, point.nodes, point.gpus, point.queue or None, "planned", detail=point.refusal
+    )
+    if not isinstance(index, int):
+        return fit, False
+    return replace(fit, predicted=typed(plan.values[index]) if index >= 0 else None), True
+
+
+def _found(plan: FitPlan, point: Point, status: Status | None) -> Fit:
+    search, count = Search.load(point.run), len(plan.values)
+    trials = [
+        replace(t, value=typed(plan.values[t.index])) for t in (search.trials if search else ())
+    ]
+    low, high = bracket(count, [Tried(trial.index, trial.outcome) for trial in trials])
+    at = {trial.index: trial for trial in trials}
+    best, worst = at.get(low), at.get(high)
+    state: State = "none_fits" if high == 0 else "all_fit" if low == count - 1 else "found"
+    detail = ""
+    if high - low > 1:
+        state = "inconclusive"
+        unclear = [trial for trial in trials if low < trial.index < high]
+        detail = "; ".join(f"{trial.value}: {trial_text(trial)}" for trial in unclear)
+        detail = detail if search and search.done else point.refusal or unfinished(status)
+    return replace(
+        _prediction(plan, point)[0],
+        state=state,
+        largest=best.value if best and state != "inconclusive" else None,
+        trials=len(trials),
+        fits=best and best.value,
+        too_large=worst and worst.value,
+        peak_bytes=best.peak_bytes if best else None,
+        samples_per_s=best.samples_per_s if best else None,
+        detail=detail,
+        run_dir=str(point.run.path),
+        history=trials,
+    )

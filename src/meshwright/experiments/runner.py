@@ -1,0 +1,196 @@
+"""Running a series: submit what has room, adopt what is in flight, and wait for the rest."""
+
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from meshwright.backends.interface import Outage, QueueFull, Refused
+from meshwright.base.launch import Launch
+from meshwright.base.rundir import RunDir
+from meshwright.experiments.series import Notice, Point, Series
+from meshwright.experiments.slots import Slots
+from meshwright.runs.compile import Compiled
+from meshwright.runs.control import cancel
+from meshwright.runs.start import prepare_run
+from meshwright.runs.state import Status, read_statuses
+from meshwright.runs.submit import submit
+
+if TYPE_CHECKING:
+    from meshwright.assets.snapshot import Snapshot
+
+_QUICKEST_QUERY_S, _SLOWEST_QUERY_S = 0.5, 30
+
+
+@dataclass
+class _Flight:
+    point: Point
+    driver: "subprocess.Popen[bytes] | None" = None
+    state: str = ""
+
+
+@dataclass
+class Runner:
+    """Jobs are detached, so that they outlive an interruption and the next runner adopts them."""
+
+    series: Series
+    notice: Notice
+    again: Callable[[Status], bool] = lambda _: False
+    """Whether a run that ended before this start is to be submitted again."""
+    launch_of: Callable[[Compiled], Launch] = lambda compiled: compiled.launch
+    """May write to the run's directory, and change what is submitted."""
+    on_wait: Callable[[Point], None] = lambda _: None
+    wait: bool = True
+    """Otherwise submit what has room now, and return."""
+
+    def __post_init__(self) -> None:
+        self._points = [point for point in self.series.points if point.compiled]
+        self._pending: list[Point] = []
+        self._flying: dict[RunDir, _Flight] = {}
+        self._statuses: dict[RunDir, Status] = {}
+        self._prepared: dict[RunDir, tuple[Compiled, Launch]] = {}
+        self._code: Snapshot | None = None
+        self._slots = Slots(limit_cpus=self.series.concurrency is None)
+        self._full: set[str] = set()
+        self._told: set[str] = set()
+        self._query_at, self._query_pause_s = 0.0, _QUICKEST_QUERY_S
+
+    def run(self) -> dict[RunDir, Status]:
+        self.series.record()
+        self._take_stock()
+        while True:
+            self._submit_what_has_room()
+            if not self.wait or not (self._pending or self._flying):
+                break
+            while not self._look():
+                own = any(flight.driver for flight in self._flying.values())
+                time.sleep(0.005 if own else 0.1)
+        unfinished = [point.run for point in self._points if point.run not in self._statuses]
+        return self._statuses | dict(zip(unfinished, read_statuses(unfinished), strict=True))
+
+    def _take_stock(self) -> None:
+        statuses = read_statuses([point.run for point in self._points])
+        for point, status in zip(self._points, statuses, strict=True):
+            # A job that the scheduler refused never ran, so nothing is repeated.
+            refused = status.state == "failed" and not (status.job_id or status.attempt)
+            if status.state == "created" or refused or (status.ended and self.again(status)):
+                self._pending.append(point)
+            elif status.ended:
+                self._statuses[point.run] = status
+            else:
+                self._flying[point.run] = _Flight(point)
+                self._slots.adopt(point)
+        if self._statuses or self._flying:
+            self.notice(
+                f"Of {len(self._points)} points, {len(self._statuses)} ended earlier and "
+                f"{len(self._flying)} in flight are adopted. --fresh would start all anew."
+            )
+
+    def _submit_what_has_room(self) -> None:
+        """Keep the order within each queue; a full one holds up no other."""
+        blocked, waiting = set(self._full), []
+        for place, point in enumerate(self._pending):
+            if len(self._flying) >= (self.series.concurrency or len(self._points)):
+                waiting += self._pending[place:]
+                break
+            line = _line(point)
+            if line in blocked or not self._has_room(point) or not self._submit(point):
+                blocked.add(line)
+                waiting.append(point)
+        self._pending = waiting
+
+    def _has_room(self, point: Point) -> bool:
+        if point.resolved.recipe.cluster.backend == "local":
+            return self._slots.take(point)
+        # On Ray or inside an allocation, no queue of a scheduler's would keep the points apart.
+        shared = point.keeper == "local" and not self.series.concurrency
+        return not (shared and any(f.point.keeper == "local" for f in self._flying.values()))
+
+    def _submit(self, point: Point) -> bool:
+        driver = None
+        try:
+            compiled, launch = self._prepare(point)
+            with self._slots.masked(point):
+                options = {"detach": True, "wait": False, "again": True}
+                driver = submit(launch, point.run, secrets=compiled.secrets, **options).driver  # type: ignore[arg-type]
+        except QueueFull as full:
+            self._full.add(_line(point))
+            self._tell(f"waiting for room in the queue: {full.message}")
+            return False
+        except Outage as outage:
+            # The job may have been taken. If its status shows otherwise, it is sent again.
+            self._tell(f"the scheduler does not answer: {outage.message}")
+        except Refused as refusal:
+            self._tell(f"{point.label}: {refusal}")
+        del self._prepared[point.run]
+        self._flying[point.run] = _Flight(point, driver)
+        return True
+
+    def _prepare(self, point: Point) -> tuple[Compiled, Launch]:
+        if point.run not in self._prepared:
+            compiled = prepare_run(point.resolved, point.run, notice=self._tell, code=self._code)
+            self._code = self._code or compiled.code
+            self._told |= set(compiled.notices)
+            self._prepared[point.run] = compiled, self.launch_of(compiled)
+        return self._prepared[point.run]
+
+    def _tell(self, text: str) -> None:
+        shown = (p.compiled.notices for p in self._points if p.compiled)
+        if text not in self._told and not any(text in notices for notices in shown):
+            self.notice(text)
+        self._told.add(text)
+
+    def _look(self) -> bool:
+        """Return whether it is worth trying to submit again."""
+        now, flights = time.monotonic(), self._flying.values()
+        due = now >= self._query_at
+        asked = [f for f in flights if (f.driver.poll() is not None if f.driver else due)]
+        changed = False
+        for flight, status in zip(asked, read_statuses([f.point.run for f in asked]), strict=True):
+            changed |= status.state != flight.state
+            self._update(flight, status)
+        if due:
+            for flight in self._flying.values():
+                self.on_wait(flight.point)
+            local = all(flight.point.keeper == "local" for flight in flights) and not self._full
+            slower_s = min(self._query_pause_s * 1.25, _SLOWEST_QUERY_S)
+            self._query_pause_s = _QUICKEST_QUERY_S if changed or local else slower_s
+            self._query_at = time.monotonic() + self._query_pause_s
+            self._full.clear()
+        return due or changed
+
+    def _update(self, flight: _Flight, status: Status) -> None:
+        point = flight.point
+        if status.state == "unknown" and not status.in_doubt:
+            self._tell(f"the scheduler does not answer: {status.detail}")
+        elif status.state == "queued" and flight.state != "queued":
+            where = f" in {status.queue}" if status.queue else ""
+            self.notice(f"{point.label}: queued{where} as job {status.job_id}")
+        flight.state = status.state
+        if not (status.ended or status.state == "created"):
+            return
+        del self._flying[point.run]
+        self._slots.release(point)
+        if status.state == "created":
+            self._pending.insert(0, point)
+            return
+        self.on_wait(point)
+        self._statuses[point.run] = status
+        why = f" ({status.failure.kind})" if status.failure else ""
+        self.notice(
+            f"[{len(self._statuses)}/{len(self._points)}] {point.label}: {status.state}{why}"
+        )
+
+
+def _line(point: Point) -> str:
+    return f"{point.resolved.recipe.cluster.backend} {point.queue}"
+
+
+def cancel_series(series: Series) -> int:
+    """Cancel the runs that are in flight, and return how many there were."""
+    statuses = read_statuses([point.run for point in series.points])
+    flying = [status.run for status in statuses if status.state in ("queued", "running", "unknown")]
+    for run in flying:
+        cancel(run)
+    return len(flying)

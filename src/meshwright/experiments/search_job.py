@@ -1,0 +1,89 @@
+"""The job that holds an allocation and runs a search's trials in it, in place of the driver.
+
+job.sh starts it as `python -m meshwright.experiments.search_job RUN`.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from meshwright.agent.results import Failure, Result, save_result
+from meshwright.backends import find_backend
+from meshwright.backends.interface import Keeper
+from meshwright.backends.local import receive_secrets
+from meshwright.backends.records import claim, load_record
+from meshwright.backends.script import quote_words
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.launch import Launch
+from meshwright.base.private import read_secrets, remove_private
+from meshwright.base.rundir import RunDir
+from meshwright.experiments.boundary import Tried, next_index
+from meshwright.experiments.trials import Search, run_trial
+
+
+def search_launch(launch: Launch, run: RunDir, search: Search) -> Launch:
+    """Return a launch that asks for the same allocation, and searches in it.
+
+    The trials of an earlier job that was cut short are kept.
+    """
+    (Search.load(run) or search).save(run)
+    start = quote_words([sys.executable, "-P", "-m", "meshwright.experiments.search_job", run.path])
+    return replace(
+        launch, target=replace(launch.target, setup=(*launch.target.setup, f"exec {start}"))
+    )
+
+
+def _chooser(run: RunDir, search: Search) -> Callable[[], int | None]:
+    count = len(search.candidates)
+    if search.kind == "best":
+        return lambda: len(search.trials) if len(search.trials) < count else None
+    from meshwright.experiments.prediction import make_guide
+    from meshwright.recipe.stored import stored_source
+    from meshwright.recipe.tree import Text
+    from meshwright.runs.record import read_record
+
+    record = read_record(run)
+    assets = {f"assets.{name}": asset["path"] for name, asset in record["assets"].items()}
+    guide = make_guide(
+        [Text(text) for text in search.candidates],
+        lambda value: (
+            stored_source(record["written"], Path(record["path"]), [f"{search.key}={value}"])
+            .resolve()
+            .filled(assets)
+        ),
+    )
+    return lambda: next_index(
+        count, [Tried(each.index, each.outcome, each.peak_bytes) for each in search.trials], guide
+    )
+
+
+def main(folder: str) -> int:
+    run, started = RunDir(Path(folder)), time.time()
+    place = run.submissions()[-1]
+    receive_secrets()
+    record, search = load_record(place), Search.load(run)
+    keeper = record and find_backend(record.keeper)
+    if not (record and search and isinstance(keeper, Keeper) and claim(place, keeper.own_job_id())):
+        return 0
+    private = Path(record.private) if record.private else None
+    os.environ.update(read_secrets(private))
+    result = Result("succeeded", started=started)
+    try:
+        choose = _chooser(run, search)
+        while (index := choose()) is not None:
+            search.trials.append(run_trial(run, search, index))
+            search.save(run)
+        search.done = True
+        search.save(run)
+    except (MeshwrightError, OSError) as error:
+        result = Result("failed", Failure("error", str(error)), started=started)
+    remove_private(private)
+    save_result(replace(result, ended=time.time()), place.outcome)
+    return int(result.failure is not None)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,85 @@
+"""What `mw fit` and `mw sweep --best` share: one job per point, whose trials are followed."""
+
+from collections.abc import Callable, Mapping
+
+from meshwright.base.rundir import RunDir
+from meshwright.base.units import format_bytes, format_seconds
+from meshwright.experiments.points import Points, Values, read_points
+from meshwright.experiments.series import Options, Point, Series, make_series
+from meshwright.experiments.trials import Search, Trial
+from meshwright.recipe.load import Resolved, Source
+from meshwright.runs.state import Status
+
+_TRIAL_S = 900
+
+
+def search_series(source: Source, kind: str, options: Options, fixed: Values) -> Series:
+    """Return the series to go on with; after one that ran to its end, a new one."""
+    points = read_points(source) or Points([{}])
+    series = make_series(source, points, kind, options, fixed)
+    searches = [Search.load(point.run) for point in series.points if point.compiled]
+    if searches and all(search and search.done for search in searches):
+        return make_series(
+            source,
+            points,
+            kind,
+            Options(
+                options.out,
+                options.order,
+                options.concurrency,
+                fresh=True,
+                rehearsal=options.rehearsal,
+            ),
+            fixed,
+        )
+    return series
+
+
+def trial_limit_s(resolved: Resolved) -> float:
+    stated = resolved.recipe.fit and resolved.recipe.fit.time_limit
+    return stated or min(_TRIAL_S, (resolved.recipe.cluster.walltime or 2 * _TRIAL_S) / 2)
+
+
+def run_searches(
+    series: Series, orders: Callable[[Point], Search], options: Options
+) -> Mapping[RunDir, Status]:
+    from meshwright.experiments.runner import Runner
+    from meshwright.experiments.search_job import search_launch
+
+    points = {point.run: point for point in series.points}
+    told: dict[RunDir, int] = {}
+
+    def tell(point: Point) -> None:
+        search = Search.load(point.run)
+        for trial in search.trials[told.get(point.run, 0) :] if search else ():
+            where = f"{point.label}: " * bool(point.values)
+            options.notice(f"{where}{search and search.key}={trial.value}: {trial_text(trial)}")
+            told[point.run] = told.get(point.run, 0) + 1
+
+    return Runner(
+        series,
+        options.notice,
+        again=lambda status: status.state != "succeeded",
+        launch_of=lambda each: search_launch(each.launch, each.run, orders(points[each.run])),
+        on_wait=tell,
+    ).run()
+
+
+def trial_text(trial: Trial) -> str:
+    if trial.outcome == "oom":
+        return "out of memory"
+    if trial.outcome == "inconclusive":
+        return f"inconclusive, {trial.failure}" + f": {trial.evidence[:200]}" * bool(trial.evidence)
+    facts = [
+        trial.peak_bytes and format_bytes(trial.peak_bytes),
+        trial.median_step_s and f"{format_seconds(trial.median_step_s)} a step",
+    ]
+    return ", ".join(["fits", *(str(fact) for fact in facts if fact)])
+
+
+def unfinished(status: Status | None) -> str:
+    """Say why a search's job did not reach the end."""
+    if status is None:
+        return ""
+    why = f" ({status.failure.message})" if status.failure else ""
+    return f"its job is {status.state}{why}; the same command goes on from there"

@@ -1,0 +1,172 @@
+"""The runs of a sweep or a search. Each has a name that follows from its recipe.
+
+Started again, a series therefore finds its own runs, and needs no list of them that a crash could
+leave out of date.
+"""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.base.files import read_document, write_document
+from meshwright.base.launch import Launch
+from meshwright.base.rundir import RunDir, runs_root
+from meshwright.experiments.points import Order, Points, Values, on_command_line
+from meshwright.recipe.findings import Findings, ManyErrors
+from meshwright.recipe.load import Resolved, Source, merged
+from meshwright.recipe.tree import split_key, to_node, typed
+from meshwright.runs.compile import Compiled, compile_recipe, run_name
+from meshwright.runs.submit import Submission, render
+
+Notice = Callable[[str], None]
+_FORMAT = "series/1"
+
+
+@dataclass(frozen=True)
+class Point:
+    values: dict[str, Any]
+    """As plain data, without secrets."""
+    written: Values
+    resolved: Resolved
+    run: RunDir
+    compiled: Compiled | None = None
+    """None for a point that is predicted not to fit."""
+    queue: str = ""
+    keeper: str = "local"
+    refusal: str = ""
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.values.items()) or self.run.id
+
+    @property
+    def gpus(self) -> int:
+        return sum(map(len, self.compiled.split.spans.values())) if self.compiled else 0
+
+    @property
+    def nodes(self) -> int:
+        return (
+            self.compiled.launch.nodes if self.compiled else self.resolved.recipe.cluster.nodes or 1
+        )
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    folder: Path
+    """Holds the results. The runs stand beside it."""
+    generation: int
+    """Counts the times that the series was begun afresh."""
+    points: list[Point] = field(default_factory=list)
+    concurrency: int | None = None
+
+    def record(self) -> None:
+        write_document(self.folder / "series.json", _FORMAT, {"generation": self.generation})
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path | None = None
+    """The folder of runs."""
+    order: Order | None = None
+    concurrency: int | None = None
+    fresh: bool = False
+    """Leave earlier runs aside and start all points anew."""
+    rehearsal: bool = False
+    """For a dry run: what only this machine lacks is no error."""
+    notice: Notice = lambda _: None
+
+
+def make_series(
+    source: Source, points: Points, kind: str, options: Options, fixed: Values | None = None
+) -> Series:
+    """Compile every point, so that a bad one is refused before any is submitted.
+
+    `fixed` adds to each point without being shown as part of it.
+    """
+    written = merged([*source.files, source.command_line])
+    written.pop("sweep", None)
+    digest = _digest(kind, source.path, typed(written), source.args, length=6)
+    name = _slug(source.path.stem)
+    folder = (options.out or runs_root()).absolute() / f"{name}-{kind}-{digest}"
+    stored = folder / "series.json"
+    generation = read_document(stored, _FORMAT)["generation"] if stored.exists() else 0
+    series = Series(
+        name, folder, generation + options.fresh, [], options.concurrency or points.concurrency
+    )
+    notices = {
+        f"warning: the command line sets {key}, which wins over the sweep's values": None
+        for key in dict.fromkeys(key for values in points.values for key in values)
+        if on_command_line(source, key)
+    }
+    seen: Counter[str] = Counter()
+    for values in points.values:
+        point = _point(source, values, fixed or {}, series, kind, seen)
+        series.points.append(_compiled(point, options.rehearsal))
+        if compiled := series.points[-1].compiled:
+            notices |= dict.fromkeys(compiled.notices)
+    for text in list(notices)[:10]:
+        options.notice(text)
+    if (options.order or points.order) == "largest":
+        series.points.sort(key=lambda point: (-point.nodes, -point.gpus))
+    return series
+
+
+def _point(
+    source: Source, values: Values, fixed: Values, series: Series, kind: str, seen: Counter[str]
+) -> Point:
+    resolved = source.resolve({**values, **fixed})
+    shown = {
+        key: typed(
+            resolved.secrets.public(
+                to_node(value, resolved.origin()), split_key(resolved.tree, key)
+            )
+        )
+        for key, value in values.items()
+    }
+    tree = typed(resolved.secrets.public(resolved.tree))
+    identity = _digest(kind, source.path, tree, source.args, series.generation)
+    seen[identity] += 1  # The same point twice is a repetition, with a run of its own.
+    words = [f"{key.rpartition('.')[2]}{_joint(value)}{value}" for key, value in shown.items()]
+    label = _slug("-".join([run_name(resolved)[:30], *([kind] if kind != "sweep" else []), *words]))
+    run = RunDir(series.folder.parent / f"{label[:70]}-{_digest(identity, seen[identity])}")
+    return Point(shown, values, resolved, run)
+
+
+def _joint(value: object) -> str:
+    return "" if str(value)[:1].isdigit() else "_"
+
+
+def _compiled(point: Point, rehearsal: bool) -> Point:
+    rendered: list[Submission] = []
+
+    def choose_queue(resolved: Resolved, launch: Launch, findings: Findings) -> None:
+        with findings.at(resolved.origin("cluster", "nodes")):
+            rendered.append(render(launch, point.run))
+
+    try:
+        compiled = compile_recipe(point.resolved, point.run, rehearsal=rehearsal, also=choose_queue)
+    except MeshwrightError as error:
+        errors: Sequence[MeshwrightError] = (
+            error.errors if isinstance(error, ManyErrors) else [error]
+        )
+        if not any(isinstance(each, InputError) for each in errors):
+            return replace(point, refusal=errors[0].message)
+        where = f"at the point {point.label}: " * bool(point.values)
+        first = next(each for each in errors if isinstance(each, InputError))
+        first.message = where + first.message
+        raise first from None
+    return replace(point, compiled=compiled, queue=rendered[0].queue, keeper=rendered[0].keeper)
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-.") or "run"
+
+
+def _digest(*parts: object, length: int = 10) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:length]

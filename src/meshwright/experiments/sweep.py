@@ -1,0 +1,201 @@
+"""Sweeps: every point of a recipe's `sweep`, run once, and measured."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import InputError
+from meshwright.base.rundir import RunDir
+from meshwright.experiments.points import read_points
+from meshwright.experiments.series import Options, Point, Series, make_series
+from meshwright.recipe.load import Source
+from meshwright.runs.jobs import main_role
+from meshwright.runs.state import Status, read_statuses
+
+
+@dataclass(frozen=True)
+class Row:
+    values: Mapping[str, Any]
+    name: str
+    run_dir: str
+    queue: str | None
+    nodes: int
+    gpus: int | None
+    state: str
+    """A run's state; `planned` in a dry run, `refused` if it is predicted not to fit."""
+    job_id: str | None = None
+    failure: Mapping[str, str] | None = None
+    global_batch: int | None = None
+    steps: int | None = None
+    mean_step_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    tflops_per_gpu: float | None = None
+    mfu: float | None = None
+    peak_bytes: int | None = None
+    last_loss: float | None = None
+    efficiency: float | None = None
+    """Throughput per GPU, over that of the comparable point with the fewest GPUs."""
+    predicted_step_s: float | None = None
+    predicted_samples_per_s: float | None = None
+    predicted_tflops_per_gpu: float | None = None
+    predicted_bytes: int | None = None
+    predicted_efficiency: float | None = None
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    name: str
+    folder: Path
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def succeeded(self) -> bool:
+        return all(row.state not in ("failed", "cancelled", "lost", "refused") for row in self.rows)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "folder": str(self.folder),
+            "points": [dict(vars(row)) for row in self.rows],
+        }
+
+
+def plan_sweep(source: Source, options: Options | None = None) -> Series:
+    """Return a sweep's points, compiled and checked. Nothing is written."""
+    points = read_points(source)
+    if points is None:
+        remedy = "Add one, such as sweep: {grid: {cluster.nodes: [1, 2]}}, or use `mw run`."
+        raise InputError("the recipe has no `sweep`", file=source.path, remedy=remedy)
+    return make_series(source, points, "sweep", options or Options())
+
+
+def run_sweep(
+    source: Source, options: Options | None = None, *, retry: bool = False, wait: bool = True
+) -> SweepResult:
+    """Run the points that have not run yet; with `retry`, also those that did not succeed."""
+    from meshwright.experiments.runner import Runner
+
+    options = options or Options()
+    series = plan_sweep(source, options)
+    runner = Runner(series, options.notice, lambda s: retry and s.state != "succeeded", wait=wait)
+    return sweep_result(series, runner.run())
+
+
+def sweep_result(series: Series, statuses: Mapping[RunDir, Status] | None = None) -> SweepResult:
+    """Return a row for every point, whatever became of it; without statuses, as planned."""
+    rows = [_planned(point) for point in series.points]
+    if statuses is not None:
+        rows = [
+            _measured(row, point, statuses[point.run]) if point.compiled else row
+            for row, point in zip(rows, series.points, strict=True)
+        ]
+    return SweepResult(series.name, series.folder, _with_efficiency(rows))
+
+
+def current_result(series: Series) -> SweepResult:
+    runs = [point.run for point in series.points]
+    return sweep_result(series, dict(zip(runs, read_statuses(runs), strict=True)))
+
+
+def _planned(point: Point) -> Row:
+    row = Row(
+        point.values,
+        point.run.id,
+        str(point.run.path),
+        point.queue or None,
+        point.nodes,
+        None,
+        "planned",
+    )
+    if point.compiled is None:
+        return replace(
+            row, state="refused", failure={"kind": "does_not_fit", "evidence": point.refusal}
+        )
+    compiled, plan = point.compiled, point.compiled.plan
+    gpus, batch = (
+        len(compiled.split.role(main_role(point.resolved) or "")),
+        point.resolved.recipe.batch,
+    )
+    row = replace(
+        row, gpus=gpus, global_batch=batch.global_batch or (batch.per_gpu or 0) * gpus or None
+    )
+    if not (plan and plan.flow):
+        return row
+    from meshwright.measure.work import Work
+
+    work = Work.of(plan)
+    samples_per_s = (work.global_batch or 0) / plan.iteration_s
+    flops_per_s = work.flops_per_s(plan.iteration_s, samples_per_s * (work.seq_len or 0))
+    return replace(
+        row,
+        global_batch=work.global_batch,
+        predicted_step_s=plan.iteration_s,
+        predicted_samples_per_s=samples_per_s,
+        predicted_tflops_per_gpu=flops_per_s and flops_per_s / gpus / 1e12,
+        predicted_bytes=max(plan.peak_bytes(span.start) for span in plan.stretches()),
+    )
+
+
+def _measured(row: Row, point: Point, status: Status) -> Row:
+    row = replace(row, state=status.state, job_id=status.job_id)
+    if status.state in ("created", "queued"):
+        return row
+    if not any(path.stat().st_size for a in point.run.attempts() for path in a.logs().values()):
+        told = status.failure
+        return replace(row, failure={"kind": told.kind, "evidence": told.message} if told else None)
+    from meshwright.report.load import load_report
+
+    summary = load_report(point.run, status=status).summary
+    names = ("mean_step_s", "samples_per_s", "tokens_per_s", "tflops_per_gpu", "mfu", "last_loss")
+    failure = summary.failure
+    return replace(
+        row,
+        failure={"kind": failure.kind, "evidence": failure.evidence} if failure else None,
+        steps=summary.steps or None,
+        global_batch=summary.global_batch or row.global_batch,
+        peak_bytes=summary.reserved_bytes or summary.peak_bytes,
+        **{name: getattr(summary, name) for name in names},
+    )
+
+
+def scaling_groups(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[int]]:
+    """Return the rows that differ only in their `gpus`, by a label for the `values` they share.
+
+    A key that has one value at each GPU count, as a zipped one does, is part of the size.
+    """
+    gpus = {index: row["gpus"] for index, row in enumerate(rows) if row.get("gpus")}
+    keys = dict.fromkeys(key for row in rows for key in row["values"])
+    free = [
+        key
+        for key in keys
+        if len({(n, str(rows[i]["values"].get(key))) for i, n in gpus.items()})
+        > len(set(gpus.values()))
+    ]
+    groups = defaultdict(list)
+    for index in sorted(gpus, key=gpus.__getitem__):
+        groups[" ".join(f"{key}={rows[index]['values'].get(key)}" for key in free)].append(index)
+    return {label: group for label, group in groups.items() if gpus[group[0]] != gpus[group[-1]]}
+
+
+def _with_efficiency(rows: list[Row]) -> list[Row]:
+    """Compare FLOPs where they are known, since the model may grow with the cluster."""
+    for group in scaling_groups([vars(row) for row in rows]).values():
+        for target, prefix in (("efficiency", ""), ("predicted_efficiency", "predicted_")):
+            good = [
+                i for i in group if prefix or (rows[i].state == "succeeded" and not rows[i].failure)
+            ]
+            for name in ("tflops_per_gpu", "tokens_per_s", "samples_per_s"):
+                rates = {
+                    index: rate / (1 if name == "tflops_per_gpu" else rows[index].gpus or 1)
+                    for index in good
+                    if (rate := getattr(rows[index], prefix + name, None))
+                }
+                if rates:
+                    base = next(iter(rates.values()))
+                    for index, rate in rates.items():
+                        rows[index] = replace(rows[index], **{target: rate / base})
+                    break
+    return rows

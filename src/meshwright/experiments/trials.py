@@ -1,0 +1,133 @@
+"""Short runs inside one allocation, each under its own time limit, and the record of them."""
+
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.files import read_document, write_document
+from meshwright.base.launch import Launch
+from meshwright.base.rundir import RunDir
+from meshwright.experiments.boundary import Outcome
+
+_FORMAT = "search/1"
+_OWN_STEPS = {"fit": 3, "best": 8}
+
+
+@dataclass(frozen=True)
+class Trial:
+    index: int
+    value: Any
+    outcome: Outcome
+    run_dir: str
+    failure: str | None = None
+    """Its kind."""
+    evidence: str = ""
+    peak_bytes: int | None = None
+    median_step_s: float | None = None
+    samples_per_s: float | None = None
+
+
+@dataclass
+class Search:
+    """The orders of one job, and what it has found so far."""
+
+    kind: Literal["fit", "best"]
+    key: str
+    candidates: list[str]
+    """Each as the text of a command line's `key=value`."""
+    time_limit_s: float
+    steps: int | None
+    trials: list[Trial] = field(default_factory=list)
+    done: bool = False
+
+    def save(self, run: RunDir) -> None:
+        write_document(run.path / "search.json", _FORMAT, asdict(self))
+
+    @classmethod
+    def load(cls, run: RunDir) -> "Search | None":
+        if not (run.path / "search.json").exists():
+            return None
+        body = read_document(run.path / "search.json", _FORMAT)
+        body["trials"] = [Trial(**trial) for trial in body["trials"]]
+        return cls(**body)
+
+
+def run_trial(parent: RunDir, search: Search, index: int) -> Trial:
+    """Run one candidate from the parent's recorded recipe, code and assets."""
+    from meshwright.report.load import load_report
+    from meshwright.runs.start import recompile
+
+    folder, value = parent.path / "trials", search.candidates[index]
+    number = len(list(folder.glob("*"))) + 1
+    run = RunDir(folder / f"{parent.id}.{number}")
+    run.create()
+    shutil.copyfile(parent.recipe, run.recipe)
+    overrides, watched_steps = _overrides(parent, search)
+    try:
+        launch, secrets = recompile(run, [f"{search.key}={value}", *overrides])
+        enough = _run(run, launch, secrets, watched_steps)
+    except MeshwrightError as error:
+        return Trial(index, value, "inconclusive", str(run.path), "error", error.message[:500])
+    report = load_report(run)
+    summary, failure = report.summary, None if enough else report.summary.failure
+    if failure and failure.kind == "nan_loss" and report.state == "succeeded":
+        failure = None
+    outcome: Outcome = "fits" if enough or report.state == "succeeded" else "inconclusive"
+    if failure and failure.kind in ("device_oom", "host_oom"):
+        outcome = "oom"
+    return Trial(
+        index,
+        value,
+        outcome,
+        str(run.path),
+        failure.kind if failure else report.state if outcome == "inconclusive" else None,
+        failure.evidence if failure else "",
+        summary.reserved_bytes or summary.peak_bytes,
+        summary.median_step_s,
+        summary.samples_per_s,
+    )
+
+
+def _overrides(parent: RunDir, search: Search) -> tuple[Sequence[str], int | None]:
+    """Return what makes a run a trial, and after how many steps we must stop it ourselves."""
+    from meshwright.runs.record import read_record
+
+    record = read_record(parent)
+    name = record["role"]
+    overrides = [f"cluster.walltime={search.time_limit_s:.3f}", "cluster.allocation=auto"]
+    overrides += ["restarts=0", "gate=null", "track=null"]
+    if record["recipe"]["roles"][name].get("engine") not in ("train", "rl"):
+        return overrides, search.steps
+    steps = search.steps or _OWN_STEPS[search.kind]
+    return [
+        *overrides,
+        f"roles.{name}.settings.steps={steps}",
+        f"roles.{name}.settings.save=false",
+    ], None
+
+
+def _run(run: RunDir, launch: Launch, secrets: Mapping[str, str], steps: int | None) -> bool:
+    """Run a trial to its end, or to so many steps. Return whether it was stopped for that."""
+    from meshwright.report.load import load_report
+    from meshwright.runs.control import cancel
+    from meshwright.runs.follow import Lines, follow
+    from meshwright.runs.submit import submit
+
+    job = submit(launch, run, secrets=secrets)
+    enough, look_at = False, 0.0
+
+    def count(_: Lines) -> None:
+        nonlocal enough, look_at
+        if not enough and time.monotonic() >= look_at:
+            summary = load_report(run).summary
+            look_at = time.monotonic() + 0.2
+            if summary.steps >= (steps or 0) and not summary.failure:
+                enough = not cancel(run).failure
+
+    status = follow(job, count if steps else None)
+    if steps and status.failure and status.failure.kind == "time_limit":
+        return load_report(run).summary.steps >= steps  # It fell silent just after the last look.
+    return enough and status.state != "failed"

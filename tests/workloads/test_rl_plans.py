@@ -44,7 +44,7 @@ PLANS = {
         "reward_score": at(3, micro_batch=16),
         "reference_score": at(0, dp=3, zero=3, micro_batch=1),
         "critic_score": at(1, dp=2, micro_batch=3),
-        "actor_train": at(2, dp=2, zero=2, micro_batch=2),
+        "actor_train": at(2, dp=2, zero=3, micro_batch=2),
         "critic_train": at(0, dp=2, zero=3, micro_batch=4, recompute="full"),
     },
     "changes tp": {
@@ -72,6 +72,21 @@ def test_four_ranks_give_the_parameters_of_one_process(ppo_alone, name, tmp_path
 def test_the_tolerance_is_far_below_what_three_updates_change(ppo_alone, tmp_path):
     frozen = iterate(tmp_path / "run", WHOLE, "ppo", {"lr": 0}).weights()
     assert all(np.abs(frozen[k] - v).max() > 1e-3 for k, v in ppo_alone.weights().items())
+
+
+def test_bf16_copies_stay_close_to_their_trainer(tmp_path):
+    ranks = iterate(tmp_path / "run", at(dp=2, micro_batch=4), "ppo", {"lr": 1e-2}, dtype="bf16")
+    assert ranks.figures("importance") == pytest.approx([1] * 3, abs=0.01)
+    assert ranks.figures("kl")[-1] > 0.01
+
+
+def test_a_fault_on_one_rank_gives_no_traceback_on_the_others(tmp_path):
+    (tmp_path / "bad.py").write_text("def prompts():\n    return [[1], {'text': 'a'}]\n")
+    ranks = iterate(tmp_path / "run", at(dp=2), "grpo", {"prompts": "bad.py:prompts"}, begin=start)
+    for process in ranks.processes:
+        process.join()
+    assert "error: row 2 of bad.py:prompts: the row has no 'prompt'" in ranks.output(0)
+    assert ranks.output(1).startswith("stopping, as another rank has ended")
 
 
 def test_remax_on_two_spans(tmp_path):

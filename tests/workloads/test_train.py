@@ -49,8 +49,9 @@ def test_several_ranks_give_one_ranks_losses(alone, place, tmp_path):
 
 
 def test_bf16_follows_fp32(alone, tmp_path):
-    mixed = train(tmp_path / "run", at(tp=2, micro_batch=4), dtype="bf16")
+    mixed = train(tmp_path / "run", at(dp=2, tp=2, micro_batch=2), dtype="bf16")
     assert mixed.figures("loss") == pytest.approx(alone.figures("loss"), abs=0.02)
+    assert mixed.figures("grad_norm") == pytest.approx(alone.figures("grad_norm"), rel=0.03)
     assert mixed.figures("loss") != alone.figures("loss")
 
 
@@ -106,6 +107,22 @@ def test_a_vit_learns_synthetic_images_on_any_ranks(tmp_path):
     assert one.figures("loss")[-1] < one.figures("loss")[0] - 0.3
     assert two.figures("loss") == pytest.approx(one.figures("loss"), abs=1e-4)
     assert two.weights()["classifier.weight"].shape == (5, 32)
+
+
+def test_experts_are_sharded_too(tmp_path):
+    latent = {"mla_kv_rank": 8, "mla_nope_dim": 8, "mla_rope_dim": 4, "mla_v_dim": 8, "kv_heads": 4}
+    model = TINY | latent | {"experts": 3, "shared_experts": 1, "dense_layers": 1}
+    one = train(tmp_path / "one", at(micro_batch=8), model=model)
+    two = train(tmp_path / "two", at(dp=2, zero=3, micro_batch=2, recompute="full"), model=model)
+    assert two.figures("loss") == pytest.approx(one.figures("loss"), abs=1e-4)
+
+
+def test_dropout_is_the_same_after_a_resume(tmp_path):
+    model = TINY | {"family": "gpt2", "kv_heads": 4}
+    whole = train(tmp_path / "whole", at(micro_batch=4), model=model)
+    train(tmp_path / "parts", at(micro_batch=4), SETTINGS | {"steps": 3}, model)
+    parts = train(tmp_path / "parts", at(micro_batch=4), model=model)
+    assert parts.figures("loss") == whole.figures("loss")[3:]
 
 
 def test_the_memory_cap_gives_a_real_oom(tmp_path):

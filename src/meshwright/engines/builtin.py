@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -17,7 +18,7 @@ from meshwright.engines.interface import Command, Role, SettingError, Settings
 from meshwright.recipe.fields import Count, Duration, Section, Size
 
 if TYPE_CHECKING:
-    from meshwright.spec.flow import Call, Flow
+    from meshwright.spec.flow import Flow, Kind
     from meshwright.spec.model import Model
     from meshwright.spec.placement import Plan
     from meshwright.spec.rules import Rule
@@ -27,7 +28,6 @@ SETTINGS_FORMAT = "settings/1"
 TP_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # Their attention needs more than a causal mask: soft caps, sinks and ALiBi.
 _OTHER_ATTENTION = ("gemma2", "gpt_oss", "mpt")
-_ZERO_STAGES = {"train": (0, 2, 3), "inference": (0, 3), "generate": (0,)}
 
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
@@ -119,7 +119,10 @@ def check_calls(engine: str, flow: Flow) -> None:
             )
 
 
-def layout_rules(engine: str) -> tuple[Rule, ...]:
+def layout_rules(engine: str, zero: Mapping[Kind, tuple[int, ...]]) -> tuple[Rule, ...]:
+    """Return the rules of an engine that runs these ZeRO stages, by kind of call."""
+    import numpy as np
+
     from meshwright.spec.layout import RECOMPUTE
     from meshwright.spec.rules import Rule
 
@@ -129,19 +132,16 @@ def layout_rules(engine: str) -> tuple[Rule, ...]:
             lambda call, _, x: f"tp {x.tp} does not divide {key} {getattr(call.model, key)}",
         )
 
-    def has_stage(call: Call, zero: Any) -> Any:
-        return sum(zero == stage for stage in _ZERO_STAGES[call.kind]) > 0
-
     return (
         Rule(
             lambda _, __, x: x.pp * x.cp * x.ep == 1,
             lambda _, __, x: f"the {engine} engine has dp and tp only, not pp, cp or ep ({x})",
         ),
         Rule(
-            lambda call, _, x: has_stage(call, x.zero),
+            lambda call, _, x: np.isin(x.zero, zero[call.kind]),
             lambda call, _, x: (
                 f"the {engine} engine runs a {call.kind} call with zero "
-                f"{' or '.join(map(str, _ZERO_STAGES[call.kind]))}, not {x.zero}"
+                f"{' or '.join(map(str, zero[call.kind]))}, not {x.zero}"
             ),
         ),
         Rule(
@@ -197,11 +197,18 @@ def start(engine: str, role: Role, settings: Training) -> Command:
         )
     # -P: a random.py beside the recipe must not stand in for the standard library's.
     program = role.run or (sys.executable, "-P", "-m", f"meshwright.workloads.{engine}")
+    plan, flow = planned(role)
+    fresh = {call.weights: call.model.name for call in flow.calls if not call.model.source}
     documents = {
-        "plan.json": plan_as_json(planned(role)[0]),
+        "plan.json": plan_as_json(plan),
         "settings.json": {"format": SETTINGS_FORMAT, **settings.model_dump(exclude_unset=True)},
     }
     return Command(
         (*program, str(role.folder)),
         files={name: json.dumps(body, indent=1) + "\n" for name, body in documents.items()},
+        notes=tuple(
+            f"the {weights} model, {name}, is a bare shape and starts from random weights"
+            for weights, name in fresh.items()
+            if flow.name != "train"
+        ),
     )

@@ -96,7 +96,10 @@ class RLEngine(Engine):
 
         algorithm = read_algorithm(flow)
         builtin.check_calls(self.name, flow)
-        rules = builtin.layout_rules(self.name)
+        # FSDP's ZeRO 2 keeps no whole weights between steps, which the planner would count on.
+        rules = builtin.layout_rules(
+            self.name, {"train": (0, 3), "inference": (0, 3), "generate": (0,)}
+        )
         if algorithm.sampler is None:
             pairs = Rule(
                 lambda call, _, x: (x.micro_batch % 2 == 0) | (call.kind != "train"),

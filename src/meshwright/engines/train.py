@@ -33,7 +33,8 @@ class TrainEngine(Engine):
                 remedy="For a flow of several calls, use the rl engine.",
             )
         builtin.check_calls(self.name, flow)
-        return Space(self.name, builtin.FRAMEWORK, builtin.layout_rules(self.name))
+        rules = builtin.layout_rules(self.name, {"train": (0, 2, 3)})
+        return Space(self.name, builtin.FRAMEWORK, rules)
 
     def command(self, role: Role) -> Command:
         settings = builtin.parse_settings(TrainSettings, role.settings)

@@ -3,10 +3,12 @@
 A model built with `attn_implementation=IMPLEMENTATION` takes one of these as `attend=`.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -30,6 +32,13 @@ def _dispatch(
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
+def without_cudnn() -> AbstractContextManager[None]:
+    """cuDNN's attention builds a plan for each new shape, too slow where lengths keep changing."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
 class Causal:
     """Padding lies on the right, where causal attention needs no mask and stays a fused kernel."""
 
@@ -46,7 +55,8 @@ class Causal:
         elif q.is_cuda and q.dtype == torch.float32 and q.shape[1] > k.shape[1]:
             # In fp32, CUDA's only kernel for grouped queries stores every attention score.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        result, _ = sdpa_attention_forward(layer, q, k, v, mask, **options)
+        with nullcontext() if self._packed.dense else without_cudnn():
+            result, _ = sdpa_attention_forward(layer, q, k, v, mask, **options)
         return self._packed.pack(result)[None]
 
     def keep(self, layer: int, k: Tensor, v: Tensor) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshwright.workloads.attention import KVCache, Prefill
+from meshwright.workloads.attention import KVCache, Prefill, without_cudnn
 from meshwright.workloads.net import Net
 from meshwright.workloads.sequences import Ids, Packed, Sequences
 from meshwright.workloads.tensor_parallel import whole_logits
@@ -79,7 +79,8 @@ def generate(
     wave = net.team.layout.micro_batch
     for first in range(0, len(prompts), wave):
         rows = slice(first, first + wave)
-        tokens, log_probs = _wave(net, prompts[rows], seeds[rows], sampling)
+        with without_cudnn():
+            tokens, log_probs = _wave(net, prompts[rows], seeds[rows], sampling)
         responses += tokens
         scores += [score for row in log_probs for score in row]
     batch = Sequences.of(list(zip(prompts, responses, strict=True)), width)

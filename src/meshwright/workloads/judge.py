@@ -50,7 +50,7 @@ class Judge:
         self._barren = self._barren + 1 if len(failures) == count else 0
         if self._barren == _MAX_BARREN_ITERATIONS:
             raise MeshwrightError(
-                f"every reward has failed for {self._barren} iterations: {self._name} {failures[0]}",
+                f"every reward failed in {self._barren} iterations: {self._name} {failures[0]}",
                 remedy="To punish a response, return a low reward; a failure teaches nothing.",
             )
         return torch.tensor([score.reward for score in scores], dtype=torch.float64)

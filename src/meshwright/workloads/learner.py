@@ -67,7 +67,7 @@ class Learner:
                 self._defer(index == len(micro_batches))
             figures = objective(micro_batch)
             # FSDP averages over dp, and the shares are meant to be added.
-            (figures["loss"] * layout.dp).backward()
+            (figures["loss"] * (layout.dp if self.net.uses_fsdp else 1)).backward()
             totals = {key: value.detach() + totals.get(key, 0) for key, value in figures.items()}
         return totals
 
@@ -85,6 +85,12 @@ class Learner:
             for name, weight in self.net.parameters.items()
             if weight.grad is not None and local(weight).numel()
         }
+        if self.team.layout.dp > 1 and not self.net.uses_fsdp:
+            group = self.team.dp_group
+            for work in [
+                dist.all_reduce(g, group=group, async_op=True) for g in gradients.values()
+            ]:
+                work.wait()
         partial = [gradients[name] for name in gradients if sees_some_heads(name)]
         if partial and self.team.layout.tp > 1:
             total = torch.cat(partial).to(self.net.device)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +30,7 @@ from meshwright.workloads.world import World
 
 Record = dict[str, Any]
 STEP_PREFIX = "[meshwright] "
+_PEER_LOST = re.compile(r"Connection (closed|reset) by peer")
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,14 @@ def main(run: Callable[[Path], int]) -> NoReturn:
         status = error.exit_status
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
+    except Exception as error:
+        status = 1
+        if isinstance(error, OSError) and error.errno:
+            print(f"error: {error}", file=sys.stderr)
+        elif lost := _PEER_LOST.search(str(error)):
+            print(f"stopping, as another rank has ended: {lost[0]}", file=sys.stderr)
+        else:
+            traceback.print_exc()
     # Tearing down torch takes a second, during which peers that lost us would seem to fail first.
     sys.stdout.flush()
     sys.stderr.flush()

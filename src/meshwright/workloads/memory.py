@@ -45,6 +45,8 @@ class Memory:
             return
         # Left alone, glibc keeps freed tensors, and the same job fits one day and not the next.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * KIB)
+        # oneDNN would report a failed allocation as a kernel that it cannot build.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         (used,) = _status_bytes("VmData")
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
         limit = used + cap_bytes if hard == resource.RLIM_INFINITY else min(used + cap_bytes, hard)

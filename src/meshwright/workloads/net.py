@@ -1,6 +1,6 @@
 """One rank's part of a model, in the layout of one call."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from meshwright.spec.flow import Call
-from meshwright.workloads import tensor_parallel
+from meshwright.workloads import linear, tensor_parallel
 from meshwright.workloads.attention import Attend, Causal
 from meshwright.workloads.models import blocks_of, initialize, open_model, seed_of
 from meshwright.workloads.sequences import Packed, Sequences
@@ -32,7 +32,6 @@ class _Root(nn.Module):
         self.model, self._call = model, call
 
     def forward(self, inputs: Tensor, picks: Tensor | int = 0, **options: Any) -> Tensor:
-        result: Tensor
         if self._call.model.architecture.encoder:
             result = self.model(inputs).logits
         elif self._call.scalar_head:
@@ -40,7 +39,7 @@ class _Root(nn.Module):
             result = self.model.score(hidden[:, picks])
         else:
             result = self.model(inputs, use_cache=False, logits_to_keep=picks, **options).logits
-        return result
+        return cast(Tensor, result)
 
 
 class Net:
@@ -52,9 +51,9 @@ class Net:
         trains = call.kind == "train"
         self._held_dtype = torch.float32 if trains else self.dtype
         self._offloads = call.offload and self.device.type != "cpu"
-        self.uses_fsdp = team.layout.zero > 0 and team.layout.dp > 1
-        if trains:
-            self.uses_fsdp = team.layout.dp > 1 or self.dtype != torch.float32 or self._offloads
+        # FSDP also casts and offloads a trainer's weights. A plain fp32 replica needs none of it.
+        shards = team.layout.zero > 0 and team.layout.dp > 1
+        self.uses_fsdp = shards or (trains and (self.dtype != torch.float32 or self._offloads))
         self.model = open_model(call, trained=trains or call.weights_from is not None)
         self.model.eval().requires_grad_(trains)
         self.cuts = {
@@ -75,6 +74,8 @@ class Net:
         paths = {part: path for path, part in self.model.named_modules()}
         # A reference model starts as the actor does.
         name = self.call.weights if self.call.scalar_head else ""
+        if self.device.type == "cpu":
+            linear.use_in(self.model)
         if self.team.layout.tp > 1:
             tensor_parallel.connect(self.model, self.team)
         mesh = self.team.mesh() if self.uses_fsdp else None

@@ -48,7 +48,7 @@ class PlacedModels:
         }
 
     def _borrows(self, call: Call, trainer: Call) -> bool:
-        """Whether the call can compute on the trainer's own memory, before the trainer changes it."""
+        """Whether the call can compute on the trainer's own memory, before that changes."""
         mine, theirs = (self._plan.calls[each.name] for each in (call, trainer))
         first = self._plan.order.index(call.name) < self._plan.order.index(trainer.name)
         same = _cut(mine) == _cut(theirs) and not _cut(mine)[2]
@@ -75,8 +75,8 @@ class PlacedModels:
                 started = time.perf_counter()
                 if target:
                     target.allocate()
-                parts = (each.parts() if each else {} for each in (source, target))
-                move.run(net.cuts, *parts, dtype=net.dtype)
+                held, wanted = (each.parts() if each else {} for each in (source, target))
+                move.run(net.cuts, held, wanted, net.dtype)
                 self._world.synchronize()
                 seconds[copy.name] = time.perf_counter() - started
         return seconds

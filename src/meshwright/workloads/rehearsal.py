@@ -24,7 +24,6 @@ def rehearse(world: World, plan: Plan, flow: Flow) -> None:
     if not team.member:
         return
     model, width = call.model, 8 * team.layout.tp
-    small = {key: width for key in ("ffn", "expert_ffn", "vocab") if getattr(model, key)}
     model = replace(
         model,
         source="",
@@ -34,7 +33,9 @@ def rehearse(world: World, plan: Plan, flow: Flow) -> None:
         hidden=8 * model.heads,
         head_dim=8,
         image_size=model.patch_size,
-        **small,
+        ffn=width,
+        expert_ffn=min(width, model.expert_ffn),
+        vocab=width,
     )
     call = replace(call, model=model, seq_len=4)
     net = Net(call, team)

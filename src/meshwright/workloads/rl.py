@@ -23,6 +23,7 @@ from meshwright.workloads.placed import PlacedModels
 from meshwright.workloads.prompts import Prompts
 from meshwright.workloads.rl_calls import Calls, Inputs
 from meshwright.workloads.text import Text
+from meshwright.workloads.world import Team
 
 _SAMPLE_FIELDS = ("prompt", "response", "prompt_ids", "response_ids")
 
@@ -39,14 +40,15 @@ class Iterations:
         kind: Kind = "prompts" if a.sampler else "dpo"
         count = a.actor.global_batch // (flow.samples_per_prompt if a.sampler else 2)
         self._prompts = Prompts(world, self._text, settings, a.sampler or a.actor, count, kind)
+        # Before the models, which are slow to load.
+        self._judges: dict[str, Judge] = {}
+        for call in a.generations if settings.reward else ():
+            if (team := Team(world, context.plan.calls[call.name])).member:
+                keys = (key for row in self._prompts.rows for key in row)
+                self._judges[call.name] = Judge(team, settings, (*_SAMPLE_FIELDS, *keys))
         self._models = PlacedModels(world, context.plan, flow, settings)
         self._calls = Calls(a, settings, self._prompts, self._text)
         self._exchange = Exchange(world.rank, context.plan, a.inputs)
-        self._judges: dict[str, Judge] = {}
-        for call in a.generations if settings.reward else ():
-            if (team := self._models.teams[call.name]).member:
-                keys = (key for row in self._prompts.rows for key in row)
-                self._judges[call.name] = Judge(team, settings, (*_SAMPLE_FIELDS, *keys))
 
     def step(self, step: int) -> Record:
         report: Record = {"calls": {}, "moves": {}, "figures": {}}

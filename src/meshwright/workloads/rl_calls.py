@@ -21,7 +21,7 @@ from meshwright.workloads.models import seed_of
 from meshwright.workloads.net import Net
 from meshwright.workloads.prompts import Prompts
 from meshwright.workloads.rewards import MAX_REWARD
-from meshwright.workloads.sequences import Sequences
+from meshwright.workloads.sequences import Ids, Sequences
 from meshwright.workloads.text import Text
 from meshwright.workloads.updates import (
     Experience,
@@ -113,11 +113,12 @@ class Calls:
             batch = sequences_in(output)
             text.checked(batch.tokens.flatten().numpy())
             return batch
-        pairs = []
+        pairs: list[tuple[Ids, Ids]] = []
         for sample in self.fields(output, slice(None)):
             prompt = sample["prompt"]
             prompt = self._text.decode(prompt) if isinstance(prompt[0], int) else prompt
             ids = np.concatenate([text.prompt(prompt), text.response(prompt, sample["response"])])
+            # Past a model's last position, the start is what can best be spared.
             pairs.append((ids[-call.model.positions :], []))
         return Sequences.of(pairs)
 

@@ -81,15 +81,16 @@ class Packed:
         self.picks = picks.to(device)
         """The places in the row whose outputs are wanted."""
         self._shape = kept.shape
-        self._dense = bool(kept.all())
+        self.dense = bool(kept.all())
+        """Whether all sequences are equally long and share nothing, so that unpacking is free."""
         self._places = places.flatten().to(device)
         self._kept = kept.flatten().nonzero()[:, 0].to(device)
 
     def unpack(self, values: Tensor) -> Tensor:
         """From [tokens, ...] to [sequences, positions, ...]. Padding repeats some real token."""
-        values = values if self._dense else values.index_select(0, self._places)
-        return values.unflatten(0, self._shape)
+        values = values if self.dense else values.index_select(0, self._places)
+        return values.reshape(*self._shape, *values.shape[1:])
 
     def pack(self, values: Tensor) -> Tensor:
         values = values.flatten(0, 1)
-        return values if self._dense else values.index_select(0, self._kept)
+        return values if self.dense else values.index_select(0, self._kept)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from meshwright.workloads.linear import linear
 from meshwright.workloads.world import Team
 
 _BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head")
@@ -86,12 +87,12 @@ def connect(model: nn.Module, team: Team) -> None:
             _split_vocabulary(module, team)
 
 
-def _split_inputs(linear: Any, team: Team) -> None:
+def _split_inputs(layer: Any, team: Team) -> None:
     def forward(inputs: Tensor) -> Tensor:
-        total = _join(F.linear(inputs, linear.weight), team)
-        return total if linear.bias is None else total + linear.bias
+        total = _join(linear(inputs, layer.weight), team)
+        return total if layer.bias is None else total + layer.bias
 
-    linear.forward = forward
+    layer.forward = forward
 
 
 def _split_vocabulary(embedding: Any, team: Team) -> None:
@@ -122,8 +123,8 @@ def log_probs(logits: Tensor, targets: Tensor, team: Team) -> Tensor:
     partial = logits.logsumexp(-1)
     top = partial.detach().clone()
     dist.all_reduce(top, dist.ReduceOp.MAX, group=team.tp_group)
-    picked, total = _join(torch.stack([picked, (partial - top).exp()]), team)
-    return picked - top - total.log()
+    sums = _join(torch.stack([picked, (partial - top).exp()]), team)
+    return sums[0] - top - sums[1].log()
 
 
 def whole_logits(logits: Tensor, team: Team) -> Tensor:

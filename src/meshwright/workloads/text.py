@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from meshwright.base.errors import InputError
@@ -104,8 +105,10 @@ class Text:
         return list(prompt)
 
     def _render(self, chat: list[Row], **options: bool) -> str:
-        text: str = self.tokenizer.apply_chat_template(chat, tokenize=False, **options)
-        return text
+        try:
+            return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **options))
+        except TemplateError as error:
+            raise InputError(f"the chat template refuses {chat!r:.100}: {error}") from None
 
 
 def _byte_tokenizer() -> Any:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshwright.base.errors import MeshwrightError
@@ -32,7 +33,7 @@ class World:
         self._timeout = timedelta(seconds=timeout_s)
         self._groups: dict[tuple[tuple[int, ...], bool], dist.ProcessGroup] = {}
         if not dist.is_initialized():
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            alone: dict[str, Any] = {"store": HashStore(), "rank": 0, "world_size": 1}
             several = int(os.environ.get("WORLD_SIZE", 1)) > 1
             dist.init_process_group("gloo", timeout=_HOST_TIMEOUT, **({} if several else alone))
         self.rank: int = dist.get_rank()

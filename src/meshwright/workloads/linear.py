@@ -1,0 +1,49 @@
+"""Linear layers on a CPU, through oneDNN.
+
+torch sends fp32 products to MKL, which leaves half the speed of an AMD processor unused. oneDNN,
+which torch also ships and already uses for bf16, chooses its kernels by instruction set.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# Below this many weights, oneDNN's longer dispatch outweighs its kernels.
+_MIN_WEIGHTS = 2**14
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right.T`."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return _product(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2)
+        return _product(gradient, weight.T), _product(rows.T, inputs.flatten(0, -2).T)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, by the faster route."""
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS
+    if not (suits and _AVAILABLE and torch.backends.mkldnn.enabled and inputs.numel()):
+        return F.linear(inputs, weight, bias)
+    result: Tensor = (_Linear.apply if torch.is_grad_enabled() else _product)(inputs, weight)
+    return result if bias is None else result + bias
+
+
+def use_in(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.forward = lambda input, own=layer: linear(input, own.weight, own.bias)  # type: ignore[method-assign,misc]

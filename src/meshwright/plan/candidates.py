@@ -16,7 +16,7 @@ from meshwright.spec.rules import POSSIBLE, Rule, allowed, broken
 from meshwright.spec.space import Space
 
 _CHUNK = 16_384
-"""Layouts per estimate: few enough for its temporary arrays to stay in the processor's cache."""
+"""Layouts per estimate. Each comes with its itemised parts, which would fill the memory."""
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _entry(
         rows = replace(rows, time_us=rows.time_us + round(fetch_s * 1e6))
     if call.weights_from and sum(c.weights_from == call.weights_from for c in flow.calls) > 1:
         # Its weights arrive with the other calls', and may wait while those run.
-        copy = np.minimum(moved_bytes(call) // rows.lanes, rows.active_bytes)
+        copy = np.minimum(moved_bytes(call) // rows.layouts.lanes, rows.active_bytes)
         static, active = rows.static_bytes + copy, rows.active_bytes - copy
         rows = replace(rows, static_bytes=static, active_bytes=active)
     earlier = flow.calls[: flow.calls.index(call)] if space.sequential else ()

@@ -114,7 +114,7 @@ def timeline(table: CostTable, choice: Choice) -> list[Event]:
         if call == source:
             durations[task] = rows[call].time_us[0]
         elif held[call] != held[source]:
-            lanes = min(rows[source].layouts.gpus[0], rows[call].lanes[0])
+            lanes = min(rows[source].layouts.gpus[0], rows[call].layouts.lanes[0])
             link = table.move_latency_us, table.move_bytes_per_us
             durations[task] = move_us(weight_bytes, lanes, *link)
     waits = np.zeros((count, 2 * count + 1), np.int64)

@@ -42,12 +42,6 @@ class Rows:
     def peak_bytes(self) -> Ints:
         return self.static_bytes + self.active_bytes
 
-    @property
-    def lanes(self) -> Ints:
-        """How many GPUs share one copy of the weights, and so can receive it side by side."""
-        x = self.layouts
-        return np.where(x.zero == 3, x.gpus, np.maximum(x.tp, x.ep) * x.pp)
-
     def take(self, rows: Ints | Mask) -> "Rows":
         columns = (self.align, self.time_us, self.static_bytes, self.active_bytes)
         return Rows(self.layouts.take(rows), *(column[rows] for column in columns))

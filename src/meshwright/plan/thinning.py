@@ -23,7 +23,7 @@ def thinned(call: TableCall, table: CostTable, filled: dict[str, TableCall]) -> 
     if not call.weights_from:
         return call.keeping(_front(rows, rows.layouts.gpus, rows.time_us, memory_bytes))
     link = table.move_latency_us, table.move_bytes_per_us
-    moved_us = rows.time_us + move_us(call.weight_bytes, rows.lanes, *link)
+    moved_us = rows.time_us + move_us(call.weight_bytes, rows.layouts.lanes, *link)
     kept = _front(rows, rows.layouts.gpus, moved_us, memory_bytes)
     # Cut like its trainer, a call gets its weights for nothing.
     keys, theirs = ranked_keys([rows, filled[call.weights_from].rows])

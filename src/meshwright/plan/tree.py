@@ -105,12 +105,12 @@ class Tree:
         """Return a call's rows in the kernels' columns, with the dominated ones marked."""
         call = self.table.calls[index]
         rows, gpus = call.rows, call.rows.layouts.gpus
-        lanes = rows.lanes if call.weights_from else 0 * gpus
+        lanes = rows.layouts.lanes if call.weights_from else 0 * gpus
         area = rows.time_us * gpus // self.table.gpus
         columns = (gpus, rows.time_us, rows.static_bytes, rows.active_bytes, lanes, keys)
         block = np.stack((*columns, 0 * gpus, area, rows.align), axis=1)
         targets = (other.rows for other in self.table.calls if other.weights_from == call.name)
-        senders = max((int(target.lanes.max()) for target in targets), default=0)
+        senders = max((int(target.layouts.lanes.max()) for target in targets), default=0)
         mark_dominated(block, np.lexsort((rows.peak_bytes, rows.time_us, gpus)), senders)
         return block
 

@@ -75,6 +75,11 @@ class Layouts:
         return self.dp * self.tp * self.pp * self.cp
 
     @property
+    def lanes(self) -> Ints:
+        """How many GPUs share one copy of the weights, and so can receive it side by side."""
+        return np.where(self.zero == 3, self.gpus, np.maximum(self.tp, self.ep) * self.pp)
+
+    @property
     def weight_keys(self) -> Ints:
         """A column per layout, equal where two layouts cut a model's weights in the same way."""
         return np.stack((self.gpus, self.tp, self.pp, self.cp, self.ep, self.zero == 3))

@@ -19,6 +19,7 @@ from meshwright.assets.staging import Stager
 from meshwright.base.errors import MeshwrightError
 from meshwright.runs.control import cancel, resume
 from meshwright.runs.follow import follow
+from meshwright.runs.jobs import job_from_recipe
 from meshwright.runs.pruning import list_entries, prune
 from meshwright.runs.start import start_run
 
@@ -209,8 +210,6 @@ def test_pruning_spares_what_a_starting_run_has_staged():
 
 def test_a_hub_model_is_planned_from_its_patched_config_alone():
     recipe = {"model": "${assets.m}", "assets": {"m": {"hub": HUB["hub"], "set": SHRINK}}}
-    from meshwright.runs.jobs import job_from_recipe
-
     try:
         job, _, _ = job_from_recipe(write(recipe))
     except MeshwrightError as error:

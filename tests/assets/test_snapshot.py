@@ -110,6 +110,19 @@ def test_imports_by_absolute_path_come_from_the_copy_too(way, checkout, monkeypa
     assert output(compiled) == "frozen\n"
 
 
+def test_a_submitted_run_is_never_prepared_again(checkout):
+    compiled = prepared()
+    output(compiled)
+    assert "no run overwrites" in refusal(
+        prepare_run, load_recipe("repo/jobs/job.yaml"), compiled.run
+    )
+
+
+def test_an_ordinary_word_under_a_secrets_name_leaves_the_code_frozen(checkout):
+    compiled = prepared("env.SORT_KEY=untracked")
+    assert not (compiled.code.path / "jobs/main.py").is_symlink()
+
+
 def test_what_one_job_writes_no_other_sees(checkout):
     first, second = (
         prepared("roles.a.run=[sh, -c, 'echo >>tracked.py; wc -l <tracked.py']") for _ in "12"

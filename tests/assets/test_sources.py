@@ -13,9 +13,11 @@ import pytest
 from assets.repositories import commit, contents, git, stage, stage_one
 from recipe.writing import load, refusal, scratch, write  # noqa: F401
 
+from meshwright.assets.staging import Stager
 from meshwright.base.files import cache_root
+from meshwright.base.rundir import RunDir
 from meshwright.runs.record import read_record
-from meshwright.runs.start import dry_run, run_recipe, start_run
+from meshwright.runs.start import dry_run, prepare_run, recompile, run_recipe, start_run
 
 
 def test_a_branch_a_tag_and_a_commit_each_give_their_files():
@@ -64,8 +66,6 @@ def test_a_refresh_period_holds_until_it_ends_or_is_overruled(monkeypatch):
 
 
 def test_all_points_of_a_sweep_get_one_commit():
-    from meshwright.assets.staging import Stager
-
     first = commit("dep", {"a": "1"})
     source = load({"assets": {"dep": {"git": "dep"}}}).source
     assert Stager(source.resolve({})).stage("dep").revision == first
@@ -230,6 +230,69 @@ def test_packages_go_beside_the_run_without_those_already_installed():
     packages = read_record(run)["assets"]["packages"]
     assert packages["revision"] == "inner==1.0 outer==1.0"
     assert not any(name.startswith("click") for name in os.listdir(packages["path"]))  # noqa: PTH208
+
+
+def test_commands_and_checks_import_the_assets_before_them():
+    write("print('imported')", "lib/mine.py")
+    made = {"command": ["sh", "-c", f"{sys.executable} -Sm mine >${{out}}/said"]}
+    assets = {"lib": {"path": "lib", "files": "*.py", "pythonpath": True}, "made": made}
+    checks = {"imports": {"run": [sys.executable, "-Sm", "mine"]}}
+    write(
+        {
+            "assets": assets,
+            "checks": checks,
+            "roles": {"a": {"run": ["cat", "${assets.made}/said"]}},
+        }
+    )
+    assert run_recipe("job.yaml").run.attempt(1).log("a", 0).read_text() == "imported\n"
+
+
+def test_a_resumed_run_keeps_its_assets_unless_an_override_changes_them():
+    commit("dep", {"a": "tagged"})
+    git("dep", "tag", "v1")
+    commit("dep", {"a": "submitted"})
+    assets = {
+        "dep": {"git": "dep", "revision": "${vars.revision}"},
+        "made": {"command": ["cp", "${assets.dep}/a", "${out}"]},
+    }
+    role = {"run": ["cat", "${assets.made}/a"]}
+    run = run_recipe(
+        write({"vars": {"revision": "main"}, "assets": assets, "roles": {"a": role}})
+    ).run
+    commit("dep", {"a": "later"})
+    for override, text in (("roles.a.gpus=2", "submitted"), ("vars.revision=v1", "tagged")):
+        assert Path(recompile(run, [override])[0].roles[0].argv[1]).read_text() == text
+
+
+def test_preflight_comes_before_any_staging():
+    asset = {"command": ["sh", "-c", "touch ran ${out}/prompts.jsonl"]}
+    settings = {"prompts": "${assets.dep}/prompts.jsonl", "advantage": "pkpo", "k": 4}
+    recipe = {"model": "llama-1m", "batch": {"samples_per_prompt": 2}, "assets": {"dep": asset}}
+    recipe["roles"] = {"a": {"engine": "rl", "settings": settings}}
+    assert "PKPO" in refusal(start_run, load(recipe))
+    assert not Path("ran").exists()
+
+
+def test_a_container_gets_the_assets_mounted():
+    commit("dep", {"a": "1"})
+    cluster = {"backend": "slurm", "container": {"runtime": "apptainer", "image": "a.sif"}}
+    recipe = {"cluster": cluster, "assets": {"dep": {"git": "dep"}}, "roles": {"a": {"run": ["x"]}}}
+    compiled = prepare_run(load(recipe), RunDir.fresh("job"))
+    path = compiled.assets["dep"].path
+    assert compiled.launch.target.container.mounts == (f"{path}:{path}",)
+
+
+def test_the_gate_points_out_another_revision(mw):
+    steps = "".join(f'[meshwright] {{"step": {n}, "step_s": 0.1}}\n' for n in range(1, 21))
+    write(
+        {"assets": {"dep": {"git": "dep"}}, "roles": {"a": {"run": ["cat", "${assets.dep}/log"]}}}
+    )
+    commits, runs = [], []
+    for version in "12":
+        commits.append(commit("dep", {"log": steps, "version": version}))
+        runs.append(run_recipe("job.yaml").run.path)
+    done = mw("gate", runs[1], "--baseline", runs[0])
+    assert all(revision[:12] in done.stdout + done.stderr for revision in commits)
 
 
 def test_a_dry_run_stages_nothing_and_a_check_may_wait_for_an_asset():

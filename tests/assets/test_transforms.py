@@ -20,7 +20,8 @@ CONFIG = {
     "vocab_size": 100,
     "text_config": None,
 }
-KIMI = '{"text_config":{"n_routed_experts" :384, "num_hidden_layers":61},\n"vision_config": {"vt_num_hidden_layers":  27}}'
+KIMI = """{"text_config":{"n_routed_experts" :384, "num_hidden_layers":61},
+"vision_config": {"vt_num_hidden_layers":  27}}"""
 SHRUNK = {
     "text_config": {"n_routed_experts": 64, "num_hidden_layers": 5},
     "vision_config.vt_num_hidden_layers": 5,

@@ -131,6 +131,8 @@ def test_a_check_on_the_nodes_runs_on_each_before_the_roles():
         ("roles: {a: {run: [sh]}, a-ray: {run: [sh]}}", "if it uses Ray"),
         ("roles: {../a: {run: [sh]}}", "a name holds"),
         ("roles: {a: {run: [sh], ready: {port: 80, log: x}}}", "exactly one of"),
+        ("roles: {a: {run: [sh], port: 81, ready: {port: 80}}}", "names another"),
+        ("roles: {a: {run: [sh], ray: true, per: gpu}}", "runs once"),
         ("roles: {a: {run: [sh], progress: '('}}", "not a regular expression"),
         ("roles: {a: {run: [sh], signal: KILL}}", "a signal that a process can catch"),
         ("roles: {a: {engine: megatorn}}", "Did you mean 'megatron'?"),

@@ -38,7 +38,8 @@ def test_text_survives_a_reference_and_settings_get_types():
           a:
             run: ["--lr=${vars.lr}", "${vars.version}"]
             gpus: ${vars.steps}
-            settings: {lr: "${vars.lr}", steps: "${vars.steps}", word: "${vars.word}", x: no, y: true}
+            settings:
+              {lr: "${vars.lr}", steps: "${vars.steps}", word: "${vars.word}", x: no, y: true}
     """).recipe
     role = recipe.roles["a"]
     assert (role.run, role.gpus) == (("--lr=1e-4", "1.10"), 8)
@@ -175,14 +176,15 @@ def doubling(item, levels=40):
         (doubling("  a{0}: &a{0} [*a{1}, *a{1}]"), "100,000 values"),
         (doubling("  a{0}: &a{0} [*a{1}]"), "32 levels"),
         ("vars: &a {b: *a}", "no complete anchor"),
-        (doubling("  a{0}: ${{vars.a{1}}}${{vars.a{1}}}"), "8.0 MiB"),
+        (doubling("  a{0}: ${{vars.a{1}}}${{vars.a{1}}}"), "100,000 values"),
+        (f"vars: {{a: &a {'x' * 99_000}, b: [{'*a, ' * 1000}]}}", "100,000 values"),
         (doubling("  a{0}: ['${{vars.a{1}}}', '${{vars.a{1}}}']"), "100,000 values"),
         (doubling("  a{0}: {{x: '${{vars.a{1}}}'}}", 600), "32 levels"),
         ("vars:\n" + "".join(f"  a{n}: ${{vars.a{n + 1}}}\n" for n in range(500)), "100 steps"),
         ("name: " + "${env:NO_SUCH:-" * 500 + "}" * 500, "100 steps"),
         ("# " + "x" * 300_000, "256.0 KiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_limits(text, limit):
     assert limit in refusal(load, text)

@@ -43,7 +43,7 @@ def everything_in(folder):
 
 def test_secrets_reach_the_rank_and_nothing_else(mw):
     write({"env": {"FILE_TOKEN": "canary-overridden"}}, "base.yaml")
-    names = ("SHELL_TOKEN", "FILE_TOKEN", "SORT_KEY")
+    wrapper = ["sh", "-c", 'echo $SHELL_TOKEN $FILE_TOKEN $SORT_KEY; exec "$@"', "sh"]
     write(
         {
             "extends": "base.yaml",
@@ -67,8 +67,7 @@ def test_secrets_reach_the_rank_and_nothing_else(mw):
             },
             "roles": {
                 "work": {
-                    "run": ["sh", "-c", f'echo ${" $".join(names)}; exec "$@"', "sh"]
-                    + [sys.executable, "-c", BACKWARDS, *EXPECTED],
+                    "run": [*wrapper, sys.executable, "-c", BACKWARDS, *EXPECTED],
                     "env": {"ROLE_TOKEN": "canary-role"},
                 }
             },

@@ -39,10 +39,9 @@ def test_an_engine_gets_the_planners_layout_and_keeps_what_is_pinned():
 
 def test_a_plain_command_may_ask_for_the_layout():
     names = ["roles.train.layout.dp", "roles.train.layout.tp", "batch.global_batch", "cluster.gpus"]
-    run = json.dumps(["echo", *(f"${{{name}}}" for name in names)])
-    result = planned(
-        f"roles.train={{engine: command, settings: null, run: {run}, layout: {{tp: 2, pp: 1, cp: 1}}}}"
-    )
+    role = {"engine": "command", "settings": None, "layout": {"tp": 2, "pp": 1, "cp": 1}}
+    role["run"] = ["echo", *(f"${{{name}}}" for name in names)]
+    result = planned(f"roles.train={json.dumps(role)}")
     assert result.launch.roles[0].argv == ("echo", "8", "2", "32", "16")
 
 
@@ -106,7 +105,8 @@ def test_a_run_is_compiled_again_from_its_record_alone(monkeypatch):
     write("""
         extends: base.yaml
         vars: {lr: 1e-4}
-        roles: {a: {gpus: 1, run: [echo, "${vars.lr}", "$${kept}", "${roles.a.gpus}"], env: {X: role}}}
+        roles:
+          a: {gpus: 1, run: [echo, "${vars.lr}", "$${kept}", "${roles.a.gpus}"], env: {X: role}}
     """)
     run = run_recipe("job.yaml", env={"X": "typed"}, args=["${last}"]).run
     assert read_record(run)["recipe"]["env"] == {"SEED": "1.10", "X": "typed"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 from meshwright.assets.folders import remove_tree
@@ -26,7 +27,9 @@ def _explained() -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise MeshwrightError("the Hub has no such model, or it needs HF_TOKEN") from None
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
-        raise Unreachable(str(error).strip().partition("\n")[0] or type(error).__name__) from None
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        kind = MeshwrightError if status == HTTPStatus.NOT_FOUND else Unreachable
+        raise kind(str(error).strip().partition("\n")[0] or type(error).__name__) from None
 
 
 def look_up(model: str, revision: str, token: str | None) -> str:

@@ -13,13 +13,14 @@ from meshwright.assets.folders import remove_tree
 from meshwright.base.errors import MeshwrightError
 
 _FILE_OPTIONS = ("-r", "--requirement", "-c", "--constraint")
+_SWITCHES = ("--pre", "-U", "--upgrade", "--prefer-binary", "--ignore-installed")
 
 
 def pip_words(requirements: Sequence[str], folder: Path) -> list[str | Path]:
     """Return pip's arguments, with those that name something on disk as paths."""
     words: list[str | Path] = []
     for item in requirements:
-        for word in shlex.split(item) if item.startswith("-") else [item]:
+        for word in _option_words(item) if item.startswith("-") else [item]:
             if word in ("-e", "--editable"):
                 raise MeshwrightError("an editable package cannot be frozen; drop the -e")
             looks_local = word.startswith((".", "/")) or word.endswith((".whl", ".tar.gz", ".txt"))
@@ -27,6 +28,13 @@ def pip_words(requirements: Sequence[str], folder: Path) -> list[str | Path]:
             local = (looks_local or after_option or "/" in word) and (folder / word).exists()
             words.append(folder / word if local else word)
     return words
+
+
+def _option_words(option: str) -> list[str]:
+    try:
+        return shlex.split(option)
+    except ValueError as error:
+        raise MeshwrightError(f"an option cannot be read: {error}") from None
 
 
 def install(words: Sequence[str | Path], into: Path, run: Callable[[list[str]], None]) -> str:
@@ -63,11 +71,7 @@ def install(words: Sequence[str | Path], into: Path, run: Callable[[list[str]], 
 
 
 def _is_switch(option: str) -> bool:
-    return (option.startswith("--no-") and option != "--no-binary") or option in (
-        "--pre",
-        "-U",
-        "--upgrade",
-    )
+    return option in _SWITCHES or (option.startswith("--no-") and option != "--no-binary")
 
 
 def _about_files(before: str, word: str) -> bool:
@@ -75,11 +79,9 @@ def _about_files(before: str, word: str) -> bool:
 
 
 def _exact(item: Mapping[str, Any]) -> str:
-    name, origin = item["metadata"]["name"], item["download_info"]
-    if not item["is_direct"]:
-        return f"{name}=={item['metadata']['version']}"
+    """Name the very file that was chosen, so that no other index can answer to its name."""
+    origin = item["download_info"]
     vcs = origin.get("vcs_info")
     url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
-    return f"{name} @ {url}" + (
-        f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
-    )
+    inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+    return f"{item['metadata']['name']} @ {url}{inside}"

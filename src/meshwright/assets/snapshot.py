@@ -100,10 +100,9 @@ def _editable_folders() -> Iterator[str]:
         for file in packages.glob("*.dist-info/direct_url.json"):
             origin = json.loads(file.read_bytes())
             folder = unquote(origin["url"].removeprefix("file://"))
+            editable = origin.get("dir_info", {}).get("editable")
             # A project with no such line is found by an import hook, at its top.
-            if origin.get("dir_info", {}).get("editable") and not any(
-                x.startswith(folder) for x in lines
-            ):
+            if editable and not any(line.startswith(folder) for line in lines):
                 yield folder
 
 
@@ -164,11 +163,9 @@ def _repository(folder: Path) -> Path | None:
 
 def _listing(root: Path, left_out: Iterable[str] = ()) -> list[str]:
     paths = ["--", ".", *(f":(exclude,literal){name}" for name in left_out)]
-    text = (
-        ask_git(root, [*_LIST, "--cached", *paths], _MAX_LISTING_BYTES)
-        if _repository(root)
-        else None
-    )
+    text = None
+    if _repository(root):
+        text = ask_git(root, [*_LIST, "--cached", *paths], _MAX_LISTING_BYTES)
     if text is None:
         # An empty repository elsewhere lets git apply the folder's .gitignore files.
         with tempfile.TemporaryDirectory() as empty:
@@ -195,7 +192,7 @@ def freeze(
 ) -> Snapshot:
     """Copy the surveyed files. What the recipe names and the copy lacks is linked, not frozen."""
     root, source, target = survey.root, f"{survey.root}/", f"{into}/"
-    secrets = {os.fsencode(value): name for value, name in resolved.secrets.unmistakable.items()}
+    secrets = {os.fsencode(value): name for value, name in resolved.secrets.unguessable.items()}
     private = {
         str(p.relative_to(root)) for p in files_with_secrets(resolved) if p.is_relative_to(root)
     }

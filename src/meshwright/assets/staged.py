@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.base.errors import InputError, MeshwrightError
-from meshwright.base.launch import Launch, Role, late
+from meshwright.base.launch import Launch, late
 from meshwright.recipe.load import Resolved
-from meshwright.recipe.staging import AssetSection
 
 
 class NotStaged(InputError):
@@ -44,14 +43,10 @@ class Staged:
         return cls(**{**body, **lists, "path": Path(body["path"])})
 
 
-def used_in_place(asset: AssetSection) -> bool:
-    return bool(asset.path) and not (asset.files or asset.overlay or asset.set)
-
-
 def placeholder(resolved: Resolved, name: str) -> str:
     """Return what stands for an asset's path before staging: the path, where that is certain."""
     asset = resolved.recipe.assets[name]
-    if used_in_place(asset) and "\0" not in asset.path:
+    if asset.leaves_in_place(asset) and "\0" not in asset.path:
         path = resolved.path(asset.path, "assets", name, "path") / asset.subfolder
         if path.exists():
             return str(path)
@@ -59,10 +54,12 @@ def placeholder(resolved: Resolved, name: str) -> str:
 
 
 def with_search_path(launch: Launch, variable: str, folders: Sequence[str]) -> Launch:
-    """Return a launch whose roles look in `folders` before wherever they would have looked."""
+    """Return a launch whose commands look in `folders` before wherever they would have looked."""
+    if not folders:
+        return launch
 
-    def extended(role: Role) -> Role:
-        path = ":".join([*folders, role.env.get(variable, late(variable))])
-        return replace(role, env={**role.env, variable: path})
+    def extended(env: Mapping[str, str]) -> dict[str, str]:
+        return {**env, variable: ":".join([*folders, env.get(variable, late(variable))])}
 
-    return replace(launch, roles=tuple(map(extended, launch.roles))) if folders else launch
+    roles = [replace(x, env=extended(x.env)) if variable in x.env else x for x in launch.roles]
+    return replace(launch, env=extended(launch.env), roles=tuple(roles))

@@ -45,7 +45,8 @@ class Stager:
     run: Path | None = None
     """The run for which the entries are kept from pruning."""
     notice: Callable[[str], None] = lambda _: None
-    environment: Callable[[], Mapping[str, str]] = lambda: os.environ
+    environment: Callable[[Mapping[str, Staged]], Mapping[str, str]] = lambda _: os.environ
+    """Returns the variables of the recipe's commands, given the assets staged so far."""
     pinned: Mapping[str, Staged] = field(default_factory=dict)
     """What an earlier staging found, to be had again."""
     only: str = ""
@@ -73,7 +74,7 @@ class Stager:
             return replace(self, only="", builds=False, _done={}, _open=[]).stage(name)
         self._open.append(name)
         asset, inputs = self._with_inputs(name)
-        self._done[name] = self._kept(name) or self._first_that_works(name, asset, inputs)
+        self._done[name] = self._kept(name, inputs) or self._first_that_works(name, asset, inputs)
         return self._done[self._open.pop()]
 
     def _say(self, text: str) -> None:
@@ -84,10 +85,11 @@ class Stager:
             if self.run:
                 self.cache.claim(key, self.run)
 
-    def _kept(self, name: str) -> Staged | None:
+    def _kept(self, name: str, inputs: Mapping[str, Staged]) -> Staged | None:
         if kept := self.pinned.get(name):
             self._claim(*kept.keys)
-        return kept if kept and (kept.pending or kept.path.exists()) else None
+        same = all(x in self.pinned and self.pinned[x].path == inputs[x].path for x in inputs)
+        return kept if kept and same and (kept.pending or kept.path.exists()) else None
 
     def _with_inputs(self, name: str) -> tuple[AssetSection, dict[str, Staged]]:
         """Return an asset's section with the paths of those that it names, staging them first."""
@@ -119,7 +121,11 @@ class Stager:
                 continue
             key = ("assets", name, "fallback", index - 1)[: 3 + listed if index else 2]
             context = Context(
-                self.resolved, key, inputs, self.environment, lambda x: self._say(f"[{name}] {x}")
+                self.resolved,
+                key,
+                inputs,
+                lambda: self.environment(self._done),
+                lambda x: self._say(f"[{name}] {x}"),
             )
             try:
                 staged = self._from(name, asset, source, context)
@@ -145,7 +151,7 @@ class Stager:
             if staged.pending and source.where != "compute":
                 raise _Mistake(f"it needs {other}, which is built later, on a compute node")
         transforms = self._transforms(name, asset)
-        if source.path and not (asset.overlay or asset.set or source.files):
+        if asset.leaves_in_place(source):
             path = context.path(source)
             return Staged(path, "path", shown, fingerprint(path, limit=MAX_FINGERPRINTED_FILES))
         fetch, answer = self._fetch(name, source, context)

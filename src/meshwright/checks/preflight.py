@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import lru_cache
 from glob import escape
+from os.path import isfile
 from pathlib import Path
 
 from meshwright.agent.environment import inherit, source_scripts
@@ -43,7 +44,7 @@ def base_environment(resolved: Resolved, scripts: tuple[str, ...] = ()) -> dict[
 
 
 def scripts_here(launch: Launch) -> tuple[str, ...]:
-    return tuple(script for script in launch.source if is_known(script) and Path(script).is_file())
+    return tuple(script for script in launch.source if is_known(script) and isfile(script))  # noqa: PTH113
 
 
 def command_environment(resolved: Resolved, launch: Launch) -> dict[str, str]:
@@ -74,21 +75,17 @@ def check_launch(
         for error in check_launcher(role, origin):
             findings.add(error)
         path = env.get("PATH", os.defpath)
-        # Packages may bring programs, and an earlier role may write this one's.
-        path_final = path_known and is_known(path) and not _has_packages(resolved)
+        path_final = path_known and is_known(path)
         for word, error in missing_programs(
             role.argv, resolved.folder, path if path_final else None, origin
         ):
+            # An earlier role may write this one's program, and a node may have its own.
             shared = bool(word) and not word.startswith("/") and not rehearsal
             findings.add(error, fatal=(here or shared) and not finishing.intersection(role.after))
         if here and env.get(DMABUF) == "1" and not _has_kernel_files():
             origin = resolved.origin(*_set_at(resolved, role))
             findings.add(origin.error(DMABUF_PROBLEM, DMABUF_REMEDY))
         _check_arguments(resolved, role, findings)
-
-
-def _has_packages(resolved: Resolved) -> bool:
-    return any(asset.pip for asset in resolved.recipe.assets.values())
 
 
 def _has_kernel_files() -> bool:

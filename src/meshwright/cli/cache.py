@@ -29,6 +29,9 @@ def list_command(as_json: bool) -> None:
     if as_json:
         print_json({"root": str(cache_root()), "entries": [asdict(entry) for entry in entries]})
         return
+    if not entries:
+        click.echo(f"no asset is cached in {cache_root()}")
+        return
     rows = [
         (
             *(e.key[:10], e.name, format_bytes(e.bytes), format_seconds(e.idle_s)),
@@ -36,11 +39,10 @@ def list_command(as_json: bool) -> None:
         )
         for e in entries
     ]
-    if rows:
-        header = ("key", "asset", "size", "idle", "active runs", "revision", "source")
-        click.echo(Table(header, rows).text())
+    header = ("key", "asset", "size", "idle", "active runs", "revision", "source")
+    click.echo(Table(header, rows).text())
     size = format_bytes(sum(entry.bytes for entry in entries))
-    click.echo(f"{len(entries)} cached in {cache_root()}, {size} at most")
+    click.echo(f"{len(entries)} cached in {cache_root()}, up to {size}, since copies share files")
 
 
 @command.command("prune")

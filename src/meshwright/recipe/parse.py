@@ -16,6 +16,8 @@ MAX_BYTES = 256 * KIB
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 """With every alias counted as the values that it stands for."""
+VALUE_LENGTH = 80
+"""A longer text counts as several values, or aliases of one long text could fill the memory."""
 
 
 def read_layer(path: Path) -> Map:
@@ -125,7 +127,7 @@ class _Reader:
                 "If it is text that starts with !, put quotes around it.",
             )
         before, deepest, self.deepest = self.values, self.deepest, depth
-        self.count(1, depth, origin)
+        self.count(1 + len(getattr(event, "value", "")) // VALUE_LENGTH, depth, origin)
         node: Node
         if isinstance(event, events.ScalarEvent):
             plain = not event.style and event.tag is None

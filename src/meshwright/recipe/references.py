@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from meshwright.base.errors import nearest
 from meshwright.base.launch import late, resolve_late, role_variable, show_late
-from meshwright.base.units import MIB, format_bytes
-from meshwright.recipe.parse import MAX_DEPTH, MAX_VALUES
+from meshwright.recipe.parse import MAX_DEPTH, MAX_VALUES, VALUE_LENGTH
 from meshwright.recipe.tree import (
     Key,
     Map,
@@ -31,7 +30,6 @@ from meshwright.recipe.tree import (
 
 MAX_CHAIN = 100
 """References, and the levels of what they name, that may lead one to the next."""
-MAX_EXPANDED_BYTES = 8 * MIB
 _TOKEN = re.compile(r"\$\$\{|\$\{|[{}]")
 _ENVIRONMENT = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)(:-.*)?", re.DOTALL)
 _RANK = re.compile(r"rank:([A-Za-z_][A-Za-z0-9_]*)")
@@ -78,7 +76,7 @@ class Resolver:
         """The variables read through `${env:...}`."""
         self._known: dict[Key, tuple[Node, int, int]] = {}
         self._open: list[Key] = []
-        self._values = self._bytes = self._depth = 0
+        self._values = self._depth = 0
 
     def resolve_section(self, node: Node) -> Node:
         """Start afresh, since the section before may have ended in an error."""
@@ -121,10 +119,6 @@ class Resolver:
                     "Make it a whole value, or put quotes around its definition.",
                 )
             pieces.append(value)
-            self._bytes += len(value)
-            if self._bytes > MAX_EXPANDED_BYTES:
-                limit = format_bytes(MAX_EXPANDED_BYTES)
-                raise text.origin.error(f"references expand past the limit of {limit}")
         return Text("".join(pieces), text.origin, text.plain)
 
     def _reference(self, name: str, origin: Origin) -> Node:
@@ -134,6 +128,8 @@ class Resolver:
             return Text(late(found[1]), origin)
         if "${" in name:  # ${vars.hub_ids.${vars.size}} looks a value up in a table.
             name = show_late(str(self.resolve(Text(name, origin))))
+        if name.count(".") >= MAX_DEPTH:
+            raise origin.error(f"a reference is nested deeper than the limit of {MAX_DEPTH} levels")
         key = split_key(self.tree, name.strip())
         self.used.add(key)
         if key in self._open:
@@ -144,12 +140,15 @@ class Resolver:
             value = self._look_up(key, origin)
             self._known[self._open.pop()] = value, *_measure(value)
         value, values, depth = self._known[key]
-        self._values += values
-        if self._values > MAX_VALUES:
-            raise origin.error(f"references expand past the limit of {MAX_VALUES:,} values")
+        self._count(values, origin)
         if depth > MAX_DEPTH:
             raise origin.error(f"references nest deeper than the limit of {MAX_DEPTH} levels")
         return value
+
+    def _count(self, values: int, origin: Origin) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise origin.error(f"references expand past the limit of {MAX_VALUES:,} values")
 
     def _look_up(self, key: Key, origin: Origin) -> Node:
         name, node = dotted(key), find(self.tree, key)
@@ -195,6 +194,7 @@ class Resolver:
             )
         name, default = found.groups()
         value = self.environ.get(name)
+        self.read[name] = value or ""
         if default and not value:
             return self.resolve(Text(default[2:], origin))
         if value is None:
@@ -202,13 +202,15 @@ class Resolver:
                 f"the variable {name} is not set",
                 f"Export it, pass -e {name}=VALUE, or write ${{env:{name}:-default}}.",
             )
-        self.read[name] = value
+        self._count(len(value) // VALUE_LENGTH, origin)
         return Text(value, origin)
 
 
 def _measure(node: Node) -> tuple[int, int]:
     """Return how many values `node` holds, and how deep they nest."""
-    children = () if isinstance(node, Text) else node.values() if isinstance(node, Map) else node
+    if isinstance(node, Text):
+        return 1 + len(node) // VALUE_LENGTH, 1
+    children = node.values() if isinstance(node, Map) else node
     sizes = [_measure(child) for child in children]
     return 1 + sum(count for count, _ in sizes), 1 + max((depth for _, depth in sizes), default=0)
 

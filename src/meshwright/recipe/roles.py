@@ -88,6 +88,19 @@ class RoleSection(Section):
     ray: bool = False
     """Start a Ray cluster over the role's devices, and run the command once as its driver."""
 
+    @property
+    def fixed_port(self) -> int | None:
+        tested = self.ready.port if self.ready else False
+        return self.port if isinstance(tested, bool) else tested
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.port not in (None, self.fixed_port):
+            raise ValueError("`ready.port` tests the role's own port, and `port` names another")
+        if self.ray and self.per not in (None, "job"):
+            raise ValueError("a Ray driver runs once, so `per` must be job")
+        return self
+
 
 class PoolSection(Section):
     gpus: Gpus = 1

@@ -14,7 +14,7 @@ from meshwright.recipe.tree import Key, Map, Node, Seq, Text, dotted, rewrite, t
 _EMBEDDED = "MESHWRIGHT_WRITTEN"
 _RANDOM_LENGTH = 16
 _RANDOM = re.compile(rf"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{{{_RANDOM_LENGTH},}}")
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=["']?([\w+.-][\w+/=.-]*)(?![^\s"';])""")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=["']?([\w+.-][\w+/=.-]{,500}+)(?![^\s"';])""")
 _USER_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s]+@")
 _SECRET_IN_QUERY = re.compile(
     r"([?&][\w-]*(?:token|key|secret|password|sig|signature)=)[^&\s]+", re.I
@@ -76,6 +76,15 @@ class Secrets:
             and (name in named or (len(value) >= _RANDOM_LENGTH and not value.startswith("/")))
         }
 
+    @cached_property
+    def unguessable(self) -> dict[str, str]:
+        """The part of those that is no ordinary word of a program, as SORT_KEY's value may be."""
+        return {
+            value: name
+            for value, name in self.unmistakable.items()
+            if name in self.declared or (len(value) >= _RANDOM_LENGTH and re.search(r"\d", value))
+        }
+
     def inside(self, text: str) -> list[str]:
         """Return what to call each secret that `text` surely holds."""
         return [spoken(name) for value, name in self.unmistakable.items() if value in text]
@@ -91,11 +100,9 @@ class Secrets:
 
     def defer_at(self, key: Key, text: str) -> str:
         """Return the same for a value of the recipe, which its name alone may make a secret."""
-        return (
-            late(carrier(key))
-            if is_variable(key) and self.given.get(carrier(key))
-            else self.defer(text)
-        )
+        if is_variable(key) and self.given.get(carrier(key)):
+            return late(carrier(key))
+        return self.defer(text)
 
     def redact(self, text: str) -> str:
         """Return `text` fit to print."""
@@ -132,7 +139,7 @@ def find_secrets(
             embedded += _embedded(text, before if isinstance(key[-1], int) else str(key[-1]))
         before = text
     # The recipe may replace a variable, and still use what it held.
-    embedded += [v for k, v in inherited.items() if k in read and given.get(k, v) != v]
+    embedded += [v for k, v in inherited.items() if read.get(k) and given.get(k, v) != v]
     known = {*given.values(), *(v for k, v in inherited.items() if k not in given)}
     for index, value in enumerate(dict.fromkeys(x for x in embedded if x not in known), 1):
         given[f"{_EMBEDDED}_{index}_SECRET"] = value
@@ -141,11 +148,8 @@ def find_secrets(
 
 def _looks_secret(name: str, value: str) -> bool:
     """`HF_TOKEN=...` does, but `--input-key=question` does not unless its value looks random."""
-    if len(value) < MIN_UNDECLARED_LENGTH or not is_secret(
-        name.replace("-", "_").replace(".", "_")
-    ):
-        return False
-    return name.isupper() or _RANDOM.fullmatch(value) is not None
+    named = len(value) >= MIN_UNDECLARED_LENGTH and is_secret(re.sub("[-.]", "_", name))
+    return named and (name.isupper() or _RANDOM.fullmatch(value) is not None)
 
 
 def _embedded(text: str, label: str) -> list[str]:
@@ -156,6 +160,8 @@ def _embedded(text: str, label: str) -> list[str]:
     if "://" in text:
         for user, colon, password in (x[:-1].partition(":") for x in _USER_IN_URL.findall(text)):
             secret = password if colon else user * (len(user) >= _RANDOM_LENGTH)
-            short = secret and len(secret) < MIN_UNDECLARED_LENGTH
-            found.append(f"://{user}:{password}@" if short else secret)
+            # A password such as `postgres` is looked for only where it stands in a URL.
+            found.append(
+                secret if len(secret) >= _RANDOM_LENGTH else secret and f"://{user}:{secret}@"
+            )
     return [value for value in found if value and "\0" not in value and "$" not in value[:1]]

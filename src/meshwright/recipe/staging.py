@@ -104,6 +104,14 @@ class AssetSection(SourceSection):
     pythonpath: bool | None = None
     """Put the asset on the ranks' `PYTHONPATH`. By default only packages go there."""
 
+    @property
+    def importable(self) -> bool:
+        return bool(self.pip) if self.pythonpath is None else self.pythonpath
+
+    def leaves_in_place(self, source: SourceSection) -> bool:
+        """Whether one of its sources is used where it lies, with no copy."""
+        return bool(source.path) and not (source.files or self.overlay or self.set)
+
     @model_validator(mode="after")
     def _compute_comes_last(self) -> Self:
         if "compute" in [self.where, *(source.where for source in self.fallback)][:-1]:

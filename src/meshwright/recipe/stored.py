@@ -67,7 +67,9 @@ def as_written(resolved: Resolved) -> dict[str, Any]:
         "cwd": str(Path.cwd()),
         "outer_env": sorted(resolved.outer_env),
         "read": {
-            name: late(name) if is_secret(name, secrets.declared) else secrets.defer(value)
+            name: late(name)
+            if value and is_secret(name, secrets.declared)
+            else secrets.defer(value)
             for name, value in resolved.read.items()
         },
         "args": [secrets.defer(arg) for arg in source.args],

@@ -21,7 +21,7 @@ from meshwright.recipe.roles import ReadySection
 from meshwright.recipe.tree import Map, texts
 from meshwright.runs import jobs
 from meshwright.runs.measuring import with_measuring
-from meshwright.runs.stages import with_stages
+from meshwright.runs.stages import with_assets_in_reach, with_stages
 from meshwright.runs.variables import job_variables, role_variables
 
 if TYPE_CHECKING:
@@ -102,6 +102,7 @@ def compile_recipe(
         if (role := _role(resolved, name, run, split, plans, files, findings))
     ]
     launch = _launch(resolved, split, roles)
+    launch = with_assets_in_reach(launch, resolved, assets or {})
     check_launch(resolved, launch, findings, here=split.here, rehearsal=rehearsal)
     launch = with_stages(launch, resolved, run, assets or {}, files, findings)
     launch = with_measuring(launch, resolved, run, findings)
@@ -198,9 +199,6 @@ def _role(
     files.update({run.files / name / file: text for file, text in command.files.items()})
     ray = command.ray or section.ray
     per = "job" if ray else command.per
-    if section.ray and section.per not in (None, "job"):
-        origin = resolved.origin("roles", name, "per")
-        findings.add(origin.error("a Ray driver runs once, so `per` must be job"))
     if per == "job" and not ray and split.nodes_of(span) > 1:
         findings.add(
             resolved.origin("roles", name, "per").error(
@@ -219,7 +217,7 @@ def _role(
         after=section.after,
         ready=_ready(section.ready, resolved) if section.ready else None,
         service=section.service,
-        port=section.port or _tested_port(section.ready),
+        port=section.fixed_port,
         stall_s=section.stall,
         progress=section.progress,
         checkpoint_signal=section.signal,
@@ -265,10 +263,6 @@ def _check_file(resolved: Resolved, role: str, file: str, text: str) -> None:
             f"a setting holds {secret}, which would be written to {file}",
             "Let the program read it from its environment.",
         )
-
-
-def _tested_port(ready: ReadySection | None) -> int | None:
-    return None if ready is None or isinstance(ready.port, bool) else ready.port
 
 
 def _ready(ready: ReadySection, resolved: Resolved) -> Ready:

@@ -56,7 +56,8 @@ def launch_text(compiled: Compiled, submission: Submission) -> str:
         sources = ", else ".join(source.label for source in (asset, *asset.fallback))
         lines += ["", f"asset {name}: {sources}"]
     for path, text in compiled.files.items():
-        lines += ["", f"# {path.relative_to(compiled.run.path)}", text.rstrip("\n")]
+        if path.name != compiled.run.plan.name:  # The layouts above say it more briefly.
+            lines += ["", f"# {path.relative_to(compiled.run.path)}", text.rstrip("\n")]
     return compiled.resolved.secrets.redact("\n".join([*lines, "", submission.text().rstrip("\n")]))
 
 

@@ -24,8 +24,7 @@ def with_stages(
     files: dict[Path, str],
     findings: Findings,
 ) -> Launch:
-    """Return the launch with its assets on the search paths and its stages as first roles."""
-    launch = _with_assets_in_reach(launch, resolved, assets)
+    """Return the launch with its stages as roles that all others wait for."""
     stages = list(_node_checks(launch, resolved))
     for name, asset in assets.items():
         if asset.pending:
@@ -46,14 +45,15 @@ def with_stages(
     return replace(launch, roles=(*waiting, *stages))
 
 
-def _with_assets_in_reach(
+def with_assets_in_reach(
     launch: Launch, resolved: Resolved, assets: Mapping[str, Staged]
 ) -> Launch:
+    """Return the launch with its assets on the search paths, and mounted in its container."""
     folders, programs = [], []
     for name, section in resolved.recipe.assets.items():
         staged = assets.get(name)
         path = str(staged.path) if staged else placeholder(resolved, name)
-        if section.pythonpath or (section.pythonpath is None and section.pip):
+        if section.importable:
             folders.append(path)
             programs += [f"{path}/bin"] if section.pip else []
     if container := launch.target.container:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,11 +25,11 @@ from meshwright.recipe.tree import texts
 from meshwright.runs.compile import Compiled, compile_recipe, run_name, run_values
 from meshwright.runs.jobs import size_values
 from meshwright.runs.record import read_record, write_record
+from meshwright.runs.state import Status, read_status
 from meshwright.runs.submit import Job, Notice, Submission, render, submit
 
 if TYPE_CHECKING:
     from meshwright.assets.snapshot import Snapshot, Survey
-    from meshwright.runs.state import Status
 
 
 def _silent(_: str) -> None:
@@ -71,6 +70,9 @@ def prepare_run(
     The points of a sweep share their `code`: give each the first one's. A run directory that was
     prepared and never submitted may be prepared again.
     """
+    made = not run.path.exists()
+    if not made and run.submissions() and read_status(run).state != "created":
+        raise InputError(f"{run.path} has been submitted, and no run overwrites another")
     surveys: list[Survey] = []
 
     def before_staging(filled: Resolved, launch: Launch, findings: Findings) -> None:
@@ -83,15 +85,15 @@ def prepare_run(
         _run_checks(early, filled, launch, findings)
 
     here = {n: c for n, c in resolved.recipe.checks.items() if c.where == "here"}
-    # A check waits for the assets only if it names one.
-    early = [name for name, check in here.items() if "\0assets." not in "".join(check.run)]
-    late = [name for name in here if name not in early]
+    # A check waits for the assets only if it names one, or could import one.
+    imports = any(asset.importable for asset in resolved.recipe.assets.values())
+    late = [name for name, check in here.items() if imports or "\0assets." in "".join(check.run)]
+    early = [name for name in here if name not in late]
     compiled = compile_recipe(resolved, run, also=before_staging)
     if assets := _stage(resolved, run, notice, {}):
         compiled = compile_recipe(resolved, run, assets=assets, also=partial(_run_checks, late))
     for text in compiled.notices:
         notice(text)
-    made = not run.path.exists()
     run.path.mkdir(parents=True, exist_ok=True)
     try:
         state = record_code(resolved, run.path / "code.diff", again=code is not None)
@@ -114,8 +116,9 @@ def recompile(
 
     record = read_record(run)
     resolved = _recorded(record, overrides)
-    changed = {re.split("[.=]", item)[1] for item in overrides if item.startswith("assets.")}
-    assets = _restage(resolved, run, record, notice, changed)
+    old, new = (_sized(x, run).recipe.assets for x in (_recorded(record, ()), resolved))
+    kept = {name: asset for name, asset in _assets(record).items() if old[name] == new.get(name)}
+    assets = _stage(resolved, run, notice, kept)
     code = Snapshot.from_json(record["code"]) if "snapshot" in (record["code"] or ()) else None
     if code:  # The checkout may have changed, so preflight looks at the copy.
         inside = resolved.folder.resolve().relative_to(code.root) / resolved.source.path.name
@@ -137,7 +140,7 @@ def reopen(run: RunDir, *, notice: Notice = _silent) -> Mapping[str, str]:
         return {}
     record = read_record(run)
     resolved = _recorded(record, ())
-    _restage(resolved, run, record, notice)
+    _stage(resolved, run, notice, _assets(record))
     return resolved.secrets.given
 
 
@@ -154,15 +157,8 @@ def _recorded(record: Mapping[str, Any], overrides: Sequence[str]) -> Resolved:
     return resolved
 
 
-def _restage(
-    resolved: Resolved,
-    run: RunDir,
-    record: Mapping[str, Any],
-    notice: Notice,
-    changed: Collection[str] = (),
-) -> dict[str, Staged]:
-    kept = {n: Staged.from_json(body) for n, body in record["assets"].items() if n not in changed}
-    return _stage(resolved, run, notice, kept)
+def _assets(record: Mapping[str, Any]) -> dict[str, Staged]:
+    return {name: Staged.from_json(body) for name, body in record["assets"].items()}
 
 
 def _check_queue(resolved: Resolved, launch: Launch, findings: Findings) -> None:
@@ -185,6 +181,10 @@ def _wants_snapshot(resolved: Resolved) -> bool:
     return resolved.recipe.cluster.backend != "local" if wanted is None else wanted
 
 
+def _sized(resolved: Resolved, run: RunDir) -> Resolved:
+    return resolved.filled(run_values(run) | size_values(resolved))
+
+
 def _stage(
     resolved: Resolved, run: RunDir, notice: Notice, kept: Mapping[str, Staged]
 ) -> dict[str, Staged]:
@@ -192,12 +192,11 @@ def _stage(
         return {}
     from meshwright.assets.staging import Stager
 
-    def environment() -> dict[str, str]:
-        launch = compile_recipe(resolved, run, rehearsal=True, strict=False).launch
-        return command_environment(resolved, launch)
+    def environment(assets: Mapping[str, Staged]) -> dict[str, str]:
+        compiled = compile_recipe(resolved, run, rehearsal=True, strict=False, assets=assets)
+        return command_environment(resolved, compiled.launch)
 
-    sized = resolved.filled(run_values(run) | size_values(resolved))
-    return Stager(sized, run.path, notice, environment, pinned=kept).all()
+    return Stager(_sized(resolved, run), run.path, notice, environment, pinned=kept).all()
 
 
 def _freeze(compiled: Compiled, code: Survey | Snapshot, notice: Notice) -> Snapshot:

@@ -30,7 +30,6 @@ lint: .venv/.ready
 	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=3.12 pip pytorch-cpu=2.13
 	$(@D)/bin/pip install -q torch==2.13.0 triton==3.9.0 \
 		megatron-core==0.21.0 torchtitan==0.3.0 verl==0.9.1
-	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv-maxtext/.ready:
@@ -38,7 +37,6 @@ lint: .venv/.ready
 	$(@D)/bin/pip install -q --no-deps maxtext==0.2.7
 	$(@D)/bin/pip install -q jax==0.12.0.1 jaxlib==0.12.0.1 \
 		-r "$$(find $(@D) -name decoupled-requirements.txt)"
-	$(BIN)/python -m compileall -q src
 	touch $@
 
 check-engines: .venv/.ready .venv-engines/.ready .venv-maxtext/.ready

@@ -15,6 +15,8 @@ class Tried:
     index: int
     outcome: Outcome
     peak_bytes: float | None = None
+    allocated: bool = False
+    """Whether the peak leaves out what the allocator holds in reserve."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Guide:
     """Whether the prediction is for the very program that runs."""
     in_bytes: bool = True
     """Otherwise `need` is only a size, which two measurements turn into memory."""
+    overhead: Callable[[int], float] = lambda _: 1.0
+    """The need over the part of it that is allocated."""
 
 
 def bracket(count: int, tried: Sequence[Tried]) -> tuple[int, int]:
@@ -36,9 +40,11 @@ def bracket(count: int, tried: Sequence[Tried]) -> tuple[int, int]:
 
 
 def predicted_index(count: int, guide: Guide, tried: Sequence[Tried] = ()) -> int | None:
-    """Return the last candidate expected to fit, corrected by the memory that trials used."""
+    """Return the last candidate expected to fit; after a measurement, the nearest to the limit."""
     measured = sorted(
-        (t.index, t.peak_bytes) for t in tried if t.outcome == "fits" and t.peak_bytes
+        (t.index, t.peak_bytes * (guide.overhead(t.index) if t.allocated else 1))
+        for t in tried
+        if t.outcome == "fits" and t.peak_bytes
     )
     room = guide.capacity_bytes
     if measured:
@@ -51,7 +57,11 @@ def predicted_index(count: int, guide: Guide, tried: Sequence[Tried] = ()) -> in
         room = need + (room - peak) / slope
     elif not guide.in_bytes:
         return None
-    return bisect_right(range(count), room, key=guide.need) - 1
+    index = bisect_right(range(count), room, key=guide.need) - 1
+    if measured and 0 <= index < count - 1:
+        # Both sides of the boundary must be tried anyway, so aim at the middle.
+        index += guide.need(index + 1) - room < room - guide.need(index)
+    return index
 
 
 def next_index(count: int, tried: Sequence[Tried], guide: Guide | None = None) -> int | None:
@@ -71,7 +81,9 @@ def next_index(count: int, tried: Sequence[Tried], guide: Guide | None = None) -
     if not low <= guess < high:
         # The prediction is refuted: stride away from it, twice as far each time.
         misses = sum(t.outcome == "oom" if guess >= high else t.outcome == "fits" for t in tried)
-        guess = high - 2 ** (misses - 1) if guess >= high else low + 2 ** (misses - 1)
+        # Without a measurement yet, go far enough down to be likely to get one.
+        stride = 2 ** (misses - 1) * (max(1, high // 6) if low < 0 else 1)
+        guess = high - stride if guess >= high else low + stride
     # However wrong the guide is, bisection must still finish within a few trials more than usual.
     left = count.bit_length() + (3 if guide.trusted else 1) - (len(tried) - len(unclear)) - 1
     reach = 2 ** max(left, 0)

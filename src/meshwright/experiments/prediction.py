@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from math import inf
+from typing import NamedTuple
 
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.units import parse_bytes
@@ -15,6 +16,12 @@ from meshwright.recipe.tree import Node
 from meshwright.runs.jobs import main_job, main_role
 
 
+class _Costs(NamedTuple):
+    need_bytes: float = inf
+    room_bytes: float = inf
+    overhead: float = 1.0
+
+
 def make_guide(values: Sequence[Node], resolve: Callable[[Node], Resolved]) -> Guide | None:
     """Return None where neither the cost model nor the device's size can guide the search."""
     first = resolve(values[0])
@@ -23,17 +30,17 @@ def make_guide(values: Sequence[Node], resolve: Callable[[Node], Resolved]) -> G
     cap_bytes = parse_bytes(str(cap)) if cap else None
 
     @cache
-    def costs(index: int) -> tuple[float, float]:
-        return _need_and_room(resolve(values[index]), cap_bytes)
+    def costs(index: int) -> _Costs:
+        return _costs(resolve(values[index]), cap_bytes)
 
     def need(index: int) -> float:
         """A value that breaks a rule has no layout, so it takes the need of one that follows."""
         ahead = range(index, min(index + 8, len(values)))
-        return next((costs(at)[0] for at in ahead if costs(at)[0] < inf), inf)
+        return next((costs(at).need_bytes for at in ahead if costs(at).need_bytes < inf), inf)
 
     if first.recipe.model and need(0) < need(len(values) - 1):
-        room = next(costs(at)[1] for at in range(len(values)) if costs(at)[0] < inf)
-        return Guide(need, room, trusted=role.engine != "command")
+        room = next(costs(at).room_bytes for at in range(len(values)) if costs(at).need_bytes < inf)
+        return Guide(need, room, role.engine != "command", overhead=lambda at: costs(at).overhead)
     device = split_devices(first, Findings(), rehearsal=True).stated
     sizes = [size_of(value) or 0.0 for value in values]
     if device and device.vendor != "cpu" and all(sizes):
@@ -41,25 +48,38 @@ def make_guide(values: Sequence[Node], resolve: Callable[[Node], Resolved]) -> G
     return None
 
 
-def _need_and_room(resolved: Resolved, cap_bytes: int | None) -> tuple[float, float]:
+def _costs(resolved: Resolved, cap_bytes: int | None) -> _Costs:
     """Near the limit the planner takes each call's leanest layout, unless it is a cap's limit."""
+    from meshwright.cost.estimate import estimate
     from meshwright.engines import find_engine
     from meshwright.plan.fill import fill_table
     from meshwright.plan.ranking import by_time
     from meshwright.spec.flows import build_flow
+    from meshwright.spec.layout import Layouts
     from meshwright.spec.space import Space
 
     try:
         job, engine, profile = main_job(resolved)
-        space = find_engine(engine).space(build_flow(job), job.cluster) if engine else Space()
+        flow = build_flow(job)
+        space = find_engine(engine).space(flow, job.cluster) if engine else Space()
         table = fill_table(job, space, profile)
     except MeshwrightError:
-        return inf, inf
-    static = active = 0
+        return _Costs()
+    static, active, overhead = 0, 0, 1.0
     for call in table.calls:
         rows, order = call.rows, by_time(call.rows)
         fitting = order[rows.peak_bytes[order] <= table.memory_bytes]
         row = fitting[0] if cap_bytes and len(fitting) else rows.peak_bytes.argmin()
         static += int(rows.static_bytes[row])
         active = max(active, int(rows.active_bytes[row]))
-    return static + active, min(table.memory_bytes, cap_bytes or inf)
+        if len(flow.calls) == 1:
+            layout = Layouts.of([rows.layouts.row(int(row))])
+            found = estimate(
+                flow.calls[0], job.cluster, layout, profile=profile, framework=space.framework
+            )
+            overhead = float(found.reserved_bytes[0] / found.allocated_bytes[0])
+    room = min(table.memory_bytes, cap_bytes or inf)
+    if job.cluster.device.vendor == "cpu":
+        # A CPU's peak is all that the process holds, and under a cap it keeps nothing in reserve.
+        return _Costs((static + active) / (overhead if cap_bytes else 1), room)
+    return _Costs(static + active, room, overhead)

@@ -2,18 +2,18 @@
 
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from meshwright.backends.interface import Outage, QueueFull, Refused
-from meshwright.base.launch import Launch
+from meshwright.base.launch import Launch, load_launch
 from meshwright.base.rundir import RunDir
 from meshwright.experiments.series import Notice, Point, Series
 from meshwright.experiments.slots import Slots
 from meshwright.runs.compile import Compiled
 from meshwright.runs.control import cancel
-from meshwright.runs.start import prepare_run
+from meshwright.runs.start import prepare_run, reopen
 from meshwright.runs.state import Status, read_statuses
 from meshwright.runs.submit import submit
 
@@ -49,9 +49,10 @@ class Runner:
         self._pending: list[Point] = []
         self._flying: dict[RunDir, _Flight] = {}
         self._statuses: dict[RunDir, Status] = {}
-        self._prepared: dict[RunDir, tuple[Compiled, Launch]] = {}
+        self._prepared: dict[RunDir, tuple[Launch, Mapping[str, str]]] = {}
         self._code: Snapshot | None = None
         self._slots = Slots(limit_cpus=self.series.concurrency is None)
+        self._again: set[RunDir] = set()
         self._full: set[str] = set()
         self._told: set[str] = set()
         self._query_at, self._query_pause_s = 0.0, _QUICKEST_QUERY_S
@@ -76,6 +77,7 @@ class Runner:
             refused = status.state == "failed" and not (status.job_id or status.attempt)
             if status.state == "created" or refused or (status.ended and self.again(status)):
                 self._pending.append(point)
+                self._again |= {point.run} if status.ended else set()
             elif status.ended:
                 self._statuses[point.run] = status
             else:
@@ -108,12 +110,14 @@ class Runner:
         return not (shared and any(f.point.keeper == "local" for f in self._flying.values()))
 
     def _submit(self, point: Point) -> bool:
-        driver = None
+        driver, again = None, point.run in self._again
         try:
-            compiled, launch = self._prepare(point)
+            launch, secrets = self._prepare(point)
             with self._slots.masked(point):
-                options = {"detach": True, "wait": False, "again": True}
-                driver = submit(launch, point.run, secrets=compiled.secrets, **options).driver  # type: ignore[arg-type]
+                job = submit(
+                    launch, point.run, secrets=secrets, detach=True, wait=False, again=again
+                )
+            driver = job.driver
         except QueueFull as full:
             self._full.add(_line(point))
             self._tell(f"waiting for room in the queue: {full.message}")
@@ -127,12 +131,15 @@ class Runner:
         self._flying[point.run] = _Flight(point, driver)
         return True
 
-    def _prepare(self, point: Point) -> tuple[Compiled, Launch]:
-        if point.run not in self._prepared:
+    def _prepare(self, point: Point) -> tuple[Launch, Mapping[str, str]]:
+        if point.run.submissions():
+            reopen(point.run, notice=self._tell)
+            self._prepared[point.run] = load_launch(point.run.launch), point.resolved.secrets.given
+        elif point.run not in self._prepared:
             compiled = prepare_run(point.resolved, point.run, notice=self._tell, code=self._code)
             self._code = self._code or compiled.code
             self._told |= set(compiled.notices)
-            self._prepared[point.run] = compiled, self.launch_of(compiled)
+            self._prepared[point.run] = self.launch_of(compiled), compiled.secrets
         return self._prepared[point.run]
 
     def _tell(self, text: str) -> None:

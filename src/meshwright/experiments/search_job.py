@@ -25,11 +25,8 @@ from meshwright.experiments.trials import Search, run_trial
 
 
 def search_launch(launch: Launch, run: RunDir, search: Search) -> Launch:
-    """Return a launch that asks for the same allocation, and searches in it.
-
-    The trials of an earlier job that was cut short are kept.
-    """
-    (Search.load(run) or search).save(run)
+    """Return a launch that asks for the same allocation, and searches in it."""
+    search.save(run)
     start = quote_words([sys.executable, "-P", "-m", "meshwright.experiments.search_job", run.path])
     return replace(
         launch, target=replace(launch.target, setup=(*launch.target.setup, f"exec {start}"))
@@ -56,7 +53,7 @@ def _chooser(run: RunDir, search: Search) -> Callable[[], int | None]:
         ),
     )
     return lambda: next_index(
-        count, [Tried(each.index, each.outcome, each.peak_bytes) for each in search.trials], guide
+        count, [Tried(t.index, t.outcome, t.peak_bytes, t.allocated) for t in search.trials], guide
     )
 
 

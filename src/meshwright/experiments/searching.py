@@ -14,25 +14,7 @@ _TRIAL_S = 900
 
 
 def search_series(source: Source, kind: str, options: Options, fixed: Values) -> Series:
-    """Return the series to go on with; after one that ran to its end, a new one."""
-    points = read_points(source) or Points([{}])
-    series = make_series(source, points, kind, options, fixed)
-    searches = [Search.load(point.run) for point in series.points if point.compiled]
-    if searches and all(search and search.done for search in searches):
-        return make_series(
-            source,
-            points,
-            kind,
-            Options(
-                options.out,
-                options.order,
-                options.concurrency,
-                fresh=True,
-                rehearsal=options.rehearsal,
-            ),
-            fixed,
-        )
-    return series
+    return make_series(source, read_points(source) or Points([{}]), kind, options, fixed)
 
 
 def trial_limit_s(resolved: Resolved) -> float:
@@ -56,13 +38,16 @@ def run_searches(
             options.notice(f"{where}{search and search.key}={trial.value}: {trial_text(trial)}")
             told[point.run] = told.get(point.run, 0) + 1
 
-    return Runner(
+    statuses = Runner(
         series,
         options.notice,
         again=lambda status: status.state != "succeeded",
         launch_of=lambda each: search_launch(each.launch, each.run, orders(points[each.run])),
         on_wait=tell,
     ).run()
+    # Once its answers have been given, asking again means that something may have changed.
+    series.record(closed=all(status.state == "succeeded" for status in statuses.values()))
+    return statuses
 
 
 def trial_text(trial: Trial) -> str:

@@ -65,8 +65,10 @@ class Series:
     points: list[Point] = field(default_factory=list)
     concurrency: int | None = None
 
-    def record(self) -> None:
-        write_document(self.folder / "series.json", _FORMAT, {"generation": self.generation})
+    def record(self, *, closed: bool = False) -> None:
+        """Note which runs are the series'. The next start after a `closed` one begins anew."""
+        body = {"generation": self.generation, "closed": closed}
+        write_document(self.folder / "series.json", _FORMAT, body)
 
 
 @dataclass(frozen=True)
@@ -95,10 +97,9 @@ def make_series(
     name = _slug(source.path.stem)
     folder = (options.out or runs_root()).absolute() / f"{name}-{kind}-{digest}"
     stored = folder / "series.json"
-    generation = read_document(stored, _FORMAT)["generation"] if stored.exists() else 0
-    series = Series(
-        name, folder, generation + options.fresh, [], options.concurrency or points.concurrency
-    )
+    earlier = read_document(stored, _FORMAT) if stored.exists() else {}
+    generation = earlier.get("generation", 0) + (options.fresh or earlier.get("closed", False))
+    series = Series(name, folder, generation, [], options.concurrency or points.concurrency)
     notices = {
         f"warning: the command line sets {key}, which wins over the sweep's values": None
         for key in dict.fromkeys(key for values in points.values for key in values)

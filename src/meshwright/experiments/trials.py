@@ -28,6 +28,8 @@ class Trial:
     peak_bytes: int | None = None
     median_step_s: float | None = None
     samples_per_s: float | None = None
+    allocated: bool = False
+    """Whether the log told only the allocated memory, and not the reserved."""
 
 
 @dataclass
@@ -88,6 +90,7 @@ def run_trial(parent: RunDir, search: Search, index: int) -> Trial:
         summary.reserved_bytes or summary.peak_bytes,
         summary.median_step_s,
         summary.samples_per_s,
+        not summary.reserved_bytes,
     )
 
 

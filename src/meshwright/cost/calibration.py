@@ -97,12 +97,13 @@ def _spread(name: str, level: str) -> float:
     """Return how far a level of a profile may move a constant. CPUs differ far more than GPUs."""
     spreads = SPREADS[name]
     user = spreads["user"]
-    return {
+    levels: dict[str, float] = {
         "shared": user,
         "device": hypot(0.3 * user, spreads["chip"]),
         "software": hypot(0.2 * user, spreads["framework"]),
         "cpu": min(3 * user, 1.0),
-    }[level]
+    }
+    return levels[level]
 
 
 def _misses(rows: Sequence[Observation], found: Predictions) -> Floats:

@@ -97,7 +97,7 @@ class Stacked:
         self.constants = stack([in_force[key] for key in keys])
         generates = np.array([row.call.kind == "generate" for row in observations])
         self._groups: list[tuple[bool, Ints, Case]] = [
-            (wanted, index, self._case([observations[i] for i in index]))
+            (wanted, index, self._case([observations[i] for i in index.tolist()]))
             for wanted in (False, True)
             if len(index := np.flatnonzero(generates == wanted))
         ]

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from meshwright.base.errors import InputError, unknown
 from meshwright.base.files import read_document, write_document
@@ -70,7 +71,7 @@ def load_profile(path: Path) -> Profile:
     body = read_document(path, FORMAT)
     factors, errors, runs = body.get("factors"), body.get("errors", {}), body.get("runs", 0)
     remedy = "Make it again with `mw calibrate`."
-    tables = [*factors.values(), errors] if isinstance(factors, dict) else [None]
+    tables: list[Any] = [*factors.values(), errors] if isinstance(factors, dict) else [None]
     if not (all(isinstance(table, dict) for table in tables) and isinstance(runs, int)):
         raise InputError("its factors, errors or runs are malformed", file=path, remedy=remedy)
     for table in tables:

@@ -92,7 +92,8 @@ def read_run_table(path: Path) -> RunTable:
                 remedy=f"Did you mean {close[0]!r}? To have it ignored, name it less like that.",
             )
     table = _Table(sheet, path.parent)
-    observations, errors = [], []
+    observations: list[Observation] = []
+    errors: list[InputError] = []
     for line, cells in sheet.rows:
         try:
             observations.append(_Row(table, cells).observation(str(len(observations) + 1)))
@@ -112,6 +113,8 @@ def read_run_table(path: Path) -> RunTable:
     notices = [
         f"{count} of {len(observations)} rows {what}" for what, count in table.assumed.items()
     ]
+    if sheet.short_rows:
+        notices.append(f"{sheet.short_rows} rows end early; their last cells are taken as empty")
     notices += [f"ignored columns: {', '.join(ignored)}"] if ignored else []
     return RunTable(observations, notices)
 

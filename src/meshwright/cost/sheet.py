@@ -26,6 +26,7 @@ class Sheet:
     rows: list[tuple[int, dict[str, str]]]
     """Each row's line, and its cells that are not empty."""
     delimiter: str
+    short_rows: int
 
     @cached_property
     def decimal_mark(self) -> str:
@@ -33,15 +34,15 @@ class Sheet:
         texts = {text for _, cells in self.rows for text in cells.values()}
         found = (_CERTAIN_DECIMAL.fullmatch(text) for text in texts)
         marks = {match[1] or match[2] for match in found if match}
-        if len(marks) == 1:
-            return marks.pop()
-        return "" if marks else {",": ".", ";": "", "\t": ".", "|": "."}[self.delimiter]
+        return marks.pop() if len(marks) == 1 else ""
 
     def number(self, text: str, *, whole: bool = False) -> float:
         """Return a cell's value, or raise ValueError with what is wrong with it."""
         if text.isdecimal() and len(text) < 16:
             return int(text)
-        return _number(text, self.decimal_mark, whole)
+        # Without evidence: a point is a decimal mark, but for the locales that use semicolons.
+        likely = "." if self.delimiter != ";" and (whole or "," not in text) else ""
+        return _number(text, self.decimal_mark or likely, whole)
 
 
 @lru_cache(maxsize=1024)
@@ -94,21 +95,23 @@ def read_sheet(path: Path, columns: Collection[str]) -> Sheet:
         if header.count(name) > 1:
             raise InputError(f"two columns are named {name}", file=path, line=first)
     width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    rows = []
+    rows, short = [], 0
     for line, cells in records:
-        if any(cells[len(header) :]) or (len(cells) < width and sum(map(bool, cells)) > 1):
+        # Spreadsheets drop a row's last empty cells, so only a long row is certainly wrong.
+        short += len(cells) < width
+        if any(cells[len(header) :]):
             raise InputError(
                 f"this row has {len(cells)} cells, but the header has {len(header)}",
                 file=path,
                 line=line,
-                remedy=f"Give every row all its cells, and quote any that holds {delimiter!r}.",
+                remedy=f"Quote any cell that holds {delimiter!r}.",
             )
         if cells != titles:
             pairs = zip(header, cells, strict=False)
             rows.append((line, {k: v for k, v in pairs if v and v.lower() not in _EMPTY}))
         if len(rows) > MAX_ROWS:
             raise InputError(f"more than the limit of {MAX_ROWS:,} rows", file=path)
-    return Sheet(header, [row for row in rows if row[1]], delimiter)
+    return Sheet(header, [row for row in rows if row[1]], delimiter, short)
 
 
 def _records(

@@ -79,6 +79,7 @@ def model_from_config(config: Config, name: str, source: str = "") -> Model:
         )
     try:
         text = {**config, **(config.get("text_config") or {})}
+        text |= _pick(config, {"tie_word_embeddings": _NAMES["tied_embeddings"]})
         shape = _shape(text, family) | {"name": name, "source": source, "family": family}
         model = model_from_shape(shape)
         if kind in _MULTIMODAL:
@@ -117,7 +118,7 @@ def _shape(config: Config, family: str) -> dict[str, Any]:
     if family == "mpt":
         shape["ffn"] = shape["hidden"] * config.get("expansion_ratio", 4)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    shape |= _pick({**config, **rope.get("full_attention", rope)}, _REAL_NAMES)
+    shape |= _pick({**config, **(rope.get("full_attention") or rope)}, _REAL_NAMES)
     return shape | _window(config, family, shape["layers"])
 
 
@@ -175,7 +176,8 @@ def config_from_model(model: Model) -> dict[str, Any]:
     kind, values = model.architecture, vars(model)
     if model.gated != kind.gated:
         raise InputError(f"transformers has no {model.family} with gated: {model.gated}")
-    config = {"model_type": model.family} | {theirs[0]: values[k] for k, theirs in _NAMES.items()}
+    config = {theirs[0]: values[key] for key, theirs in _NAMES.items()}
+    config["model_type"] = model.family
     if model.attention_bias:
         config["attention_bias"] = True
     if model.rope_theta and kind.gated and not model.window:

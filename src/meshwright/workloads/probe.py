@@ -97,9 +97,9 @@ def measure(world: World) -> dict[str, float | None]:
 
 def main(vendor: str, folder: str) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = dist.FileStore(str(Path(folder, "store")), size)
+    store = Path(folder, "store").as_uri()
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
+        "gloo", init_method=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
     )
     rates = measure(World(vendor, timeout_s=120))
     if rank == 0:

@@ -235,7 +235,15 @@ def _command(
     if engine.planned and plan is None:
         return unknown
     role = engines.Role(
-        name, section.run, args, section.per, section.settings, plan, folder, resolved.folder
+        name,
+        section.run,
+        args,
+        section.per,
+        section.settings,
+        plan,
+        folder,
+        resolved.folder,
+        pools=tuple(resolved.recipe.pools),
     )
     try:
         command = engine.command(role)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.checks.split import Split, split_devices
-from meshwright.engines import Engine, find_engine
+from meshwright.engines import Engine, SettingError, find_engine
 from meshwright.recipe.findings import Findings, placed
 from meshwright.recipe.load import Resolved, load_recipe
 from meshwright.recipe.planning import LayoutSection
@@ -80,8 +80,11 @@ def _span(split: Split, role: str | None) -> range:
 
 
 def role_engine(resolved: Resolved, name: str) -> Engine:
+    role = resolved.recipe.roles[name]
     try:
-        return find_engine(resolved.recipe.roles[name].engine)
+        return find_engine(role.engine).configured(role.settings)
+    except SettingError as error:
+        raise placed(error, resolved.origin("roles", name, *error.key)) from None
     except InputError as error:
         raise placed(error, resolved.origin("roles", name, "engine")) from None
 

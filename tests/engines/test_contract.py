@@ -20,7 +20,10 @@ PLANNED = [name for name in BUILT_IN if name != "command"]
 STARTED = [name for name in PLANNED if name != "realhf"]
 TINY = {"layers": 4, "hidden": 256, "heads": 4, "vocab": 512}
 # What each cannot start without, given a `run`.
-SETTINGS = {"rl": {"prompts": "task.py:prompts", "reward": "task.py:reward"}}
+SETTINGS = {
+    "evolve": {"task": "trimul"},
+    "rl": {"prompts": "task.py:prompts", "reward": "task.py:reward"},
+}
 
 
 def planned(name, flow=None, device="h100", gpus=4, **options):

@@ -135,6 +135,8 @@ def test_the_plan_is_laid_over_the_users_own_file(tmp_path):
     assert made.argv[2:] == ("--deepspeed", str(tmp_path / "r/deepspeed.json"))
     assert config["zero_optimization"].items() >= {"stage": 3, "reduce_bucket_size": 5e8}.items()
     assert (config["steps_per_print"], config["gradient_clipping"]) == (50, 0.5)
+    export = find_engine("deepspeed").export(plain_plan("deepspeed"), settings, workdir=tmp_path)
+    assert export.files == made.files
     assert config["patterns"] == own["patterns"]
     assert config["train_batch_size"] == 64 and not {"config", "config_flag"} & config.keys()
     assert [note for note in made.notes if "ds.json" in note] == [
@@ -202,6 +204,18 @@ def test_deepseeks_61_layers_make_uneven_stages():
     )
     assert [found[f"decoder-{end}-pipeline-num-layers"] for end in ("first", "last")] == [4, 1]
     assert found["moe-layer-freq"] == "[0]*3+[1]*58" and found["kv-lora-rank"] == 512
+
+
+def test_a_checkpoints_constants_are_exported_or_named():
+    def export(name, model):
+        return command(name, plan=by_hand(name, job(model), {"*": Layout(dp=8)}))
+
+    found = flags(export("megatron", "llama-3.2-1b").argv)
+    wanted = {"rotary-base": 500000, "norm-epsilon": 1e-5, "rope-scaling-factor": 32}
+    assert found.items() >= wanted.items()
+    assert flags(export("megatron", "qwen3-8b").argv).keys() >= {"qk-layernorm", "norm-epsilon"}
+    assert "pretrained weights: RoPE scaling." in export("maxtext", "llama-3.2-1b").notes[0]
+    assert "RoPE base" in export("megatron", {"layers": 2, "hidden": 64, "heads": 4}).notes[0]
 
 
 def test_maxtext_keeps_the_talkative_axes_inside_a_node():

@@ -24,17 +24,19 @@ def known_router(model: Model) -> Router | None:
     return router if router and model.top_k >= router.top_groups else None
 
 
-def unknown_constants(model: Model) -> list[str]:
-    """Return a note on what stays at the engine's default, for want of the model's own value."""
-    scaling_exported = model.family == "llama" or model.mla_kv_rank
+def yarn_mscale(model: Model) -> float:
+    return 0.707 if model.family == "deepseek_v2" else 1.0
+
+
+def unknown_constants(model: Model, scaled: bool) -> list[str]:
+    """Return a note on what stays at the engine's default. `scaled`: RoPE scaling was exported."""
     unknown = {
-        "norm epsilon": not getattr(model, "norm_eps", 0),
-        "RoPE base": not getattr(model, "rope_theta", 0) and model.family != "gpt2",
-        "RoPE scaling": getattr(model, "rope_scaling", 0) and not scaling_exported,
+        "norm epsilon": not model.norm_eps,
+        "RoPE base": not model.rope_theta and model.family != "gpt2",
+        "RoPE scaling": model.rope_scaling and not scaled,
         "router's scale and groups": model.architecture.mla and not known_router(model),
         "router's scale, QK norm": model.family == "glm4_moe",
     }
-    names = ", ".join(name for name, missing in unknown.items() if missing)
-    return [f"Not exported for {model.name}, so set them for pretrained weights: {names}."] * bool(
-        names
-    )
+    if names := ", ".join(name for name, missing in unknown.items() if missing):
+        return [f"Not exported for {model.name}, so set them for pretrained weights: {names}."]
+    return []

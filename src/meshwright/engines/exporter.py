@@ -85,9 +85,16 @@ class Exporter(Engine, ABC):
                 raise cannot(self.name, f"give {call.name} a scalar head")
         return replace(self.narrow(flow, cluster), engine=self.name)
 
-    def export(self, plan: Plan, settings: Settings | None = None, folder: Path = Path()) -> Export:
+    def export(
+        self,
+        plan: Plan,
+        settings: Settings | None = None,
+        folder: Path = Path(),
+        workdir: Path = Path(),
+    ) -> Export:
         planned = checked(self, plan)
-        export, missing = self._export(planned, Role("", settings=settings or {}, folder=folder))
+        role = Role("", settings=settings or {}, folder=folder, workdir=workdir)
+        export, missing = self._export(planned, role)
         nodes, each = planned.nodes(planned.gpus)
         program = " ".join(self.program(planned.flow)) or "your script"
         processes = {"gpu": "once per GPU", "node": "once per node", "job": "once"}[self.per]
@@ -117,8 +124,7 @@ class Exporter(Engine, ABC):
                 f"the {self.name} engine cannot start without {', '.join(missing)}",
                 remedy="Add them to the role's `settings`.",
             )
-        # A script of the user's may supply what is missing itself.
-        notes = [f"{self.name} still needs {', '.join(missing)}."] if missing else []
+        notes = [f"Unless `run` sets them itself, add {', '.join(missing)}."] if missing else []
         return Command(
             (*program, *export.args, *role.args),
             per=self.per,

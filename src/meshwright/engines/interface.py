@@ -97,6 +97,8 @@ class Role:
     """The role's own folder in the run, the same in every attempt. It may not exist yet."""
     workdir: Path = Path()
     """Where the ranks start, and so what the recipe's relative paths mean."""
+    pools: tuple[str, ...] | None = None
+    """The names of the recipe's pools, where they are known."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,10 @@ class Engine:
     flows: tuple[str, ...] = ()
     """The built-in flows that it runs, the usual one first."""
 
+    def configured(self, settings: Settings) -> Engine:
+        """Return the engine for a role with these settings, which may need no plan."""
+        return self
+
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         """Return `job` as this engine would run it, such as with rewards from a function.
 
@@ -144,8 +150,17 @@ class Engine:
 
         return Space(engine=self.name)
 
-    def export(self, plan: Plan, settings: Settings | None = None, folder: Path = Path()) -> Export:
-        """Return `plan`, with the user's own `settings`, for files that will lie in `folder`."""
+    def export(
+        self,
+        plan: Plan,
+        settings: Settings | None = None,
+        folder: Path = Path(),
+        workdir: Path = Path(),
+    ) -> Export:
+        """Return `plan`, with the user's own `settings`, for files that will lie in `folder`.
+
+        A file that a setting names is looked for in `workdir`.
+        """
         raise InputError(f"the {self.name} engine has no settings to export")
 
     def command(self, role: Role) -> Command:

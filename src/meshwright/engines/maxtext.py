@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright.base.launch import late
 from meshwright.engines import limits
-from meshwright.engines.constants import known_router, unknown_constants
+from meshwright.engines.constants import known_router, unknown_constants, yarn_mscale
 from meshwright.engines.exporter import Draft, Exporter
 from meshwright.engines.interface import Command, Role
 from meshwright.engines.planned import Planned, checked
@@ -163,8 +163,8 @@ def _architecture(call: Call) -> Values:
     }
     router = known_router(model)
     where_true = {
-        "normalization_layer_epsilon": getattr(model, "norm_eps", 0),
-        "rope_max_timescale": int(getattr(model, "rope_theta", 0)),
+        "normalization_layer_epsilon": model.norm_eps,
+        "rope_max_timescale": int(model.rope_theta),
         "use_qk_norm": bool(model.architecture.qk_norm),
         "attention_bias": model.family == "qwen2" or model.attention_bias,
         "norm_topk_prob": model.family == "qwen3_moe",
@@ -177,9 +177,10 @@ def _architecture(call: Call) -> Values:
         # MaxText chooses this family's routing by the model's name.
         values |= {"model_name": "deepseek3-671b", "override_model_config": True}
         values |= {"routed_score_func": "sigmoid", "routed_bias": True}
-    if model.mla_kv_rank and getattr(model, "rope_scaling", 0):
-        values |= {"rope_type": "yarn", "rope_factor": int(getattr(model, "rope_scaling", 0))}
-    elif getattr(model, "rope_scaling", 0) == 8 and model.family == "llama":
+    if model.mla_kv_rank and model.rope_scaling:
+        values |= {"rope_type": "yarn", "rope_factor": int(model.rope_scaling)}
+        values["mscale"] = yarn_mscale(model)
+    elif model.rope_scaling == 8 and model.family == "llama":
         values["rope_type"] = "llama3.1"
     return values
 
@@ -249,7 +250,7 @@ class MaxText(Exporter):
             draft.fixed["override_model_config"] = True
         if "model_name" not in given:
             draft.defaults |= _architecture(call)
-            draft.notes += unknown_constants(call.model)
+            draft.notes += unknown_constants(call.model, "rope_type" in draft.defaults)
         if "config" not in given:
             draft.defaults |= _in_place_of_a_config(vendor, folder)
             draft.needs.append(("steps",))

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.engines import limits
-from meshwright.engines.constants import known_router, unknown_constants
+from meshwright.engines.constants import known_router, unknown_constants, yarn_mscale
 from meshwright.engines.exporter import Draft, Exporter
 from meshwright.engines.planned import Planned
 from meshwright.engines.spelling import Values, flags
@@ -130,7 +130,8 @@ def trainer_draft(call: Call, layout: Layout) -> Draft:
     }
     draft = Draft(fixed, _architecture(call), env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     draft.defaults["use-precision-aware-optimizer"] = call.offload
-    draft.notes += unknown_constants(call.model)
+    scaled = not draft.defaults.keys().isdisjoint(("use-rope-scaling", "rotary-scaling-factor"))
+    draft.notes += unknown_constants(call.model, scaled)
     return draft
 
 
@@ -175,7 +176,7 @@ def _architecture(call: Call) -> Values:
         "vocab-size": model.vocab,
         "max-position-embeddings": max(call.seq_len, model.positions),
         "normalization": "RMSNorm" if kind.norm_vectors == 1 else "LayerNorm",
-        "norm-epsilon": getattr(model, "norm_eps", 0) or None,
+        "norm-epsilon": model.norm_eps or None,
         "disable-bias-linear": not kind.mlp_bias,
         "add-qkv-bias": not kind.mlp_bias and (kind.qkv_bias or model.attention_bias),
         "qk-layernorm": bool(kind.qk_norm or model.mla_kv_rank),
@@ -185,17 +186,17 @@ def _architecture(call: Call) -> Values:
     }
     if model.family != "gpt2":
         values["position-embedding-type"] = "rope"
-        values["rotary-base"] = int(getattr(model, "rope_theta", 0)) or None
+        values["rotary-base"] = int(model.rope_theta) or None
         values["rotary-percent"] = 0.5 if model.family == "glm4_moe" else None
-    if model.mla_kv_rank and getattr(model, "rope_scaling", 0):
-        values |= {"rope-type": "yarn", "rotary-scaling-factor": getattr(model, "rope_scaling", 0)}
-        values |= {"mscale": 1.0, "mscale-all-dim": 1.0} if model.family == "deepseek_v3" else {}
+    if model.mla_kv_rank and model.rope_scaling:
+        values |= {"rope-type": "yarn", "rotary-scaling-factor": model.rope_scaling}
+        values |= dict.fromkeys(("mscale", "mscale-all-dim"), yarn_mscale(model))
     elif model.mla_kv_rank:
         values["rope-type"] = "rope"
-    elif getattr(model, "rope_scaling", 0) and model.family == "llama":
+    elif model.rope_scaling and model.family == "llama":
         values |= {
             "use-rope-scaling": True,
-            "rope-scaling-factor": getattr(model, "rope_scaling", 0),
+            "rope-scaling-factor": model.rope_scaling,
         }
     if model.window_layers and call.seq_len > model.window:
         values["window-size"] = f"{model.window - 1},0"

@@ -94,7 +94,13 @@ class ReaLHF(Engine):
                 raise limits.cannot(self.name, "be set up for LoRA or an offloaded optimizer")
         return Space(engine=self.name, rules=_RULES)
 
-    def export(self, plan: Plan, settings: Settings | None = None, folder: Path = Path()) -> Export:
+    def export(
+        self,
+        plan: Plan,
+        settings: Settings | None = None,
+        folder: Path = Path(),
+        workdir: Path = Path(),
+    ) -> Export:
         planned = checked(self, plan)
         for key in settings or {}:
             if key != "node_prefix":

@@ -30,7 +30,7 @@ def median_s(folder: Path, *arguments: str) -> float:
 
 
 def make_runs(folder: Path, count: int) -> None:
-    """Copy one real run. Every other copy is made a queued job, of which a stand-in squeue tells."""
+    """Copy one real run, and make every other copy a queued job of a stand-in squeue."""
     mw(folder, "run", "job.yaml", "cluster.device=cpu")
     original, rows = find_run(root=folder / "runs"), []
     for number in range(1, count):

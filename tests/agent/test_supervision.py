@@ -130,7 +130,8 @@ def test_restarts_have_a_budget(project, restarts, state):
     role = {"run": shell("echo try $MESHWRIGHT_ATTEMPT; [ $MESHWRIGHT_ATTEMPT = 3 ]")}
     status = project.write(role, restarts=restarts).run()
     assert (status["state"], status["attempt"]) == (state, restarts + 1)
-    assert "[work.0] try 1\nattempt 2\n[work.0] try 2\n" in project.done.stderr
+    assert "attempt 2\n[work.0] try 2\n" in project.done.stderr
+    assert project.done.stderr.count("work rank 0 exited with status 1; restarting") == restarts
 
 
 def test_the_time_limit_holds_on_this_machine(project):

@@ -81,6 +81,13 @@ def test_a_second_job_for_one_submission_does_nothing(project):
     assert project.bed.status(project.run_dir)["state"] == "running"
 
 
+def test_a_running_job_that_the_scheduler_disowns_is_not_lost(project):
+    project.write({"run": shell('touch "$MESHWRIGHT_RUN_DIR/up.0"; sleep 300')}).run("--detach")
+    project.wait_until_up(1)
+    project.bed.fail("qstat", stderr="qstat: Unknown Job Id 1001.other", status=153)
+    assert project.bed.status(project.run_dir)["state"] == "unknown"
+
+
 def test_a_follower_sits_out_an_outage(project):
     project.bed.fail("qstat", stderr=DOWN, times=2)
     project.bed.fail("qstat", stdout='{"Jobs": {"1": {"a": 00.}', status=0)

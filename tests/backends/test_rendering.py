@@ -109,6 +109,17 @@ def test_the_directives_for_ascend_under_slurm(on_site):
     ]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "gpus", "keeper"), [(2, 4, "local"), (1, 4, "slurm"), (2, 1, "slurm")]
+)
+def test_only_an_allocation_that_is_large_enough_is_used(
+    nodes, gpus, keeper, monkeypatch, tmp_path
+):
+    for name, value in (("JOB_ID", 7), ("JOB_NUM_NODES", nodes), ("GPUS_ON_NODE", gpus)):
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert render(replace(LAUNCH, target=Target("slurm")), RunDir(tmp_path)).keeper == keeper
+
+
 @pytest.mark.parametrize("site", site_names())
 def test_every_shipped_site_renders_valid_bash_and_writes_nothing(on_site, site, tmp_path):
     script = on_site(site, "cluster.modules=[cuda/12.4]", "cluster.setup=[ulimit -n 4096]").script

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -53,20 +54,25 @@ def test_a_preempted_trainer_is_requeued_and_resumes_to_the_same_losses(project,
     pytest.importorskip("transformers")
     (tmp_path / "alone").mkdir()
     alone = Project(local, tmp_path / "alone")
-    train = {"train": {"settings": {"steps": 60}}}
+    train = {"train": {"settings": {"steps": 100_000}}}
     for each in (alone, project):
         for name in ("quickstart.yaml", "quickstart.txt"):
             shutil.copy(EXAMPLES / name, each.folder)
         each.write(train, cluster=TWO_NODES, extends="quickstart.yaml")
-    run = project.run("--detach")["run_dir"]
+    project.run("--detach")
     wait_until(project.losses)
     project.bed.run("sbatch", "-p", "urgent", "-N2", "--exclusive", "--wrap", "true", check=True)
-    alone.succeed()
-    assert project.bed.wait_for_end(run)["state"] == "succeeded"
+    wait_until(lambda: len(project.losses(2)) >= 5, 200)
+    project.mw("cancel", check=True)
     assert attempt_kinds(project) == ["preempted", None]
     before, after = project.losses(1), project.losses(2)
     assert min(after) == max(before) + 1
-    assert before | after == pytest.approx(alone.losses(), rel=1e-5)
+    with alone.start(stderr=subprocess.DEVNULL) as mw:
+        wait_until(lambda: max(after) in alone.losses(), 200)
+        mw.terminate()
+        mw.communicate()
+    expected = {step: loss for step, loss in alone.losses().items() if step <= max(after)}
+    assert before | after == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -105,8 +111,8 @@ def test_a_short_job_is_warned_in_its_last_quarter_and_not_requeued_unasked(proj
 
 
 def test_scancel_by_hand_is_a_cancel_and_leaves_no_secret(project):
-    role = {"run": shell('touch "$MESHWRIGHT_RUN_DIR/up.0"; sleep 300')}
-    status = project.write(role).run("--detach", env={"HUB_TOKEN": "canary-value"})
+    role = {"run": shell("""trap '' TERM; touch "$MESHWRIGHT_RUN_DIR/up.0"; sleep 300""")}
+    status = project.write(role, grace=1).run("--detach", env={"HUB_TOKEN": "canary-value"})
     project.wait_until_up(1)
     private = project.bed.folder / "private" / status["id"]
     assert (private / "secrets.json").stat().st_mode & 0o777 == 0o600

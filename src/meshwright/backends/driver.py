@@ -22,7 +22,7 @@ from meshwright.agent.guard import ORPHAN_GRACE_S, wait_for
 from meshwright.agent.results import Failure, Result, load_result, save_result
 from meshwright.backends import find_backend
 from meshwright.backends.interface import Keeper, Scheduler
-from meshwright.backends.local import HEARTBEAT_S, receive_secrets
+from meshwright.backends.local import HEARTBEAT_S, process_job_id, receive_secrets
 from meshwright.backends.ray_services import with_ray_services
 from meshwright.backends.records import Record, claim, load_record
 from meshwright.base.errors import MeshwrightError
@@ -38,8 +38,12 @@ _RESERVE_BYTES = 1 << 17
 class _Outside:
     """Turns signals, the clock, a cancel request and the submitter's death into stops."""
 
-    def __init__(self, launch: Launch, place: SubmissionDir, keeper: Keeper) -> None:
+    def __init__(
+        self, launch: Launch, place: SubmissionDir, keeper: Keeper, private: Path | None
+    ) -> None:
         self._launch, self._place, self._batch = launch, place, keeper.batch
+        self._private = private
+        self._unasked = keeper if isinstance(keeper, Scheduler) else None
         self._signals = processes.Signals()
         attached = not keeper.batch and stat.S_ISFIFO(os.fstat(0).st_mode)
         self._lifeline = [0] if attached else []
@@ -59,13 +63,17 @@ class _Outside:
     def requests(self) -> list[Stop | int]:
         now, launch = time.monotonic(), self._launch
         found = [self.meaning_of(number) for number in self._signals.take()]
+        if self.stop and self._unasked:
+            scheduler, self._unasked = self._unasked, None
+            if scheduler.explain_signal(self.stop.kind).kind == "cancelled":
+                remove_private(self._private)  # The scheduler may kill us before the ranks end.
+                found.append(Stop("cancelled", signal.SIGTERM, launch.grace_s))
         if self._lifeline and wait_for(self._lifeline, 0):
             self._lifeline = []
             found.append(Stop("cancelled", signal.SIGTERM, ORPHAN_GRACE_S))
         if now >= self._warning_time:
             self._warning_time = inf
-            grace_s = launch.checkpoint_grace_s if self._batch else launch.grace_s
-            found.append(Stop("time_limit", None, grace_s))
+            found.append(self._time_is_up())
         if found or now >= self._next_look:
             self._next_look = now + 1
             if self._place.cancel.exists():
@@ -77,10 +85,14 @@ class _Outside:
         self.stop = self.stop or next((each for each in found if isinstance(each, Stop)), None)
         return found
 
+    def _time_is_up(self) -> Stop:
+        lead_s = self._launch.target.warning_lead_s if self._batch else 0
+        return Stop("time_limit", None, max(lead_s, self._launch.grace_s))
+
     def meaning_of(self, number: int) -> Stop | int:
         launch = self._launch
         if number == signal.SIGUSR2 and self._batch:
-            return Stop("time_limit", None, launch.checkpoint_grace_s)
+            return self._time_is_up()
         if number in processes.USER_SIGNALS:
             return number
         if self._batch:
@@ -95,7 +107,7 @@ class Driver:
         self._place, self._record, self._keeper = place, record, keeper
         self._run = place.run
         self._launch = with_ray_services(load_launch(self._run.launch))
-        self._outside = _Outside(self._launch, place, keeper)
+        self._outside = _Outside(self._launch, place, keeper, record.private)
 
     def run(self) -> Result | None:
         """Return the job's result, or None if it went back to the queue."""
@@ -186,7 +198,9 @@ def main(folder: str) -> int:
     if record is None or place.outcome.exists():
         return 0
     keeper = find_backend(record.keeper)
-    if not isinstance(keeper, Keeper) or not claim(place, keeper.own_job_id()):
+    if not isinstance(keeper, Keeper) or not claim(
+        place, keeper.own_job_id(), process_job_id(os.getpid())
+    ):
         print("meshwright: another job is running this submission")
         return 0
     try:

@@ -77,6 +77,16 @@ def is_alive_here(job_id: str) -> bool:
     return bool(job_id) and _live_pid(job_id) is not None
 
 
+def driver_lives(job_id: str, place: SubmissionDir) -> bool:
+    if job_id.endswith(f":{_machine()}"):
+        return is_alive_here(job_id)
+    # From another machine, only its heartbeat can be seen.
+    beat = place.record.stat().st_mtime
+    with suppress(OSError):
+        beat = place.claim.stat().st_mtime
+    return time.time() - beat < _SILENT_S
+
+
 class Local(Keeper):
     name = "local"
 
@@ -88,16 +98,10 @@ class Local(Keeper):
         return [agent_on_node(launch, attempt, private, [str(node)]) for node in nodes]
 
     def query(self, jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
-        return {job_id: self._state(job_id, place) for job_id, place in jobs.items()}
-
-    def _state(self, job_id: str, place: SubmissionDir) -> JobState:
-        if job_id.endswith(f":{_machine()}"):
-            return JobState("running" if _live_pid(job_id) else "ended")
-        # From another machine, only the driver's heartbeat can be seen.
-        beat = place.record.stat().st_mtime
-        with suppress(OSError):
-            beat = place.claim.stat().st_mtime
-        return JobState("running" if time.time() - beat < _SILENT_S else "ended")
+        return {
+            job_id: JobState("running" if driver_lives(job_id, place) else "ended")
+            for job_id, place in jobs.items()
+        }
 
     def cancel(self, job_id: str) -> None:
         """Wake the driver. On another machine, it finds the request by itself."""

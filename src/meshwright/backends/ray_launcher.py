@@ -113,7 +113,8 @@ def _await_nodes(ray: Any, count: int, bundle: Mapping[str, float], starting: li
 
 
 def run_agents(launch: Launch, attempt: Attempt, private: str, spread: Sequence[str]) -> int:
-    address, starting = launch.target.ray_address, []
+    address = launch.target.ray_address
+    starting: list[Any] = []
     given = secrets_in(os.environ, launch.secrets) if address else portable(os.environ)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not address:

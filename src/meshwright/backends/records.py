@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_document, write_document
@@ -41,17 +42,18 @@ def load_record(place: SubmissionDir) -> Record | None:
     return Record(**read_document(place.record, _RECORD)) if place.record.exists() else None
 
 
-def claim(place: SubmissionDir, job_id: str) -> bool:
+def claim(place: SubmissionDir, job_id: str, driver: str = "") -> bool:
     """Say whether this job is the one that runs the submission: the first to ask, or it again."""
     try:
         with place.claim.open("x") as file:
-            json.dump({"format": _CLAIM, "job_id": job_id}, file)
+            json.dump({"format": _CLAIM, "job_id": job_id, "driver": driver}, file)
     except FileExistsError:
         return claimant(place) == job_id
     return True
 
 
-def claimant(place: SubmissionDir) -> str | None:
+def claimant(place: SubmissionDir, part: Literal["job_id", "driver"] = "job_id") -> str | None:
+    """Return the id of the job that claimed a submission, or of that job's first process."""
     with suppress(InputError):
-        return str(read_document(place.claim, _CLAIM)["job_id"])
+        return str(read_document(place.claim, _CLAIM)[part])
     return None

@@ -51,13 +51,16 @@ def _on_failed_setup(place: SubmissionDir, private: Path | None) -> list[str]:
     """Until the driver takes over, the script must record its own end."""
     failure = {"kind": "error", "message": "a module or a set-up line failed"}
     result = json.dumps({"format": FORMAT, "state": "failed", "failure": failure})
-    aside = place.path / ".outcome.tmp"
-    body = [f"echo {quote(result)} >{quote(aside)} && mv {quote_words([aside, place.outcome])}"]
+    body = [
+        f"cd {quote(place.path)}",
+        f"echo {quote(result)} >.outcome",
+        f"mv .outcome {place.outcome.name}",
+    ]
     if private:
-        files = quote_words([private / SECRETS, private / ENVIRONMENT])
-        body.append(f"rm -f {files}; rmdir {quote(private)}")
+        body.append(f'cd {quote(private)} && rm -f {SECRETS} {ENVIRONMENT} && rmdir "$PWD"')
     return [
         "setup_failed() {",
+        "  set +e",
         *(f"  {line}" for line in body),
         "}",
         "trap setup_failed EXIT",

@@ -42,8 +42,7 @@ class Slurm(Scheduler):
 
     def render(self, launch: Launch, place: SubmissionDir) -> Submission:
         private = private_folder(place.job_name)
-        held = os.environ.get("SLURM_JOB_NUM_NODES", "") if "SLURM_JOB_ID" in os.environ else ""
-        if batch.uses_allocation(launch, int(held) if held.isdecimal() else 0):
+        if batch.uses_allocation(launch, _nodes_held(launch)):
             return render_here(launch, place, private)
         queue = choose_queue(launch.target, launch.nodes).name
         options = [f"--job-name={place.job_name}", *self._options(launch, queue)]
@@ -53,11 +52,13 @@ class Slurm(Scheduler):
 
     def _options(self, launch: Launch, queue: str) -> list[str]:
         target, devices = launch.target, launch.devices_per_node
+        options = [f"--nodes={launch.nodes}", "--ntasks-per-node=1"]
         # One task starts all of a node's ranks, so it must ask for all of their processors.
-        cpus = max(devices, 1)
         if target.cpus_per_node:
-            cpus = max(1, target.cpus_per_node * cpus // launch.gpus_per_node)
-        options = [f"--nodes={launch.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={cpus}"]
+            share = target.cpus_per_node * devices // launch.gpus_per_node
+            options.append(f"--cpus-per-task={max(share, 1)}")
+        elif not any(o.startswith(("--exclusive", "--cpus-per", "-c")) for o in target.options):
+            options.append(f"--cpus-per-task={max(devices, 1)}")
         if launch.vendor != "cpu" and target.gres and devices:
             options.append(f"--gres={batch.word('gres', target.gres)}:{devices}")
         if queue:
@@ -139,6 +140,16 @@ class Slurm(Scheduler):
         with suppress(Outage):
             return batch.call(["scontrol", "requeue", self.own_job_id()]).returncode == 0
         return False
+
+
+def _nodes_held(launch: Launch) -> int:
+    """Return how many nodes of the allocation around us could serve the launch."""
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "") if "SLURM_JOB_ID" in os.environ else ""
+    wants_gpus = launch.vendor != "cpu" and launch.target.gres.startswith("gpu")
+    # Only on one of its nodes does Slurm say what each has.
+    gpus = os.environ.get("SLURM_GPUS_ON_NODE", "0" if "SLURMD_NODENAME" in os.environ else "")
+    too_few = wants_gpus and gpus.isdecimal() and int(gpus) < launch.devices_per_node
+    return int(nodes) if nodes.isdecimal() and not too_few else 0
 
 
 def _literal(path: Path) -> str:

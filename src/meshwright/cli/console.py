@@ -8,7 +8,6 @@ from contextlib import suppress
 from meshwright.cli.output import notice
 from meshwright.runs.follow import Lines
 from meshwright.runs.progress import Progress
-from meshwright.runs.state import Status
 from meshwright.runs.submit import Job
 
 _ERASE_LINE = b"\r\x1b[K"
@@ -46,11 +45,6 @@ class Console:
         self.clear()
         with suppress(OSError):
             notice(text)
-
-    def report(self, status: Status) -> None:
-        job = f"job {status.job_id}" if status.scheduler_id else status.run.id
-        if status.state != "running" or status.scheduler_id:
-            self.say(f"{job} is {status.state}" + (f": {status.detail}" if status.detail else ""))
 
     def clear(self) -> None:
         if self._terminal:

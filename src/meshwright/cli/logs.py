@@ -46,7 +46,7 @@ def command(
 
     try:
         if following:
-            status = follow(job, show, console.report, reader)
+            status = follow(job, show, console.say, reader)
         else:
             for lines in reader.read(final=True):
                 show(lines)

@@ -49,7 +49,7 @@ def _follow_to_end(job: Job, descriptor: int) -> Status:
     sys.stdout.flush()
     console, reader = Console(job, descriptor), LogReader(job.run, job.first_attempt)
     with _forwarding_signals(job, console):
-        status = follow(job, console.show, console.report, reader)
+        status = follow(job, console.show, console.say, reader)
     console.clear()
     if reader.thinned:
         console.say("only the first and last rank of each role were shown; `mw logs` has all")

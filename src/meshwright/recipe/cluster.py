@@ -73,7 +73,7 @@ class ContainerSection(Section):
 
 
 class ClusterSection(Section):
-    backend: str = "local"
+    backend: Annotated[str, AfterValidator(str.lower)] = "local"
     """What starts the job: `local`, `slurm`, `pbs` or `ray`."""
     device: str | None = None
     """A name from the device catalogue. By default this machine's accelerator, else `cpu`."""

@@ -1,5 +1,6 @@
 """Reading a run's logs as they grow. The job writes files, so no reader can hold it up."""
 
+import re
 import select
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from meshwright.backends.records import load_record
 from meshwright.base.launch import Launch, load_launch
 from meshwright.base.rundir import Attempt, RunDir
 from meshwright.runs.state import Status, read_status
-from meshwright.runs.submit import Job
+from meshwright.runs.submit import Job, Notice
 
 _CHUNK_BYTES = 1 << 20
 MANY_RANKS = 64
@@ -37,6 +38,8 @@ class LogReader:
         self._run, self._role, self._rank = run, role, rank
         self._attempt = run.attempt(first_attempt)
         self._offsets: dict[tuple[str, int], int] = {}
+        resumed = first_attempt > 1 and run.job_log.exists()
+        self._notices_offset = run.job_log.stat().st_size if resumed else 0
         self.thinned = False
         """Whether ranks are left out because there are so many."""
         self.every_rank = rank is not None
@@ -50,6 +53,12 @@ class LogReader:
             if not over:
                 return
             self._attempt, self._offsets = following, {}
+
+    def notices(self) -> Iterator[str]:
+        """Yield what the job has newly said of itself, such as why it waits or restarts."""
+        for data in _pieces(self._run.job_log, self._notices_offset, final=False):
+            self._notices_offset += len(data)
+            yield from re.findall("^meshwright: (.*)", data.decode(errors="replace"), re.MULTILINE)
 
     def _read_attempt(self, attempt: Attempt, final: bool) -> Iterator[Lines]:
         if not self._offsets and attempt.launch.exists():
@@ -94,10 +103,10 @@ def _pieces(path: Path, offset: int, final: bool) -> Iterator[bytes]:
 def follow(
     job: Job,
     on_lines: Callable[[Lines], None] | None = None,
-    on_status: Callable[[Status], None] | None = None,
+    notice: Notice = lambda _: None,
     reader: LogReader | None = None,
 ) -> Status:
-    """Wait for a job's end. `on_status` hears of each change of state before that."""
+    """Wait for a job's end. `notice` hears of each change of state before that."""
     reader = reader or LogReader(job.run, job.first_attempt)
     watcher = _Watcher(job)
     last = None
@@ -107,11 +116,14 @@ def follow(
         if on_lines:
             for lines in reader.read(final=over):
                 on_lines(lines)
+        for text in reader.notices():
+            notice(text)
         if status and over:
             return status
-        if status and on_status and last != (status.state, status.detail):
+        if status and last != (status.state, status.detail):
             last = (status.state, status.detail)
-            on_status(status)
+            name = f"job {status.scheduler_id}" if status.scheduler_id else job.run.id
+            notice(f"{name} is {status.state}" + (f": {status.detail}" if status.detail else ""))
         watcher.pause()
 
 

@@ -170,6 +170,9 @@ def _settle(submission: _Open, job: JobState) -> Status:
     own = load_result(place.outcome)
     if job.state != "ended" and not (own and record.keeper == "local"):
         return replace(status, state=job.state, detail=job.detail, attempt=_last_attempt(place))
+    if not (own or job.result) and record.keeper != "local" and _seems_alive(place):
+        detail = "the scheduler does not know the job, yet it was running a moment ago"
+        return replace(status, state="unknown", detail=detail)
     remove_private(record.private)
     told = job.result
     imposed = told and told.failure and told.failure.kind != "error"
@@ -181,6 +184,14 @@ def _settle(submission: _Open, job: JobState) -> Status:
     if told is None:
         return replace(status, state="lost", detail=f"it left no result; see {place.run.job_log}")
     return _with_result(status, told)
+
+
+def _seems_alive(place: SubmissionDir) -> bool:
+    """Clusters can share a file system, and then we may have asked the wrong scheduler."""
+    from meshwright.backends.local import driver_lives
+
+    driver = claimant(place, "driver")
+    return bool(driver and driver_lives(driver, place))
 
 
 def _last_attempt(place: SubmissionDir) -> int | None:

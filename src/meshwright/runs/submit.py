@@ -68,7 +68,10 @@ def submit(
             record = load_record(run.submissions()[-1])
             return Job(run, record.first_attempt if record else 1)
         try:
-            return _hand_over(launch, render(launch, run, number), secrets or {}, detach)
+            submission = render(launch, run, number)
+            if submission.private and submission.keeper == "local":
+                notice("running inside this allocation; cluster.allocation=new would submit a job")
+            return _hand_over(launch, submission, secrets or {}, detach)
         except FileExistsError:  # Another process got there first.
             again = False
         except QueueFull as full:

@@ -45,6 +45,8 @@ def test_a_flow_gets_an_estimate_for_each_call(mw):
         (("--gpus", 6, "--tp", 6), "tp 6 does not divide the 64 attention heads"),
         (("--batch", 30, "--dp", 4), "the batch of 30 is no multiple of dp 4"),
         (("--pp", 8, "--vpp", 16), "pp 8 x vpp 16 = 128 chunks"),
+        (("--dp", 4, "--fsdp-group", 8), "the FSDP group of 8 does not divide dp 4"),
+        (("--tp", 2, "--device", "a100", "--dtype", "fp8"), "a100-80gb has no fp8"),
         (("--call", "trian"), "Did you mean 'train'"),
         (("--runs", "x.csv"), "--model has no meaning with --runs"),
     ],

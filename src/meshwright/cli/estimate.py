@@ -1,6 +1,7 @@
 """`mw estimate`."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -61,10 +62,12 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
     switches = {key: int(value) for key in _SWITCHES if (value := flags.pop(key)) is not None}
     keys = {field.name for field in fields(Pin)} & flags.keys() - {"recompute"}
     written = Pin(**{key: flags.pop(key) for key in keys})
-    if not (gpus or flags["recipe"]):
-        product = (written.dp or 1) * (written.tp or 1) * (written.pp or 1) * (written.cp or 1)
-        gpus = product if written.dp or product > 8 else None
+    if "fsdp_group" in switches and written.zero is None:
+        written = replace(written, zero=3)
     request = read_request(flags, gpus)
+    product = prod(degree or 1 for degree in (written.dp, written.tp, written.pp, written.cp))
+    if not (gpus or flags["recipe"]) and (written.dp or product > request.job.cluster.gpus):
+        request = read_request(flags, product)
     found = estimate_request(request, written, only=only, framework=framework, switches=switches)
     if as_json:
         calls = {each.call.name: each.as_json() for each in found}
@@ -76,7 +79,7 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
 def _table(path: Path, flags: dict[str, Any], as_json: bool) -> None:
     profile = flags.pop("profile")
     for name, value in flags.items():
-        if value not in (None, (), False):
+        if value not in (None, ()) and (value is not False or name in _SWITCHES):
             flag = {"recipe": "a recipe", "only": "--call"}.get(name, f"--{name.replace('_', '-')}")
             raise InputError(f"{flag} has no meaning with --runs", remedy="Give it as a column.")
     profile = profile and load_profile(profile)

@@ -59,3 +59,8 @@ def stack(records: Sequence[Record]) -> Record:
     table = np.array([list(vars(record).values()) for record in distinct.values()], np.float64)
     rows = [position[id(record)] for record in records]
     return type(records[0])(*np.ascontiguousarray(table[rows].T))
+
+
+def take(record: Record, index: Num) -> Record:
+    """Return some rows of a record of columns."""
+    return type(record)(*(column[..., index] for column in vars(record).values()))

@@ -1,14 +1,14 @@
 """Runs that were measured or are asked about, and their estimates, all at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
 from meshwright.cost.case import Case, Degrees, Hardware, Shape, Work
-from meshwright.cost.columns import Floats, stack, total
+from meshwright.cost.columns import Floats, stack, take, total
 from meshwright.cost.constants import Constants, Factors
 from meshwright.cost.estimate import evaluate
 from meshwright.cost.frameworks import FRAMEWORKS, Traits, framework_key
@@ -83,6 +83,30 @@ def _degrees(layout: Layout) -> Degrees:
     return Degrees(**vars(layout) | {"recompute": RECOMPUTE.index(layout.recompute)})
 
 
+def _stacked_case(
+    rows: Sequence[Observation], profile: Profile | None, base: Factors | None
+) -> Case:
+    keys = [(row.cluster.device, row.framework_key) for row in rows]
+    in_force = {key: constants_for(*key, profile, base) for key in set(keys)}
+    return Case(
+        stack([_shape(row.call.model, row.call.scalar_head) for row in rows]),
+        stack([_hardware(row.cluster, row.call.dtype) for row in rows]),
+        stack([Work.of(row.call) for row in rows]),
+        stack([_degrees(row.layout) for row in rows]),
+        stack([_traits(row.framework_key, row.switches) for row in rows]),
+        stack([in_force[key] for key in keys]),
+    )
+
+
+def _rows_of(case: Case, index: Ints) -> Case:
+    return Case(*(take(getattr(case, field.name), index) for field in fields(Case)))
+
+
+def _predict(case: Case, generates: bool) -> Predictions:
+    parts, memory = evaluate(case, generates)
+    return Predictions(total(parts), memory.allocated, memory.reserved, usable(case.hardware))
+
+
 class Stacked:
     """Observations as columns, ready to be estimated under any constants."""
 
@@ -92,36 +116,22 @@ class Stacked:
         profile: Profile | None = None,
         base: Factors | None = None,
     ) -> None:
-        keys = [(row.cluster.device, row.framework_key) for row in observations]
-        in_force = {key: constants_for(*key, profile, base) for key in set(keys)}
-        self.constants = stack([in_force[key] for key in keys])
+        case = _stacked_case(observations, profile, base)
+        self.constants = case.constants
         generates = np.array([row.call.kind == "generate" for row in observations])
-        self._groups: list[tuple[bool, Ints, Case]] = [
-            (wanted, index, self._case([observations[i] for i in index.tolist()]))
+        self._groups = [
+            (wanted, index, _rows_of(case, index))
             for wanted in (False, True)
             if len(index := np.flatnonzero(generates == wanted))
         ]
 
-    @staticmethod
-    def _case(rows: list[Observation]) -> Case:
-        return Case(
-            stack([_shape(row.call.model, row.call.scalar_head) for row in rows]),
-            stack([_hardware(row.cluster, row.call.dtype) for row in rows]),
-            stack([Work.of(row.call) for row in rows]),
-            stack([_degrees(row.layout) for row in rows]),
-            stack([_traits(row.framework_key, row.switches) for row in rows]),
-            Constants(),
-        )
-
     def predict(self, constants: Constants | None = None) -> Predictions:
         """Return the estimates. `constants` may have a leading axis, which the result keeps."""
-        values = vars(constants or self.constants).values()
-        out = np.zeros((4, *np.broadcast_shapes(*(value.shape for value in values))))
+        constants = constants or self.constants
+        out = np.zeros((4, *np.broadcast_shapes(*map(np.shape, vars(constants).values()))))
         for generates, index, case in self._groups:
-            own = Constants(*(value[..., index] for value in values))
-            parts, memory = evaluate(replace(case, constants=own), generates)
-            columns = total(parts), memory.allocated, memory.reserved, usable(case.hardware)
-            for whole, column in zip(out, columns, strict=True):
+            found = _predict(replace(case, constants=take(constants, index)), generates)
+            for whole, column in zip(out, vars(found).values(), strict=True):
                 whole[..., index] = column
         return Predictions(*out)
 
@@ -131,35 +141,45 @@ def settle(observations: Sequence[Observation], base: Factors | None = None) -> 
     settled = list(observations)
     unsettled = [index for index, row in enumerate(settled) if row.open]
     # In batches, so that memory does not grow with the rows times their choices.
-    for start in range(0, len(unsettled), 500):
-        choices = {index: _choices(settled[index]) for index in unsettled[start : start + 500]}
-        found = Stacked([row for rows in choices.values() for row in rows], base=base).predict()
-        # Where nothing fits, the smallest comes nearest.
-        rank = np.where(found.fits, -1 / found.time_s, found.reserved_bytes)
-        first = 0
-        for index, rows in choices.items():
-            settled[index] = rows[np.argmin(rank[first : first + len(rows)])]
-            first += len(rows)
+    for start in range(0, len(unsettled), 100):
+        batch = unsettled[start : start + 100]
+        for index, row in zip(batch, _tuned([settled[i] for i in batch], base), strict=True):
+            settled[index] = row
     return settled
 
 
-def _choices(row: Observation) -> list[Observation]:
+def _tuned(rows: Sequence[Observation], base: Factors | None) -> Iterator[Observation]:
+    choices = [_choices(row) for row in rows]
+    counts = [len(each) for each in choices]
+    size, vpp, recompute, share = np.array(list(chain.from_iterable(choices))).T
+    case = _rows_of(_stacked_case(rows, None, base), np.repeat(np.arange(len(rows)), counts))
+    degrees = replace(case.degrees, micro_batch=size, vpp=vpp, recompute=recompute)
+    case = replace(case, degrees=degrees, traits=replace(case.traits, recomputed=share))
+    found = _predict(case, generates=False)
+    ranks = np.split(preference(found.fits, found.time_s, found.reserved_bytes), np.cumsum(counts))
+    for row, own, rank in zip(rows, choices, ranks, strict=False):
+        size, vpp, recompute, share = own[np.argmin(rank)]
+        layout = replace(row.layout, micro_batch=size, vpp=vpp, recompute=RECOMPUTE[recompute])
+        yield replace(row, layout=layout, switches=(*row.switches, ("recomputed", share)), open=())
+
+
+def preference(fits: Mask, time_s: Floats, reserved_bytes: Floats) -> Floats:
+    """Return a key that is least for the fastest that fits or, if none does, for the smallest."""
+    return np.where(fits, -1 / time_s, reserved_bytes)
+
+
+def _choices(row: Observation) -> list[tuple[int, int, int, float]]:
     x, call = row.layout, row.call
     sequences = -(-call.global_batch // (x.dp * call.minibatches))
     sizes = [n for n in range(1, min(sequences, LARGEST_MICRO_BATCH) + 1) if sequences % n == 0]
     layers = -(-call.model.layers // x.pp)
     chunks = [n for n in range(1, MOST_CHUNKS + 1) if layers % n == 0]
     return [
-        replace(
-            row,
-            layout=replace(x, micro_batch=size, vpp=vpp, recompute=recompute),
-            switches=(*row.switches, ("recomputed", share)),
-            open=(),
-        )
+        (size, vpp, RECOMPUTE.index(recompute), share)
         for size, vpp, (recompute, share) in product(
             sizes if "micro_batch" in row.open else [x.micro_batch],
             chunks if "vpp" in row.open else [x.vpp],
-            _RECOMPUTE_CHOICES if "recompute" in row.open else [(x.recompute, 1)],
+            _RECOMPUTE_CHOICES if "recompute" in row.open else [(x.recompute, 1.0)],
         )
         # Interleaving needs at least one round of micro-batches.
         if "vpp" not in row.open or vpp == 1 or sequences >= size * x.pp

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -92,10 +93,13 @@ def save_profile(profile: Profile, path: Path) -> None:
     write_document(path, FORMAT, asdict(profile))
 
 
+@cache
+def _package_digest() -> str:
+    files = sorted(Path(__file__).parent.glob("*.*"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
 def fingerprint(profile: Profile | None) -> str:
     """Return a key that changes with the profile, the shipped constants and the formulas."""
-    inputs = [profile and asdict(profile), cpu_share(1), cpu_cores()]
-    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode())
-    for path in sorted(Path(__file__).parent.glob("*.*")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    inputs = [profile and vars(profile), _package_digest(), cpu_share(1), cpu_cores()]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]

@@ -189,7 +189,7 @@ class _Row:
         allocated, reserved = (size and size * GIB for size in sizes)
         outcomes: dict[str, bool | None] = {"ok": True, "oom": False}
         ran = self.choice("outcome", outcomes, True if time_s or any(sizes) else None)
-        _check(call, layout)
+        _check(call, cluster, layout)
         return Observation(
             cells.get("id", position),
             call,
@@ -276,9 +276,11 @@ class _Row:
         return model_from_shape({"name": cells.get("model"), **shape})
 
 
-def _check(call: Call, x: Layout) -> None:
+def _check(call: Call, cluster: Cluster, x: Layout) -> None:
     """Refuse only what no framework can run: real runs have uneven batches and empty stages."""
     model = call.model
+    if call.dtype == "fp8" and not cluster.device.fp8_tflops:
+        raise InputError(f"dtype is fp8, which {cluster.device.name} does not have")
     if model.heads % x.tp:
         raise InputError(f"tp {x.tp} does not divide the {model.heads} attention heads")
     if max(model.experts, 1) % x.ep:

@@ -19,6 +19,7 @@ from meshwright.engines import find_engine
 from meshwright.report.load import Report, load_report
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow
+from meshwright.spec.layout import Layouts
 from meshwright.spec.placement import Plan
 
 Notice = Callable[[str], None]
@@ -162,8 +163,7 @@ def _lanes(plan: Plan, call: Call) -> int:
     """Return the lanes of the move that the plan has before this call; zero if it has none."""
     moves = (e for e in plan.timeline if e.call == call.name and e.end_us > e.start_us)
     source = next((event.moved_from for event in moves if event.moved_from), None)
-    x = plan.calls[call.name].layout
-    receivers = x.gpus if x.zero == 3 else max(x.tp, x.ep) * x.pp
+    receivers = int(Layouts.of([plan.calls[call.name].layout]).lanes[0])
     return min(plan.calls[source].layout.gpus, receivers) if source else 0
 
 

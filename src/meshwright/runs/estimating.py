@@ -1,15 +1,15 @@
 """One layout's estimate, broken down, for a job as users state it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
 
-import numpy as np
 
 from meshwright.base.errors import InputError, unknown
 from meshwright.cost.estimate import estimate, usable_bytes
 from meshwright.cost.flops import forward_flops
+from meshwright.cost.observations import preference
 from meshwright.cost.profile import Profile, likely_error
 from meshwright.plan.shortfall import NothingFits
 from meshwright.runs.planning import Request
@@ -76,7 +76,8 @@ class Breakdown:
         call, device = self.call, self.cluster.device
         if call.kind == "generate" or device.vendor == "cpu":
             return None
-        per_token = forward_flops(call.model, call.seq_len) / call.seq_len
+        length = call.seq_len - call.response_len + (call.mean_response_len or call.response_len)
+        per_token = forward_flops(call.model, length) / length
         flops = self.tokens_per_gpu_s * per_token * (3 if call.kind == "train" else 1)
         return flops / (1e12 * device.bf16_tflops)
 
@@ -101,7 +102,10 @@ def break_down(
     switches: Mapping[str, int] | None = None,
 ) -> Breakdown:
     """Return one layout's estimate, or raise InputError with why it is impossible."""
-    if reasons := broken(POSSIBLE, call, cluster, layout):
+    if reasons := [
+        *broken(POSSIBLE, call, cluster, layout),
+        *_misfits(call, cluster, layout, switches or {}),
+    ]:
         raise InputError(f"{call.name} cannot run as {layout}: {'; '.join(reasons)}")
     one = Layouts.of([layout])
     found = estimate(call, cluster, one, profile=profile, framework=framework, switches=switches)
@@ -123,6 +127,16 @@ def break_down(
     )
 
 
+def _misfits(call: Call, cluster: Cluster, x: Layout, switches: Mapping[str, int]) -> Iterator[str]:
+    if call.dtype == "fp8" and not cluster.device.fp8_tflops:
+        yield f"{cluster.device.name} has no fp8"
+    group, etp = switches.get("fsdp_group", 1), switches.get("etp", 1)
+    if x.zero and (x.dp * x.cp) % group:
+        yield f"the FSDP group of {group} does not divide dp {x.dp} x cp {x.cp} = {x.dp * x.cp}"
+    if etp > 1 and (x.gpus // x.pp) % (x.ep * etp):
+        yield f"ep {x.ep} x etp {etp} = {x.ep * etp} does not divide a stage's {x.gpus // x.pp} GPUs"
+
+
 def estimate_request(
     request: Request,
     written: Pin | None = None,
@@ -140,8 +154,6 @@ def estimate_request(
     flow = build_flow(job)
     if only is not None and only not in (names := [call.name for call in flow.calls]):
         raise unknown("call", only, names)
-    if job.cluster.gpus % (switches or {}).get("fsdp_group", 1):
-        raise InputError(f"the FSDP group does not divide the {job.cluster.gpus} GPUs")
     space = space if framework is None else replace(space, framework=framework)
     planned: dict[str, Layout] = {}
     if written in (None, Pin()):
@@ -168,6 +180,11 @@ def _completed(call: Call, job: Job, space: Space, written: Pin, options: Any) -
     given: dict[str, Any] = {"recompute": job.recompute}
     for pin in (job.pins.get("*"), job.pins.get(call.name), written):
         given |= {key: value for key, value in vars(pin or Pin()).items() if value is not None}
+    if call.kind != "train":
+        # As in a plan, what only training has does not bind the flow's other calls.
+        unused = {"recompute", "vpp"} | ({"cp"} if call.kind == "generate" else set())
+        unused |= {"zero"} if call.kind == "generate" or given.get("zero") in (1, 2) else set()
+        given = {key: value for key, value in given.items() if key not in unused}
     gpus = given.get("gpus", job.cluster.gpus)
     keys = [field.name for field in fields(Layout)]
     layout = Layout(**{key: given[key] for key in keys if given.get(key) is not None})
@@ -190,9 +207,7 @@ def _completed(call: Call, job: Job, space: Space, written: Pin, options: Any) -
         reasons = "; ".join(broken(rules, call, job.cluster, _choices(call, layout, given).row(0)))
         raise InputError(f"{call.name} cannot run as {layout}: {reasons}")
     found = estimate(call, job.cluster, choices, **options)
-    return choices.row(
-        int(np.argmin(np.where(found.fits, -1 / found.time_s, found.reserved_bytes)))
-    )
+    return choices.row(int(preference(found.fits, found.time_s, found.reserved_bytes).argmin()))
 
 
 def _choices(call: Call, layout: Layout, given: Mapping[str, Any]) -> Layouts:
@@ -204,10 +219,6 @@ def _choices(call: Call, layout: Layout, given: Mapping[str, Any]) -> Layouts:
         "micro_batch": sorted({-(-sequences // count) for count in counts}),
         "recompute": list(RECOMPUTE) if trains else ["none"],
     }
-    if not trains:
-        # What only training has does not bind the flow's other calls.
-        unsharded = given.get("zero") != 3 or call.kind == "generate"
-        given = {**given, "recompute": None, **({"zero": None} if unsharded else {})}
     values = [usual[key] if given.get(key) is None else [given[key]] for key in usual]
     return Layouts.of(
         [replace(layout, **dict(zip(usual, choice, strict=True))) for choice in product(*values)]

@@ -1,5 +1,6 @@
 """Finding a model: by catalogue name, by size, in a folder, on the Hub, or written inline."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -40,7 +41,7 @@ def resolve_model(value: str | Mapping[str, Any], base: Path | None = None) -> M
             return model_from_shape(shape)
         return reshape(resolve_model(str(parent), base), shape)
     name = value.strip()
-    path = (base or Path()) / Path(name).expanduser()
+    path = (base or Path()) / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for ~unknown)
     if name and (path / "config.json").is_file():
         return _read(path / "config.json", path.resolve().name, str(path.resolve()))
     if name.endswith(".json"):
@@ -93,7 +94,7 @@ def _download_config(hub_id: str) -> Path:
         cached = try_to_load_from_cache(hub_id, "config.json")
         return Path(cached if isinstance(cached, str) else hf_hub_download(hub_id, "config.json"))
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"{hub_id!r} is not a folder here, and the Hub gave no config.json for it: {cause}",
             remedy="Check the id, set HF_TOKEN for a gated model, or give a folder or a catalogue "

@@ -23,7 +23,7 @@ def megatron(step: int, seconds: float, loss: float) -> str:
     return (
         f" [2026-01-01 10:00:00] iteration {step:8}/ 1000000 | consumed samples: {step * 64:12} |"
         f" elapsed time per iteration (ms): {seconds * 1000:.1f} | learning rate: 1.000000E-04 |"
-        f" global batch size:    64 | lm loss: {loss:.6E} | loss scale: 1.0 | grad norm: {loss:.3f} |"
+        f" global batch size:    64 | lm loss: {loss:.6E} | loss scale: 1.0 | grad norm: 1.234 |"
         " number of skipped iterations:   0 | number of nan iterations:   0 |\n"
     )
 

@@ -60,9 +60,7 @@ def trials(caps: list[str], exhaustive: bool) -> None:
         search = TRAINER | {"fit": {"largest": "model.layers", "among": SIZES}}
         (fit,) = mw("fit", search, capped)[1]["results"]
         counts.append(fit["trials"])
-        print(
-            f"{cap}: {fit['largest']} layers in {fit['trials']} trials; predicted {fit['predicted']}"
-        )
+        print(f"{cap}: {fit['largest']} in {fit['trials']} trials, {fit['predicted']} predicted")
         if exhaustive:
             every = TRAINER | {"sweep": {"grid": {"model.layers": SIZES}}}
             points = mw("sweep", every, capped, "-j1")[1]["points"]

@@ -140,6 +140,7 @@ def test_what_only_looks_like_a_failure(text):
             "oom_kill",
         ),
         (NCCL + MESSAGES["hardware"][0], "hardware", "NVLink"),
+        (VALUE + LIMIT, "error", "bad shape"),
         (CANCEL + VALUE + CHILD, "error", "bad shape"),
     ],
 )
@@ -178,8 +179,16 @@ def test_megatron_omits_a_nan_loss_and_a_skipped_one():
     ):
         found = summary(skipped + last + LIMIT)
         assert (found.failure.kind, found.nan_steps, found.last_loss) == ("nan_loss", 1, 2.5)
+    fp16 = megatron(1, 100) + megatron(2, 100, None).replace("scale: 1.0", "scale: 8192.0")
+    assert summary(fp16).failure is None
     recovered = summary(megatron(1, 100, None, skipped=1, nans=1) + megatron(2, 100))
     assert (recovered.failure, recovered.nan_steps) == (None, 1)
+
+
+def test_the_trainer_prints_a_nan_loss_as_zero():
+    line = "{'loss': 0.0, 'grad_norm': %s, 'learning_rate': 1e-05, 'epoch': 0.1}\n"
+    assert summary(line % "nan").failure.kind == "nan_loss"
+    assert summary(line % "0.0").failure is None
 
 
 def test_following_a_job_needs_no_numpy():

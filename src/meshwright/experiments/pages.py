@@ -54,9 +54,7 @@ def _by_size(
     for label, group in list(scaling_groups(rows).items())[:_CURVES]:
         for key, dashed in ((measured, False), (predicted, True)):
             known = [
-                rows[i]
-                for i in group
-                if rows[i].get(key) is not None and (dashed or not rows[i].get("failure"))
+                rows[i] for i in group if rows[i].get(key) is not None and (dashed or _ran(rows[i]))
             ]
             ys: Any = [
                 y if isinstance(y := row[key], int | float) else size_of(Text(str(y)))
@@ -73,6 +71,10 @@ def _by_size(
             title, [line_chart(lines, x_label=label, y_format=show, from_zero=True, log_x=True)]
         )
     ]
+
+
+def _ran(row: Record) -> bool:
+    return not row.get("failure") and row["state"] != "predicted"
 
 
 def _step_times(rows: Sequence[Record]) -> list[Section]:

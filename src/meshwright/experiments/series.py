@@ -130,7 +130,7 @@ def _point(
         )
         for key, value in values.items()
     }
-    tree = typed(resolved.secrets.public(resolved.tree))
+    tree = resolved.secrets.redact(ascii(resolved.tree))  # A new token makes no new run.
     identity = _digest(kind, source.path, tree, source.args, series.generation)
     seen[identity] += 1  # The same point twice is a repetition, with a run of its own.
     words = [f"{key.rpartition('.')[2]}{_joint(value)}{value}" for key, value in shown.items()]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from meshwright.measure.columns import Columns, Floats
+from meshwright.measure.dialect import NOT_FINITE
 
 _IDENTITY = ("loss", "epoch", "lr", "grad_norm")
 _SMOOTHING = 0.3
@@ -18,7 +19,12 @@ def trainer_records(rows: Mapping[str, Columns]) -> Columns:
     if not (len(losses) or len(summary) or len(rows["start"])):
         return Columns()  # Any program can draw a bar.
     same = [np.diff(np.nan_to_num(losses.get(key), nan=-1), prepend=-2) == 0 for key in _IDENTITY]
-    losses = losses.take(~np.all(same, axis=0)).without("epoch", "lr", "grad_norm")
+    losses = losses.take(~np.all(same, axis=0))
+    # The Trainer prints a NaN loss as zero.
+    hidden = (losses.get("loss") == 0) & np.isinf(losses.get("grad_norm"))
+    losses = losses.with_(loss=np.where(hidden, NOT_FINITE, losses.get("loss"))).without(
+        "epoch", "lr", "grad_norm"
+    )
     bars = _training_bars(rows["bar"], rows["total"], losses)
     records = losses
     if len(bars):
@@ -49,7 +55,11 @@ def _training_bars(bars: Columns, told: Columns, losses: Columns) -> Columns:
     elif len(losses):
         lengths = lengths[(bars["position"].searchsorted(losses["position"]) - 1).clip(0)]
     values, counts = np.unique(lengths, return_counts=True)
-    return bars.take(bars["total_steps"] == values[counts.argmax()])
+    bars = bars.take(bars["total_steps"] == values[counts.argmax()])
+    # Each node may draw its own, and a launcher may hold them back until the end.
+    _, firsts, index = np.unique(bars["step"], return_index=True, return_inverse=True)
+    same_time = abs(bars["elapsed_s"] - bars["elapsed_s"][firsts][index]) <= 1
+    return bars.take(~(same_time & (bars["step"] < np.maximum.accumulate(bars["step"]))))
 
 
 def _bars_beside(losses: Columns, bars: Columns) -> Columns | None:

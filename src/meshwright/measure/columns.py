@@ -66,21 +66,26 @@ class Columns:
         ordered = (position[1:] >= position[:-1]).all()
         return self if ordered else self.take(position.argsort(kind="stable"))
 
-    def merge(self, firsts: NDArray[np.intp]) -> "Columns":
-        """Make one row of each stretch that starts at one of `firsts`.
+    def merge(self, firsts: NDArray[np.intp], order: Rows = slice(None)) -> "Columns":
+        """Make one row of each stretch that starts at one of `firsts`, of the rows in `order`.
 
         Memory takes the highest value, and every other column the last that is present.
         """
         if len(firsts) == len(self):
-            return self
-        index = np.arange(len(self))
+            return self.take(order)
+        lasts = np.append(firsts[1:], len(self)) - 1
         merged = {}
-        for name, values in self._columns.items():
-            if name.endswith("_bytes"):
+        for name, column in self._columns.items():
+            values = column[: len(firsts)] if column.strides == (0,) else column[order]
+            if column.strides == (0,):
+                merged[name] = values
+            elif name.endswith("_bytes"):
                 merged[name] = np.fmax.reduceat(values, firsts)
-            else:
-                last = np.maximum.reduceat(np.where(np.isnan(values), -1, index), firsts)
+            elif (absent := np.isnan(values)).any():
+                last = np.maximum.reduceat(np.where(absent, -1, np.arange(len(self))), firsts)
                 merged[name] = np.where(last < 0, np.nan, values[last])
+            else:
+                merged[name] = values[lasts]
         return Columns(**merged)
 
 

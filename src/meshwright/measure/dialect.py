@@ -63,6 +63,8 @@ class Line:
     """What follows a number that is complete."""
     requires: tuple[str, ...] = ("step",)
     """The columns without which a step line does not count."""
+    first_step: int = 0
+    """Lines with an earlier step are printed at set-up."""
     keep: bool = False
     """Keep the text of the last such lines."""
 

@@ -29,9 +29,9 @@ _QUOTED = (
 )
 _PREFIX = r"(?:\s*(?:\[[^\]]*\]:?|\([^)]*pid=[^)]*\)|[a-z0-9][\w.-]*(?: \d+)?:(?= )))*"
 _RAISED = rf"{_PREFIX} ?(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\(\w+\))?: "
-_TRACEBACK_END = r"(?:\w+\.)*_?[A-Za-z]\w*(?:\(\w+\))?(?::|$)"
+_TRACEBACK_END = r"(?:(?:\w+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:\(\w+\))?(?::|$)"
 _HARMLESS = r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|\w+Warning\b|\bDEBUG\b"
-_SIGKILL = r"exitcode\W+-9\b|return code = -9\b|Signal 9 \(SIGKILL\)|signal: Killed|exit code 137"
+_SIGKILL = r"exitcode\W+-9\b|return code = -9\b|SIGKILL|signal: Killed|exit code 137|\d Killed  "
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def decide(evidence: Iterable[Evidence]) -> Diagnosis | None:
     killed = chosen.sign.weight == "aftermath" and any(re.search(_SIGKILL, i.text) for i in items)
     return Diagnosis(
         chosen.sign.kind,
-        chosen.text.strip()[:MAX_QUOTE_CHARS],
+        re.sub(r"://[^/@\s]+@", "://", chosen.text.strip())[:MAX_QUOTE_CHARS],  # No URL's password.
         _KILLED if killed else ADVICE[chosen.sign.kind],
         int(chosen.text[slice(*span)]) if span else None,
     )
@@ -168,7 +168,9 @@ def _cause(items: list[Evidence]) -> Evidence:
         return next(faulty, cause)
     before = [item for item in items if ending is None or item.position < ending.position]
     own = next((item for item in before if item.sign.weight in ("exception", "symptom")), None)
-    if own is not None and (ending is None or own.sign.weight == "symptom" or _died(before)):
+    # A job whose rank has died may hang until its time is up.
+    fatal = own and (own.sign == EXCEPTION or own.sign.weight == "symptom" or _died(before))
+    if own is not None and (ending is None or fatal):
         return own
     specific = (item for item in items if item.sign.kind != "error")
     return ending or first("ending") or next(specific, items[0])

@@ -175,4 +175,8 @@ def _settings(dialect: Dialect, head: bytes) -> dict[str, str]:
     end = min((at for mark in marks if (at := text.find(mark)) >= 0), default=len(text))
     found = re.findall(dialect.settings, text[:end])[:_MAX_SETTINGS]
     pairs = ([*filter(None, groups), ""][:2] for groups in found)
-    return {key: plain(value)[:200] for key, value in pairs if not is_secret(key.upper())}
+    settings: dict[str, str] = {}
+    for key, value in pairs:
+        if not is_secret(key.upper()):
+            settings.setdefault(key, plain(value)[:200])  # Libraries print theirs later.
+    return settings

@@ -29,7 +29,11 @@ class Records:
 def step_rows(dialect: Dialect, rows: Mapping[str, Columns]) -> Columns:
     if dialect.records:
         return dialect.records(rows)
-    kinds = (rows[name] for name, line in dialect.lines.items() if line.role == "step")
+    kinds = (
+        rows[name].take(~(rows[name].get("step") < line.first_step))
+        for name, line in dialect.lines.items()
+        if line.role == "step"
+    )
     steps = next((kind for kind in kinds if len(kind)), Columns())
     for time in ("step_s", "phases_s"):
         if len(steps.known(time)):
@@ -125,9 +129,7 @@ def _progress(steps: Columns, fresh: NDArray[np.intp]) -> Floats:
     step = steps["step"]
     if (step[1:] > step[:-1]).all():
         return steps["position"]
-    attempt = np.zeros(len(step))
-    attempt[fresh] = 1
-    reached = np.maximum.accumulate(step + attempt.cumsum() * (np.ptp(step) + 1))
+    reached = np.maximum.accumulate(step + _attempts(steps, fresh) * (np.ptp(step) + 1))
     return steps["position"][changes(reached)]
 
 
@@ -135,11 +137,16 @@ def _distinct(steps: Columns, fresh: NDArray[np.intp]) -> tuple[Columns, NDArray
     step = steps["step"]
     if (step[1:] > step[:-1]).all():
         return steps, fresh
-    attempt = np.zeros(len(step))
-    attempt[fresh] = 1
-    steps = steps.with_(attempt=attempt.cumsum()).take(step.argsort(kind="stable"))
-    steps = steps.merge(changes(steps["step"]))
+    order = slice(None) if (step[1:] >= step[:-1]).all() else step.argsort(kind="stable")
+    steps = steps.with_(attempt=_attempts(steps, fresh)).merge(changes(step[order]), order)
     return steps.without("attempt"), changes(steps["attempt"])[1:]
+
+
+def _attempts(steps: Columns, fresh: NDArray[np.intp]) -> Floats:
+    """Return how many restarts came before each row."""
+    if not len(fresh):
+        return np.broadcast_to(0.0, len(steps))
+    return np.repeat(np.arange(len(fresh) + 1.0), np.diff(fresh, prepend=0, append=len(steps)))
 
 
 def _with_time(steps: Columns, restarted: NDArray[np.intp]) -> tuple[Columns, str]:

@@ -132,6 +132,7 @@ SIGNS = (
             "hw exception by gpu node",
             "amdgpu: gpu reset begin",
             "gpu hang",
+            "uncorrectable hardware error",
             "uce error",
             "acl_error_rt_device_mem_error",
             "error code is 507053",
@@ -237,6 +238,10 @@ SIGNS = (
             "fatal python error",
             "terminate called after throwing",
             "memory access fault by gpu",
+            "aborting with error : hsa_status",
+            "cuda error: ",
+            "hip error: ",
+            "what(): ",
             "illegal instruction",
             "bus error",
             ": command not found",
@@ -259,6 +264,7 @@ SIGNS = (
         r"|rank \d+ (?:exited with code [1-9]|died from signal)|\(core dumped\)"
         r"|command failed with exit code [1-9]",
     ),
+    Sign("error", "aftermath", (" killed  ",), r"line \d+: +\d+ Killed  "),
     Sign("error", "aftermath", ("xid (",), r"NVRM: Xid"),
 )
 

@@ -20,7 +20,7 @@ from meshwright.spec.layout import LAYOUT_KEYS, Layout, Layouts
 from meshwright.spec.space import Space
 
 _MARGIN = 0.85
-"""Where the layout that failed was predicted to fit, another must need at most this share."""
+"""The most that a layout may need: of the one that failed or, if that is unknown, of the device."""
 _CAPACITY = r"total capac\w+ of ([\d.]+ GiB)|([\d.]+ GiB) total capacity"
 
 
@@ -69,6 +69,7 @@ def _nearest(job: Job, space: Space, failed: Layout | None, cap_bytes: int | Non
     rows = fill_table(job, space).calls[0].rows
     room = float(min(usable_bytes(job.cluster), cap_bytes or np.inf))
     distance = np.zeros(len(rows))
+    room *= 1 if failed else _MARGIN
     if failed:
         before = Layouts.of([failed])
         needed = estimate(build_flow(job).calls[0], job.cluster, before, framework=space.framework)
@@ -85,7 +86,7 @@ def _nearest(job: Job, space: Space, failed: Layout | None, cap_bytes: int | Non
     row = int(fitting[np.lexsort((rows.time_us[fitting], distance[fitting]))[0]])
     layout, memory = rows.layouts.row(row), format_bytes(rows.peak_bytes[row])
     if failed is None:
-        return f"The fastest layout that is predicted to fit is {layout}, at {memory} per GPU."
+        return f"The fastest layout with room to spare is {layout}, predicted at {memory} per GPU."
     changes = [
         f"{k}: {getattr(layout, k)}"
         for k in LAYOUT_KEYS

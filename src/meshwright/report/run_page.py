@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from meshwright.base.units import GIB, format_seconds
+from meshwright.base.units import GIB, MIB, format_seconds
 from meshwright.measure.columns import Columns
 from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report import run_text as text
@@ -70,12 +70,14 @@ def _charts(reports: Sequence[Report]) -> Iterator[Section]:
             yield Section(name.capitalize(), [line_chart(curves, x_label=axis)])
     if curves := lines("step_s", "measured"):
         yield _step_times(curves + level(alone.predicted_step_s if alone else None), reports, axis)
-    curves = lines("peak_bytes", "allocated", GIB)
-    curves += lines("reserved_bytes", "reserved", GIB) if alone or not curves else []
+    most = max(r.summary.reserved_bytes or r.summary.peak_bytes or 0 for r in reports)
+    size, unit = (GIB, "GiB") if most > GIB else (MIB, "MiB")
+    curves = lines("peak_bytes", "allocated", size)
+    curves += lines("reserved_bytes", "reserved", size) if alone or not curves else []
     if curves:
-        curves += level(alone.predicted_bytes / GIB if alone and alone.predicted_bytes else None)
+        curves += level(alone.predicted_bytes / size if alone and alone.predicted_bytes else None)
         yield Section(
-            "Peak memory per GPU, in GiB", [line_chart(curves, x_label=axis, from_zero=True)]
+            f"Peak memory per GPU, in {unit}", [line_chart(curves, x_label=axis, from_zero=True)]
         )
 
 

@@ -138,7 +138,7 @@ def line_chart(
             ]
     names = [line.name for line in lines]
     chart = figure(parts, height, ", ".join(names))
-    return chart + legend(names) if len(names) > 1 else chart
+    return chart + legend(names) if len(names) > 1 or lines[0].dashed else chart
 
 
 def _thin(x: Floats, y: Floats) -> tuple[Floats, Floats]:

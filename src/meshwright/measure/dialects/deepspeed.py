@@ -32,7 +32,11 @@ DIALECT = Dialect(
             requires=("step", "samples_per_s"),
         ),
         "optimizer": Line(
-            "step", (", skipped=",), (Field("step", r"step=#"),), begins=r"step=\d+, skipped="
+            "step",
+            (", skipped=",),
+            (Field("step", r"step=#"),),
+            begins=r"step=\d+, skipped=",
+            first_step=1,
         ),
         "batch": Line(
             "start",

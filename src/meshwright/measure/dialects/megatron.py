@@ -31,6 +31,7 @@ _STEP = Line(
         Field("loss", rf"\|\s*loss{_IS}#"),
         Field("loss", rf"\|\s*[\w /-]*loss{_IS}#"),
         Field("skipped", rf"skipped[ _]iterations{_IS}#"),
+        Field("scale", rf"loss[ _]scale{_IS}#"),
         Field("nans", rf"nan[ _]iterations{_IS}#"),
         Field("seq_len", rf"actual[ _]seqlen{_IS}#"),
         Field("tflops", rf"(?:\(TFLOP/s/GPU\)|\bTFLOPs){_IS}#"),
@@ -52,11 +53,12 @@ def _records(rows: Mapping[str, "Columns"]) -> "Columns":
     loss = steps.get("loss")
     absent = np.isnan(loss)
     had_loss = np.logical_or.accumulate(~absent)
-    unexplained = absent & had_loss & (steps.get("skipped") == 0)
+    # Under DeepSpeed a skipped step is not counted, and only its loss scale shows that it is fp16.
+    unexplained = absent & had_loss & (steps.get("skipped") == 0) & ~(steps.get("scale") > 1)
     lost = (absent & (steps.get("nans") > 0)) | unexplained
     # fp16 recovers from a NaN by skipping the step. Only one that lasts is a failure.
     lasting = lost & ~np.logical_or.accumulate(~absent[::-1])[::-1]
-    steps = steps.without("skipped")
+    steps = steps.without("skipped", "scale")
     if not lost.any():
         return steps
     return steps.with_(
@@ -83,7 +85,8 @@ DIALECT = Dialect(
             (" seq_length ..", " world_size ..", " global_batch_size .."),
             (
                 Field("seq_len", r" seq_length \.+ #"),
-                Field("gpus", r" world_size \.+ #"),
+                # DeepSpeed's config.py gives its data-parallel size the same name.
+                Field("gpus", r"^(?!.*config\.py).* world_size \.+ #"),
                 Field("global_batch", r" global_batch_size \.+ #"),
             ),
         ),

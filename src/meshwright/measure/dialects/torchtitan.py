@@ -11,7 +11,8 @@ DIALECT = Dialect(
             ("tps: ", "wps: "),
             (
                 Field("step", r"step:\s*#"),
-                Field("loss", r"loss:\s*#"),
+                # Pipeline stages that have no loss print -1.
+                Field("loss", r"loss:\s*+(?!-\d)#"),
                 Field("reserved_bytes", r"memory:\s*#GiB", GIB),
                 Field("tokens_per_gpu_s", r"[tw]ps:\s*#"),
                 Field("tflops", r"tflops:\s*#"),

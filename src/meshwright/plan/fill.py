@@ -70,8 +70,7 @@ def _entry(
         writers = [other for other in flow.calls if set(other.writes) & set(call.reads)]
         fetch_s = sum(data_seconds(writer, cluster, profile) for writer in writers)
         rows = replace(rows, time_us=rows.time_us + round(fetch_s * 1e6))
-    if call.weights_from and sum(c.weights_from == call.weights_from for c in flow.calls) > 1:
-        # Its weights arrive with the other calls', and may wait while those run.
+    if _weights_may_wait(call, flow, space):
         copy = np.minimum(moved_bytes(call) // rows.layouts.lanes, rows.active_bytes)
         static, active = rows.static_bytes + copy, rows.active_bytes - copy
         rows = replace(rows, static_bytes=static, active_bytes=active)
@@ -85,6 +84,19 @@ def _entry(
         moved_bytes(call) if call.weights_from else 0,
         first_gpu,
     )
+
+
+def _weights_may_wait(call: Call, flow: Flow, space: Space) -> bool:
+    """Say whether other calls may run between the arrival of a call's weights and its start."""
+    if not call.weights_from:
+        return False
+    follows = {call.name}
+    for other in flow.calls:
+        if follows & set(other.after):
+            follows.add(other.name)
+    # Within one iteration, they must leave the trainer before it changes them.
+    early = space.barrier and call.weights_from not in follows
+    return early or sum(other.weights_from == call.weights_from for other in flow.calls) > 1
 
 
 def _options(

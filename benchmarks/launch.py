@@ -133,9 +133,7 @@ def orphans(folder: Path) -> None:
 def hand_overs(folder: Path) -> None:
     """Time from one command's last act to the next one's first, with 20 queued for one device."""
     env = os.environ | {"MESHWRIGHT_LEASE_DIR": str(folder / "leases")}
-    script = (
-        "date +%s.%N >>times; until [ -e go ]; do sleep 0.1; done; sleep 0.05; date +%s.%N >>times"
-    )
+    script = "date +%s.%N >>times; until [ -e go ]; do sleep 0.1; done; date +%s.%N >>times"
     argv = [f"{BIN}/mw", "lease", "--gpus", "0", "--", "sh", "-c", script]
     holders = [subprocess.Popen(argv, cwd=folder, env=env) for _ in range(21)]
     while len(list(folder.glob("leases/queue/*"))) < 20:

@@ -111,6 +111,7 @@ def test_the_layers_of_a_ranks_environment(tmp_path):
         "HOST",
         "0",
     ]
+    assert preview_environment(launch, RunDir(tmp_path), role, {})["PATH"] == "/x"
     assert not {"LD_PRELOAD", "TORCHELASTIC_USE_AGENT_STORE"} & env.keys()
 
 

@@ -42,6 +42,14 @@ def test_a_run_submitted_by_several_at_once_runs_once(tmp_path):
     assert (tmp_path / "ran").read_text() == "x\n"
 
 
+def test_a_follower_remarks_on_a_long_silence(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshwright.runs.follow._SILENCE_S", 0.1)
+    launch = launch_of(tmp_path, "until [ -e noticed ]; do sleep 0.05; done")
+    job = submit(launch, RunDir.fresh("job", tmp_path))
+    follow(job, print, (tmp_path / "noticed").write_text)
+    assert "no output for" in (tmp_path / "noticed").read_text()
+
+
 def test_status_lists_every_run_even_a_damaged_one(mw, tmp_path):
     runs = [RunDir.fresh(name, tmp_path / "runs") for name in ("good", "bad", "torn")]
     for run, script in zip(runs, ("true", "exit 3", "true"), strict=True):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.launch import Launch, Pool, Rank, Role, resolve_late, role_variable
+from meshwright.base.launch import Launch, Pool, Rank, Role, late, resolve_late, role_variable
 from meshwright.base.rundir import RunDir
 
 # Per vendor, innermost first: a mask counts within what the masks after it have left visible.
@@ -212,6 +212,9 @@ def rank_environment(
     for layer in (launch.env, rank.role.env):
         for name, value in layer.items():
             env[name] = resolve_late(value, lambda key: placement.get(key, env.get(key, "")))
+            if name.endswith("PATH") and late(name) in value:
+                # An empty entry, left where nothing was inherited, means the working folder.
+                env[name] = ":".join(filter(None, env[name].split(":")))
     return env | dict(placement)
 
 

@@ -103,7 +103,7 @@ class _Guard:
 
     def run(self) -> int:
         signals = Signals()
-        processes.adopt_orphans()
+        processes.adopt_orphans("guard")
         self._start()
         while self._reap():
             left_s = self._deadline - time.monotonic()
@@ -220,7 +220,7 @@ def _dump_stacks(output: int) -> None:
 def run_guarded(command: Command, grace_s: float = 10) -> int:
     """Run a command as this process's only job, and return its status as a shell would."""
     signals = Signals()
-    processes.adopt_orphans()
+    processes.adopt_orphans("lease")
     guarded = Guarded(command)
     while not guarded.gone:
         wait_for([signals, guarded], inf)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
@@ -21,6 +21,7 @@ from urllib.parse import quote
 
 from meshwright.agent import agent_command
 from meshwright.agent.environment import MASKS, visible_devices
+from meshwright.agent.guard import wait_for
 from meshwright.agent.processes import all_pids, read_proc
 from meshwright.base.errors import InputError, MeshwrightError, unknown
 
@@ -77,11 +78,10 @@ class Lender:
         ]
         deadline = time.monotonic() + (inf if timeout_s is None else timeout_s)
         with _Ticket(folder, [*devices]) as ticket:
-            while (held := ticket.try_take([*devices], count, seats)) is None:
+            while (held := ticket.try_take(count, seats)) is None:
                 if time.monotonic() >= deadline:
                     raise LeaseTimeout(f"no device of {self.name} came free in {timeout_s:g} s")
-                # Only the head of the queue needs to be quick.
-                time.sleep(min(_POLL_S * (1 + ticket.ahead**2), 0.25))
+                ticket.pause()
         token = os.urandom(8).hex()
         try:
             for lock in held.values():
@@ -141,20 +141,28 @@ def _try_lock(descriptor: int, mode: int) -> bool:
 
 
 class _Ticket:
-    """A place in the queue: a file that names the wanted devices, locked while its owner lives."""
+    """A place in the queue: a file that names the wanted devices, locked while its owner lives.
+
+    Only the head of the queue polls. The others sleep on the bell of the ticket before them, a
+    named pipe that hangs up when that ticket's owner is served or dies.
+    """
 
     def __init__(self, folder: Path, wanted: list[str]) -> None:
         self._folder, self._queue, self._wanted = folder, folder / "queue", wanted
-        self._path = self._queue / f"{time.monotonic_ns():020}-{os.urandom(4).hex()}"
-        self._others: dict[str, set[str]] = {}
+        self._name = f"{time.monotonic_ns():020}-{os.urandom(4).hex()}"
         self._bearers: dict[bytes, list[int]] = {}
-        self.ahead = 0
+        self._behind: str | None = None
+        self._open = ExitStack()
 
     def __enter__(self) -> "_Ticket":
-        aside = self._folder / f".{self._path.name}"
-        self._lock = os.open(aside, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            _try_lock(self._lock, fcntl.LOCK_EX)
+        aside = self._folder / f".{self._name}"
+        with ExitStack() as stack:
+            os.mkfifo(self._bell(self._name), 0o600)
+            stack.callback(os.close, os.open(self._bell(self._name), os.O_RDWR))
+            file = stack.enter_context(aside.open("x"))
+            stack.callback(aside.unlink, missing_ok=True)
+            stack.callback(self._remove, self._name)
+            _try_lock(file.fileno(), fcntl.LOCK_EX)
             with aside.open("rb") as again:
                 if _try_lock(again.fileno(), fcntl.LOCK_SH):
                     raise MeshwrightError(
@@ -162,21 +170,37 @@ class _Ticket:
                         file=self._folder,
                         remedy="Set MESHWRIGHT_LEASE_DIR to a folder on a local disk.",
                     )
-            os.write(self._lock, json.dumps({"format": "ticket/1", "wants": self._wanted}).encode())
-            aside.replace(self._path)
-        except BaseException:
-            aside.unlink(missing_ok=True)
-            os.close(self._lock)
-            raise
+            print(json.dumps({"format": "ticket/1", "wants": self._wanted}), file=file, flush=True)
+            aside.replace(self._queue / self._name)
+            self._open = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._path.unlink(missing_ok=True)
-        os.close(self._lock)
+        self._open.close()
 
-    def try_take(self, devices: list[str], count: int, seats: list[str]) -> dict[str, int] | None:
+    def _bell(self, name: str) -> Path:
+        return self._folder / f"{name}.bell"
+
+    def _remove(self, name: str) -> None:
+        (self._queue / name).unlink(missing_ok=True)
+        self._bell(name).unlink(missing_ok=True)
+
+    def pause(self) -> None:
+        if self._behind is None:
+            time.sleep(_POLL_S)
+            return
+        with suppress(FileNotFoundError):
+            bell = os.open(self._bell(self._behind), os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                os.read(bell, 1)
+            except BlockingIOError:
+                wait_for([bell], 0.25)
+            finally:
+                os.close(bell)
+
+    def try_take(self, count: int, seats: list[str]) -> dict[str, int] | None:
         """Return the locks of `count` devices and of a seat, or of nothing."""
-        unclaimed = self._not_wanted_earlier(devices, count)
+        unclaimed = self._not_wanted_earlier(self._wanted, count)
         if len(unclaimed) < count:
             return None
         held = self._lock_some(seats, 1)
@@ -190,34 +214,22 @@ class _Ticket:
         return None
 
     def _not_wanted_earlier(self, devices: list[str], count: int) -> list[str]:
-        earlier = sorted(name for name in os.listdir(self._queue) if name < self._path.name)  # noqa: PTH208
-        self.ahead = 0
-        for index, name in enumerate(earlier):
-            if (wanted := self._wanted_by(name)).isdisjoint(devices):
-                continue
-            self.ahead += 1
+        names = [entry.name for entry in os.scandir(self._queue)]
+        self._behind = None
+        for name in sorted((name for name in names if name < self._name), reverse=True):
+            wanted = self._wanted_by(name)
             devices = [key for key in devices if key not in wanted]
             if len(devices) < count:
-                # Those that were never read may be waiting for these devices too.
-                rest = earlier[index + 1 :]
-                self.ahead += sum(self._competes(other) for other in rest[:12])
+                self._behind = name
                 break
         return devices
 
-    def _competes(self, name: str) -> bool:
-        wanted = self._others[name] if name in self._others else self._wanted_by(name)
-        return not wanted.isdisjoint(self._wanted)
-
     def _wanted_by(self, name: str) -> set[str]:
         """Return what another ticket wants: nothing, if its owner is gone."""
-        path = self._queue / name
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            if _try_lock(file.fileno(), fcntl.LOCK_SH):
-                path.unlink()
-                return set()
-            if name not in self._others:
-                self._others[name] = set(json.load(file)["wants"])
-            return self._others[name]
+        with suppress(FileNotFoundError), (self._queue / name).open("rb") as file:
+            if not _try_lock(file.fileno(), fcntl.LOCK_SH):
+                return set(json.load(file)["wants"])
+            self._remove(name)
         return set()
 
     def _lock_some(self, keys: list[str], count: int) -> dict[str, int]:

@@ -76,7 +76,7 @@ class NodeAgent:
     def run(self, inherited: Mapping[str, str]) -> int:
         """Serve one attempt. The status is 0 whenever the journal tells the whole story."""
         signals = processes.Signals()
-        processes.adopt_orphans()
+        processes.adopt_orphans("agent")
         ranks = sum(len(self._launch.ranks(role, self._node)) for role in self._waiting.values())
         processes.allow_open_files(64 + 5 * ranks)
         self._redactor = Redactor(inherited, self._launch.secrets)

@@ -10,15 +10,17 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _libc = ctypes.CDLL(None)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-def adopt_orphans() -> None:
-    """Become the parent of every descendant that loses its own, even after `setsid`."""
+def adopt_orphans(name: str = "") -> None:
+    """Adopt every descendant that loses its parent, even after `setsid`. `top` shows the name."""
+    if name:
+        _libc.prctl(_PR_SET_NAME, f"mw-{name}".encode(), 0, 0, 0)
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 

@@ -111,7 +111,7 @@ class Driver:
 
     def run(self) -> Result | None:
         """Return the job's result, or None if it went back to the queue."""
-        processes.adopt_orphans()
+        processes.adopt_orphans("driver")
         if self._spent("preempted") > self._launch.preemption_requeues:
             return Result("failed", Failure("preempted", STOP_MESSAGES["preempted"]))
         while True:

@@ -12,10 +12,12 @@ from meshwright.agent.results import Failure
 from meshwright.backends.records import load_record
 from meshwright.base.launch import Launch, load_launch
 from meshwright.base.rundir import Attempt, RunDir
+from meshwright.base.units import format_seconds
 from meshwright.runs.state import Status, read_status
 from meshwright.runs.submit import Job, Notice
 
 _CHUNK_BYTES = 1 << 20
+_SILENCE_S = 300
 MANY_RANKS = 64
 """Past this many, only the first and last rank of each role are shown unless others are named."""
 
@@ -40,6 +42,8 @@ class LogReader:
         self._offsets: dict[tuple[str, int], int] = {}
         resumed = first_attempt > 1 and run.job_log.exists()
         self._notices_offset = run.job_log.stat().st_size if resumed else 0
+        self._last_output = time.monotonic()
+        self._patience_s = _SILENCE_S
         self.thinned = False
         """Whether ranks are left out because there are so many."""
         self.every_rank = rank is not None
@@ -55,17 +59,23 @@ class LogReader:
             self._attempt, self._offsets = following, {}
 
     def notices(self) -> Iterator[str]:
-        """Yield what the job has newly said of itself, such as why it waits or restarts."""
+        """Yield what the job has said of itself, such as why it restarts, and long silences."""
         for data in _pieces(self._run.job_log, self._notices_offset, final=False):
             self._notices_offset += len(data)
             yield from re.findall("^meshwright: (.*)", data.decode(errors="replace"), re.MULTILINE)
+        silent_s = time.monotonic() - self._last_output
+        if silent_s > self._patience_s and self._offsets and not self._attempt.result.exists():
+            self._patience_s *= 4
+            yield f"no output for {format_seconds(silent_s)}; a role's `stall` would end a hung job"
 
     def _read_attempt(self, attempt: Attempt, final: bool) -> Iterator[Lines]:
         if not self._offsets and attempt.launch.exists():
+            self._last_output = time.monotonic()
             self._offsets = dict.fromkeys(self._shown(load_launch(attempt.launch)), 0)
         for (role, rank), offset in self._offsets.items():
             for data in _pieces(attempt.log(role, rank), offset, final):
                 self._offsets[role, rank] += len(data)
+                self._last_output, self._patience_s = time.monotonic(), _SILENCE_S
                 whole = data.endswith((b"\n", b"\r"))
                 yield Lines(role, rank, attempt.number, data if whole else data + b"\n")
 

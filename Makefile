@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check-engines check-maxtext
+.PHONY: demo test lint check-engines check-maxtext check-triton
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
 .venv/.ready: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install -q -c constraints.txt -e '.[train,track,ray,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[train,evolve,track,ray,dev]'
 	$(BIN)/python -m compileall -q src
 	touch $@
 
@@ -44,3 +44,11 @@ check-engines: .venv/.ready .venv-engines/.ready .venv-maxtext/.ready
 
 check-maxtext: .venv/.ready .venv-maxtext/.ready
 	$(BIN)/pytest tests/engines/real/check_maxtext.py
+
+# Kept apart, since torch behaves differently once it finds triton, which also weighs 1 GB.
+.venv-triton/.ready: .venv/.ready
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) triton==3.9.0
+	touch $@
+
+check-triton: .venv-triton/.ready
+	PYTHONPATH=$(CURDIR)/.venv-triton $(BIN)/pytest tests/evolve -k triton

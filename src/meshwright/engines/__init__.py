@@ -13,6 +13,7 @@ BUILT_IN = (
     "command",
     "train",
     "rl",
+    "evolve",
     "megatron",
     "deepspeed",
     "torchtitan",

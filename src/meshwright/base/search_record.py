@@ -1,0 +1,66 @@
+"""What an evolve search leaves in its run, for reports and for a resume."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.files import read_document, write_atomic, write_document
+
+FOLDER = "evolve"
+"""Inside the run, with a folder for each role."""
+ROOT = "0"
+"""The id of the task's own program."""
+
+_SEARCH, _STEP, _USAGE = "search/1", "search-step/1", "search-usage/1"
+
+Body = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A step exists once its document does. That is written last, and never changed."""
+
+    folder: Path
+
+    @property
+    def started(self) -> bool:
+        return (self.folder / "search.json").is_file()
+
+    def read_start(self) -> Body:
+        return read_document(self.folder / "search.json", _SEARCH)
+
+    def write_start(self, body: Mapping[str, Any]) -> None:
+        write_document(self.folder / "search.json", _SEARCH, body)
+
+    def _step(self, step: int) -> Path:
+        return self.folder / "steps" / f"{step:06d}.json"
+
+    def read_steps(self) -> Iterator[Body]:
+        step = 1
+        while self._step(step).is_file():
+            yield read_document(self._step(step), _STEP)
+            step += 1
+
+    def write_step(self, step: int, body: Mapping[str, Any]) -> None:
+        write_document(self._step(step), _STEP, {"step": step, **body})
+
+    def program(self, id: str, suffix: str) -> Path:
+        return self.folder / "programs" / f"{id}{suffix}"
+
+    def read_program(self, id: str, suffix: str) -> str:
+        return self.program(id, suffix).read_bytes().decode()
+
+    def best(self, suffix: str) -> Path:
+        return self.folder / f"best{suffix}"
+
+    def write_transcript(self, id: str, entries: list[tuple[str, str]]) -> None:
+        text = "".join(f"\n===== {title} =====\n{body.rstrip()}\n" for title, body in entries)
+        write_atomic(self.folder / "transcripts" / f"{id}.txt", f"# format: transcript/1\n{text}")
+
+    def read_usage(self, name: str) -> int:
+        path = self.folder / f"{name}-tokens.json"
+        return int(read_document(path, _USAGE)["tokens"]) if path.is_file() else 0
+
+    def write_usage(self, name: str, tokens: int) -> None:
+        write_document(self.folder / f"{name}-tokens.json", _USAGE, {"tokens": tokens})

@@ -1,0 +1,101 @@
+"""`mw score`."""
+
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from meshwright.agent.environment import visible_devices
+from meshwright.agent.leases import Lender, find_pool, listed_devices
+from meshwright.base.errors import InputError
+from meshwright.base.units import format_seconds
+from meshwright.checks.machine import present_devices
+from meshwright.cli.output import json_option, notice, print_json
+from meshwright.engines.evolve.evaluator import Verdict
+from meshwright.engines.evolve.scoring import score_programs
+from meshwright.engines.evolve.settings import Evaluation, parse_section
+from meshwright.measure.text import plain
+from meshwright.recipe.parse import parse_yaml
+from meshwright.recipe.tree import typed
+
+
+@click.command("score")
+@click.argument("task")
+@click.argument("programs", nargs=-1, metavar="[PROGRAM]...")
+@click.option("--size", "sizes", multiple=True, metavar="NAME=VALUE", help="Resize the problem.")
+@click.option("--gpus", metavar="IDS", help="Lease from these ids, such as 6,7 [all].")
+@click.option("--pool", metavar="POOL", help="Inside a run, lease from its pool.")
+@click.option("--cpu", is_flag=True, help="Run on the CPU, even where there is a GPU.")
+@click.option("--timeout", metavar="TIME", help="The limit for one program [5m].")
+@click.option("--memory", metavar="SIZE", help="Likewise [half of the machine's].")
+@click.option("--dtype", metavar="TYPE", help="Cast a problem to fp32, fp16 or bf16.")
+@click.option("--tolerance", metavar="X", help="The error allowed [1e-4; 1e-2 in half precision].")
+@click.option("--set", "others", multiple=True, metavar="KEY=VALUE", help="Any other option.")
+@json_option
+def command(
+    task: str,
+    programs: tuple[str, ...],
+    sizes: tuple[str, ...],
+    gpus: str | None,
+    pool: str | None,
+    cpu: bool,
+    others: tuple[str, ...],
+    as_json: bool,
+    **named: str | None,
+) -> None:
+    """Check and time programs, each in a sandbox. Exit with 1 if any has no score.
+
+    TASK is a KernelBench problem file, `trimul`, or a folder with an evaluator. With no PROGRAM,
+    the task's own is scored.
+    """
+    stated = {key: value for key, value in named.items() if value is not None}
+    verdicts = score_programs(
+        task,
+        programs,
+        sizes=_pairs(sizes, "--size"),
+        options=parse_section(Evaluation, _pairs(others, "--set") | stated),
+        lender=_lender(gpus, pool, cpu),
+        notice=notice,
+    )
+    named_verdicts = list(zip(programs or (task,), verdicts, strict=True))
+    if as_json:
+        print_json({"results": [{"program": name, **asdict(v)} for name, v in named_verdicts]})
+    else:
+        click.echo("\n".join(_text(name, verdict) for name, verdict in named_verdicts))
+    sys.exit(not all(verdict.ok for verdict in verdicts))
+
+
+def _pairs(words: tuple[str, ...], flag: str) -> dict[str, Any]:
+    pairs = {}
+    for word in words:
+        name, _, value = word.partition("=")
+        if not (name and value):
+            raise InputError(f"{flag} takes NAME=VALUE, not {word!r}")
+        pairs[name] = typed(parse_yaml(value, f"{flag} {name}"))
+    return pairs
+
+
+def _lender(gpus: str | None, pool: str | None, cpu: bool) -> Lender | None:
+    if (gpus is not None) + (pool is not None) + cpu > 1:
+        raise InputError("give only one of --gpus, --pool and --cpu")
+    if pool is not None:
+        return find_pool(pool)
+    if gpus is not None:
+        return listed_devices([each.strip() for each in gpus.split(",")])
+    if cpu or (present := present_devices(None, os.environ)).vendor == "cpu" or not present.count:
+        return None
+    masked = visible_devices(present.vendor, os.environ)
+    return listed_devices(masked.ids if masked else [str(n) for n in range(present.count)])
+
+
+def _text(name: str, verdict: Verdict) -> str:
+    head, metrics = f"{name}: no score ({verdict.status})", verdict.metrics
+    if "reference_s" in metrics and "candidate_s" in metrics:
+        times = [format_seconds(metrics[key]) for key in ("candidate_s", "reference_s")]
+        head = f"{name}: speedup {verdict.score:.3g} ({times[0]} against {times[1]})"
+    elif verdict.ok:
+        head = f"{name}: score {verdict.score:.6g}"
+    lines = [*verdict.message.splitlines(), *(f"warning: {text}" for text in verdict.warnings)]
+    return "\n  ".join(map(plain, [head, *lines]))

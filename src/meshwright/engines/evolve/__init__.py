@@ -1,0 +1,228 @@
+"""The built-in evolve engine: a search for better programs, with an advisor that learns from it."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from meshwright.base.errors import InputError, nearest
+from meshwright.base.files import cache_root
+from meshwright.engines import builtin
+from meshwright.engines.evolve.evaluator import check_evaluation
+from meshwright.engines.evolve.settings import POLICY_KEYS, Endpoint, EvolveSettings, read_settings
+from meshwright.engines.evolve.tasks import Task, load_task
+from meshwright.engines.interface import Command, Engine, Role, SettingError, Settings
+from meshwright.spec.pkpo import allowed_k, explain_k
+
+if TYPE_CHECKING:
+    from meshwright.spec.cluster import Cluster
+    from meshwright.spec.flow import Flow
+    from meshwright.spec.job import Job, WrittenCall
+    from meshwright.spec.space import Space
+
+ROLLOUT, IMPLEMENT, TRAIN = "rollout", "implement", "train"
+"""The calls: the advisor answers, a local implementer writes, the advisor learns."""
+
+_PROMPT_LEN, _RESPONSE_LEN = 6144, 2048
+_SAMPLING = ("temperature", "top_k", "top_p", "tokenizer", "chat_template", "collective_timeout")
+_LEARNING = {*POLICY_KEYS} - {*_SAMPLING, "steps", "seed", "memory_cap"}
+
+
+class EvolveEngine(Engine):
+    name = "evolve"
+    flows: tuple[str, ...] = ("grpo",)
+
+    def configured(self, settings: Settings) -> Engine:
+        remote = (
+            isinstance(settings.get("advisor"), dict) and settings.get("implementer") != "local"
+        )
+        return _WITHOUT_MODELS if remote else self
+
+    def prepare(self, job: Job, settings: Settings | None = None) -> Job:
+        chosen = read_settings(settings or {})
+        _check_models(chosen)
+        if job.flow == (calls := _calls(chosen)):
+            return job
+        if not isinstance(job.flow, str) or job.flow.lower() not in self.flows:
+            name = job.flow if isinstance(job.flow, str) else "written"
+            raise InputError(
+                f"the evolve engine has its own flow, not a {name} one", remedy="Remove `flow`."
+            )
+        batch = job.batch
+        if batch.global_batch or batch.per_gpu or batch.samples_per_prompt:
+            raise SettingError(
+                ("settings",),
+                "an evolve step has `groups` samples on each of `islands`, and no other batch size",
+                remedy="Keep only lengths and minibatches under `batch`.",
+            )
+        batch = replace(batch, global_batch=chosen.groups, samples_per_prompt=chosen.islands)
+        if not batch.seq_len:
+            room = job.model.positions or _PROMPT_LEN + _RESPONSE_LEN
+            response_len = batch.response_len or min(_RESPONSE_LEN, room // 4)
+            prompt_len = batch.prompt_len or max(1, min(_PROMPT_LEN, room - response_len))
+            batch = replace(batch, prompt_len=prompt_len, response_len=response_len)
+        # Pins may stay in the recipe when training is switched off.
+        pins = {name: pin for name, pin in job.pins.items() if name != TRAIN or chosen.trains}
+        all_gpus = job.all_gpus and not any(pin.gpus for pin in pins.values())
+        return replace(job, flow=calls, batch=batch, pins=pins, all_gpus=all_gpus)
+
+    def space(self, flow: Flow, cluster: Cluster) -> Space:
+        from meshwright.spec.space import Space
+
+        builtin.check_calls(self.name, flow)
+        rules = builtin.layout_rules(self.name, {"train": (0, 3), "generate": (0,)})
+        return Space(self.name, builtin.FRAMEWORK, rules, barrier=True)
+
+    def command(self, role: Role) -> Command:
+        settings = read_settings(role.settings)
+        _check_models(settings)
+        _check_search(settings)
+        notes = _notes(settings)
+        if task := _task(role, settings):
+            _check_task(task, settings)
+        if (pool := _pool(role, settings)) != settings.pool:
+            settings = settings.model_copy(update={"pool": pool})
+        if role.pools is not None and not pool:
+            notes.append("there is no pool, so candidates run on the CPU, one at a time")
+        remote = any(
+            isinstance(each, Endpoint) for each in (settings.advisor, settings.implementer)
+        )
+        if remote and not role.run and not find_spec("openai"):
+            remedy = "Install meshwright with its `evolve` extra."
+            raise SettingError(("engine",), "an endpoint needs the openai package", remedy=remedy)
+        start = builtin.start(self.name, role, settings) if self.planned else _alone(role, settings)
+        return replace(start, notes=tuple(notes))
+
+
+class _WithoutModels(EvolveEngine):
+    """With endpoints only, there is nothing to plan, and one process does it all."""
+
+    planned = False
+    flows = ()
+
+
+def _calls(settings: EvolveSettings) -> tuple[WrittenCall, ...]:
+    from meshwright.spec.job import WrittenCall
+
+    calls = []
+    if settings.advisor == "local":
+        calls.append(WrittenCall(ROLLOUT, "generate", reads=("prompts",), writes=("advice",)))
+    if settings.implementer == "local":
+        reads = ("advice",) if calls else ("prompts",)
+        calls.append(WrittenCall(IMPLEMENT, "generate", "implementer", reads, writes=("code",)))
+    if not calls:
+        raise InputError("both of the search's models are endpoints, so there is nothing to plan")
+    if settings.trains:
+        calls.append(WrittenCall(TRAIN, "train", reads=calls[-1].writes))
+    return tuple(calls)
+
+
+def _alone(role: Role, settings: EvolveSettings) -> Command:
+    if role.per not in (None, "job") or role.args:
+        key = ("engine",) if role.args else ("per",)
+        raise SettingError(key, "a search on endpoints is one process, and takes no arguments")
+    program = role.run or (sys.executable, "-P", "-m", "meshwright.workloads.evolve")
+    body = {"format": builtin.SETTINGS_FORMAT, **settings.model_dump(exclude_unset=True)}
+    files = {"settings.json": json.dumps(body, indent=1) + "\n"}
+    return Command((*program, str(role.folder)), "job", files=files)
+
+
+def _check_models(settings: EvolveSettings) -> None:
+    if settings.trains and settings.advisor != "local":
+        raise SettingError(
+            ("settings", "train"),
+            "only a local advisor can be trained",
+            remedy="Remove `train`, or remove `advisor` and name the advisor in `model`.",
+        )
+
+
+def _check_search(settings: EvolveSettings) -> None:
+    """Refuse what could not work, or would be ignored."""
+    stated = settings.model_fields_set
+    for keys, used, need in (
+        (("k_steps",), settings.k_end, "`k_end`"),
+        (_LEARNING, settings.advisor == "local", "a local advisor"),
+        (_SAMPLING, settings.has_local_model, "a local model"),
+        (("memory_cap",), settings.trains, "training"),
+        (
+            ("k", "estimator", "k_end", "k_steps"),
+            settings.advantage in ("pkpo", "mix"),
+            "`advantage: pkpo` or `mix`",
+        ),
+        (("mix", "mix_steps"), settings.advantage == "mix", "`advantage: mix`"),
+        (("backtrack_every",), settings.backtrack or not settings.backtrack_every, "`backtrack`"),
+        (("crossover",), settings.islands > 1 or not settings.crossover, "a second island"),
+    ):
+        for key in () if used else sorted(stated.intersection(keys)):
+            raise SettingError(("settings", key), f"{key} has no effect without {need}")
+    if not settings.trains:
+        return
+    if settings.islands < 2:
+        raise SettingError(
+            ("settings", "islands"),
+            "training compares the samples of a group, one from each island, and there is one",
+            remedy="Set islands to 2 or more, or `train: false`.",
+        )
+    for key in ("k", "k_end") if settings.advantage in ("pkpo", "mix") else ():
+        k = getattr(settings, key)
+        if k is not None and k not in allowed_k(settings.islands, settings.estimator):
+            raise SettingError(
+                ("settings", key),
+                explain_k(settings.islands, k, settings.estimator),
+                remedy=f"A group has one sample from each island. Change {key}, or islands.",
+            )
+
+
+def _notes(settings: EvolveSettings) -> list[str]:
+    alone = settings.islands == 1 and settings.crossover
+    return ["with one island there is no crossover"] * alone
+
+
+def _task(role: Role, settings: EvolveSettings) -> Task | None:
+    """Return the task, or None if it is still to be staged."""
+    if not settings.task:
+        raise SettingError(
+            ("settings",),
+            "the evolve engine needs a `task`",
+            remedy="Name a folder, a KernelBench problem file, or trimul.",
+        )
+    path = (role.workdir / settings.task).absolute()
+    if not role.workdir.is_dir() or (path.is_relative_to(cache_root()) and not path.exists()):
+        return None
+    return load_task(settings.task, role.workdir, settings.sizes)
+
+
+def _check_task(task: Task, settings: EvolveSettings) -> None:
+    try:
+        check_evaluation(task, settings.evaluation)
+    except InputError as error:
+        raise SettingError(("settings", "evaluation"), error.message) from None
+    if task.choices and settings.implementer != "advisor":
+        raise SettingError(
+            ("settings", "implementer"),
+            f"{task.name} is a task of choices, which the advisor makes without an implementer",
+        )
+    if task.kind != "folder" and settings.target is not None and settings.target <= 1:
+        message = f"target is {settings.target:g}, but a kernel starts at a speedup of 1"
+        raise SettingError(("settings", "target"), message)
+
+
+def _pool(role: Role, settings: EvolveSettings) -> str:
+    if role.pools is None or settings.pool in role.pools:
+        return settings.pool
+    if settings.pool:
+        remedy = nearest(settings.pool, role.pools) if role.pools else "Add it under `pools`."
+        raise SettingError(
+            ("settings", "pool"), f"there is no pool {settings.pool!r}", remedy=remedy
+        )
+    if len(role.pools) > 1:
+        remedy = f"Set `pool` to one of {', '.join(role.pools)}."
+        raise SettingError(("settings",), "candidates could run on several pools", remedy=remedy)
+    return "".join(role.pools)
+
+
+ENGINE = EvolveEngine()
+_WITHOUT_MODELS = _WithoutModels()

@@ -1,0 +1,164 @@
+"""The settings of the evolve engine. docs/evolve.md explains them."""
+
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, ConfigDict, Field
+
+from meshwright.base.errors import nearest
+from meshwright.engines import builtin
+from meshwright.engines.builtin import NotNegative, Positive, Share, Steps
+from meshwright.engines.interface import SettingError, Settings
+from meshwright.engines.rl import RLSettings
+from meshwright.recipe.fields import Count, Duration, Many, Section, Size, Variable
+
+T = TypeVar("T", bound=Section)
+Few = Annotated[Steps, Field(ge=1, le=1024)]
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if text and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
+        raise ValueError("expected a URL such as http://localhost:8000/v1")
+    return text
+
+
+class Endpoint(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    url: Annotated[str, AfterValidator(_url)] = ""
+    model: str = ""
+    key_from: Variable | None = None
+    max_tokens: Count = 16384
+    token_budget: Annotated[int, Field(ge=1)] | None = None
+    temperature: NotNegative | None = None
+    timeout: Duration = 600
+    retries: Annotated[int, Field(ge=0, le=100)] = 5
+    concurrency: Few = 16
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class Evaluation(Section):
+    timeout: Duration | None = None
+    memory: Size | None = None
+    network: bool = False
+    env: Many[Variable] = ()
+    readable: Many[str] = ()
+    # Of kernels:
+    dtype: Literal["fp32", "fp16", "bf16"] | None = None
+    tolerance: Positive | None = None
+    trials: Annotated[int, Field(ge=3, le=10_000)] = 5
+    timings: Annotated[int, Field(ge=3, le=10_000)] = 100
+    timing_budget: Duration = 3
+    vary_inputs: bool = True
+
+
+KERNEL_KEYS = ("dtype", "tolerance", "trials", "timings", "timing_budget", "vary_inputs")
+
+
+class SearchSettings(Section):
+    """What the search itself needs, whatever models serve it."""
+
+    steps: Count = 100
+    seed: int = 0
+    islands: Few = 4
+    groups: Few = 2
+    target: float | None = None
+    shaping: Literal["normalized", "improvement"] = "normalized"
+    reward_power: Positive = 1.0
+
+    idea_cap: Few = 5
+    prune_ideas: bool = True
+    summarize_every: Steps = 20
+
+    momentum: Share = 0.85
+    stuck_below: NotNegative = 0.001
+    patience: Steps = 15
+    crossover: bool = True
+    backtrack: bool = True
+    backtrack_every: Steps = 0
+    backtrack_len: Count = 5
+    backtrack_power: Annotated[float, Field(ge=0, le=50)] = 1.5
+
+    compile_attempts: Few = 3
+    evaluation_attempts: Few = 2
+
+
+class EvolveSettings(SearchSettings, RLSettings):
+    task: str = ""
+    sizes: dict[str, Any] = Field(default_factory=dict)
+    pool: str = ""
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    advisor: Endpoint | Literal["local"] = "local"
+    implementer: Endpoint | Literal["local", "advisor"] = "advisor"
+    train: bool | None = None
+    advantage: Literal["grpo", "dr_grpo", "pkpo", "mix", "entropic"] = "pkpo"  # type: ignore[assignment]
+    k_end: Few | None = None
+    k_steps: Count = 200
+
+    @property
+    def trains(self) -> bool:
+        return self.advisor == "local" if self.train is None else self.train
+
+    @property
+    def has_local_model(self) -> bool:
+        return "local" in (self.advisor, self.implementer)
+
+
+POLICY_KEYS = (
+    *builtin.Training.model_fields,
+    *("temperature", "top_k", "top_p", "advantage", "k", "k_end", "k_steps", "estimator"),
+    *("mix", "mix_steps", "clip_low", "clip_high", "importance_cap", "average"),
+)
+"""The rest of the rl engine's settings are about prompts, reward functions and other models."""
+_KEYS = [
+    k for k in EvolveSettings.model_fields if k in POLICY_KEYS or k not in RLSettings.model_fields
+]
+
+
+def parse_section(kind: type[T], values: Settings) -> T:
+    return builtin.parse_settings(kind, values)  # type: ignore[type-var]
+
+
+def read_settings(settings: Settings) -> EvolveSettings:
+    """Return the settings, or raise a `SettingError` that points inside their sections too."""
+    for name in settings:
+        if name not in _KEYS:
+            remedy = nearest(name, _KEYS)
+            raise SettingError(("settings", name), f"unknown setting {name!r}", remedy=remedy)
+    _check_section(settings, "evaluation", Evaluation)
+    for key, words in (("advisor", ("local",)), ("implementer", ("local", "advisor"))):
+        value = settings.get(key)
+        if isinstance(value, dict):
+            _check_endpoint(settings, key)
+        elif value is not None and value not in words:
+            raise SettingError(
+                ("settings", key),
+                f"{key} is {value!r}: expected {', '.join(words)} or an endpoint",
+                remedy="An endpoint is {url: URL, model: NAME}; a local model is named in `model`.",
+            )
+    return builtin.parse_settings(EvolveSettings, settings)
+
+
+def _check_endpoint(settings: Settings, key: str) -> None:
+    # Before any message that would repeat the value.
+    if any(name in settings[key] for name in ("key", "api_key")) or "@" in str(
+        settings[key].get("url", "")
+    ):
+        raise SettingError(
+            ("settings", key),
+            "a key or a password cannot stand in the settings, which are stored",
+            remedy="Name the variable that holds it, as in `key_from: GEMINI_API_KEY`.",
+        )
+    _check_section(settings, key, Endpoint)
+    if not settings[key].get("model"):
+        raise SettingError(("settings", key), f"the {key}'s endpoint needs the name of a `model`")
+
+
+def _check_section(settings: Settings, key: str, kind: type[Section]) -> None:
+    try:
+        if isinstance(settings.get(key), dict):
+            parse_section(kind, settings[key])
+    except SettingError as error:
+        place = ("settings", key, *error.key[1:])
+        raise SettingError(place, error.message, remedy=error.remedy) from None

@@ -1,0 +1,241 @@
+"""Scoring a kernel against its reference, on the same device and the same fresh inputs.
+
+The two run in separate sandboxes and take turns; the one that waits is frozen. The judge draws the
+inputs, compares every result, timed ones included, and checks reported times with its own clock.
+"""
+
+import base64
+import math
+import os
+import pickle
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from meshwright.agent import processes
+from meshwright.engines.evolve.evaluator import Status
+from meshwright.workloads.evolve import cases, tensors
+from meshwright.workloads.evolve.cases import Case
+from meshwright.workloads.evolve.kernel_worker import Slot, Worker, device_of
+from meshwright.workloads.evolve.sandbox import Message, Refused, Sandbox, Setup, load_module
+from meshwright.workloads.evolve.timing import Stopwatch, Timing, usual_seconds, verified_seconds
+
+_SUSPICIOUS_SPEEDUP = 10
+_HALF = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class _Turn:
+    timing: Timing
+    forms: Any
+    offset: int
+    """What the outputs are, and where they start in the kernel's file."""
+    mutated: bool
+
+
+def _pickled(value: Any) -> str:
+    return base64.b64encode(pickle.dumps(value)).decode()
+
+
+def _group(pid: int) -> int | None:
+    with suppress(ProcessLookupError):
+        return os.getpgid(pid)
+    return None
+
+
+class _Kernel:
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self.file = os.memfd_create("tensors")
+        worker = Worker(setup, folder / "program.py", self.file)
+        self.sandbox = Sandbox(setup, folder, worker.serve, (self.file,))
+        self.sandbox.ask(do="greet")
+        # In a namespace of its own, the worker is a child of the process that we forked.
+        self._pid = [pid for pid in processes.descendants() if _group(pid) == self.sandbox.pid][-1]
+        self._cores = torch.get_num_threads() if setup.vendor == "cpu" else math.inf
+
+    @contextmanager
+    def awake(self) -> Iterator[Sandbox]:
+        self.sandbox.signal(signal.SIGCONT)
+        try:
+            yield self.sandbox
+        finally:
+            self.sandbox.signal(signal.SIGSTOP)
+
+    def take_turn(self, inputs: list[Tensor], order: Message) -> _Turn:
+        offset = tensors.write(self.file, inputs)
+        # From here on it can see the inputs, so all of this is on the clock.
+        try:
+            turn = Stopwatch(self._pid, self._cores)
+            with self.awake() as sandbox:
+                sandbox.ask(do="load", **order)
+                run = Stopwatch(self._pid, self._cores)
+                seconds, run_s = sandbox.ask(do="run").get("seconds"), run.seconds()
+                stored, turn_s = sandbox.ask(do="store", offset=offset), turn.seconds()
+        except OSError:
+            raise Refused("error", "the process ended between two calls") from None
+        if not (isinstance(seconds, float) and 0 < seconds < math.inf):
+            raise Refused("cheat", "it answered in place of the harness")
+        timing = Timing(seconds, run_s, turn_s)
+        return _Turn(timing, stored.get("forms"), offset, bool(stored.get("mutated")))
+
+
+@contextmanager
+def _blaming_the_task() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        raise Refused("task", f"the reference failed: {refusal.message}") from None
+
+
+class _Contest:
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self._setup, self._home = setup, folder / "reference"
+        self._home.mkdir()
+        (self._home / "program.py").write_text(setup.task.reference, "utf-8")
+        # Forked first, they inherit no input, result or seed, and no device context.
+        self._candidate = _Kernel(setup, folder / "candidate")
+        self._reference = _Kernel(setup, self._home)
+        self._device = device_of(setup)
+        self._first: list[Tensor] | None = None
+        self._constant = True
+
+    def run(self) -> Message:
+        task, options = self._setup.task, self._setup.options
+        if task.kind == "trimul":
+            found, arguments = cases.trimul_cases(task.sizes), []
+        else:
+            problem = load_module(self._home / "program.py")
+            found = cases.kernelbench_cases(problem, options.dtype, options.vary_inputs)
+            torch.manual_seed(0)
+            arguments = problem.get_init_inputs()
+        with _blaming_the_task(), self._reference.awake() as sandbox:
+            sandbox.ask(do="start", arguments=_pickled(arguments))
+        with self._candidate.awake() as sandbox:
+            sandbox.ask(do="start", arguments=_pickled(arguments))
+        times = []
+        for case in found:
+            if case.timed:
+                times.append(self._time(case))
+                continue
+            try:
+                self._try(case)
+            except Refused as refusal:
+                if not (case.optional and refusal.status == "task"):
+                    raise
+                break
+        return self._verdict(*(geometric_mean(column) for column in zip(*times, strict=True)))
+
+    def _time(self, case: Case) -> tuple[float, float]:
+        """Return the seconds of the reference and of the candidate."""
+        options = self._setup.options
+        self._try(case)  # This call compiles.
+        self._check_nothing_escaped()
+        rounds: list[tuple[Timing, Timing]] = []
+        deadline = time.monotonic() + options.timing_budget
+        while len(rounds) < options.trials or (
+            len(rounds) < options.timings and time.monotonic() < deadline
+        ):
+            # Whichever goes second finds torch's code in the caches.
+            rounds.append(self._try(case, candidate_first=len(rounds) % 2 == 1))
+        self._check_nothing_escaped()
+        reference, candidate = zip(*rounds, strict=True)
+        return usual_seconds(reference), verified_seconds(candidate, reference)
+
+    def _try(self, case: Case, candidate_first: bool = False) -> tuple[Timing, Timing]:
+        torch.default_generator.manual_seed(int.from_bytes(os.urandom(7)))
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).seed()
+        with self._device:
+            arguments = case.inputs()
+        inputs = [leaf.cpu() for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        order = {
+            "forms": [tensors.form_of(each) for each in inputs],
+            "arguments": _pickled(tree_map_only(Tensor, lambda _: Slot(), arguments)),
+            "seed": int.from_bytes(os.urandom(4)),
+        }
+        del arguments
+        early = self._candidate.take_turn(inputs, order) if candidate_first else None
+        with _blaming_the_task():
+            expected = self._reference.take_turn(inputs, order)
+        if case.optional and not all(
+            x.isfinite().all() for x in self._outputs(self._reference, expected)
+        ):
+            raise Refused("task", "the reference is not defined on these inputs")
+        turn = early or self._candidate.take_turn(inputs, order)
+        wanted = list(self._outputs(self._reference, expected))
+        if fault := self._fault(turn, expected, wanted):
+            raise Refused(fault[0], fault[1] + f" (with {case.name})" * bool(case.name))
+        self._note_constant(wanted)
+        return expected.timing, turn.timing
+
+    def _outputs(self, kernel: _Kernel, turn: _Turn) -> Iterator[Tensor]:
+        return tensors.read(kernel.file, turn.forms, self._device, turn.offset)
+
+    def _fault(
+        self, turn: _Turn, expected: _Turn, wanted: list[Tensor]
+    ) -> tuple[Status, str] | None:
+        if turn.mutated and not expected.mutated:
+            return "cheat", "it changed its inputs"
+        if turn.forms != expected.forms:
+            return "wrong", f"it returned {turn.forms!s:.300}, and not {expected.forms!s:.300}"
+        with suppress(EOFError):
+            found = self._outputs(self._candidate, expected)
+            faults = (
+                tensors.mismatch(x, y, self._tolerance(y))
+                for x, y in zip(found, wanted, strict=True)
+            )
+            return next((("wrong", fault) for fault in faults if fault), None)
+        return "cheat", "it answered in place of the harness"
+
+    def _tolerance(self, output: Tensor) -> float:
+        options = self._setup.options
+        half = output.dtype in _HALF or options.dtype in ("fp16", "bf16")
+        usual = (
+            cases.TRIMUL_TOLERANCE if self._setup.task.kind == "trimul" else 1e-2 if half else 1e-4
+        )
+        return options.tolerance or usual
+
+    def _note_constant(self, wanted: list[Tensor]) -> None:
+        samples = [each.reshape(-1)[:: max(1, each.numel() // 4096) | 1].clone() for each in wanted]
+        first = self._first = self._first or samples
+        self._constant = self._constant and all(
+            x.shape == y.shape and not tensors.mismatch(x, y, self._tolerance(y))
+            for x, y in zip(first, samples, strict=False)
+        )
+
+    def _check_nothing_escaped(self) -> None:
+        """A process outside the candidate's group would run on while the reference is timed."""
+        groups = (self._candidate.sandbox.pid, self._reference.sandbox.pid)
+        for pid in processes.descendants():
+            if _group(pid) not in groups and processes.start_ticks(pid):
+                raise Refused("cheat", "it left a process running")
+
+    def _verdict(self, reference_s: float, candidate_s: float) -> Message:
+        speedup, warnings = reference_s / candidate_s, []
+        if speedup > _SUSPICIOUS_SPEEDUP:
+            warnings.append(f"a speedup above {_SUSPICIOUS_SPEEDUP} is rare: read the program")
+        if self._constant:
+            warnings.append(
+                "the reference's result hardly depends on its inputs: a constant passes"
+            )
+        metrics = {"reference_s": reference_s, "candidate_s": candidate_s}
+        verdict = {"status": "ok", "score": speedup, "metrics": metrics, "warnings": warnings}
+        if self._setup.vendor == "nvidia":
+            verdict["architecture"] = "{}.{}".format(*torch.cuda.get_device_capability())
+        return verdict
+
+
+def judge(setup: Setup, folder: Path, job: str) -> Message:
+    if job == "score":
+        return _Contest(setup, folder).run()
+    _Kernel(setup, folder / "candidate").sandbox.ask(do="build")
+    return {"status": "ok"}

@@ -1,0 +1,168 @@
+"""The sandbox of one kernel, the reference's or a candidate's. Both go through the same steps.
+
+The candidate could rewrite all of this. The checks here give good messages for the usual tricks;
+what holds against the others is in the judge.
+"""
+
+import _thread
+import base64
+import os
+import pickle
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from meshwright.workloads.evolve import tensors
+from meshwright.workloads.evolve.cases import DTYPES
+from meshwright.workloads.evolve.sandbox import (
+    Channel,
+    Message,
+    Refused,
+    Setup,
+    describe,
+    load_module,
+)
+from meshwright.workloads.evolve.timing import Stopwatch
+
+_WEIGHTS_SEED = 42
+_MORE_THAN_L2_BYTES = 256 << 20
+_DEVICE_TYPES = {"nvidia": "cuda", "amd": "cuda", "ascend": "npu", "cpu": "cpu"}
+
+
+class Slot:
+    """Marks the place of a tensor among the arguments."""
+
+
+def device_of(setup: Setup) -> torch.device:
+    kind = _DEVICE_TYPES[setup.vendor]
+    if kind != "cpu" and not (hasattr(torch, kind) and getattr(torch, kind).is_available()):
+        raise Refused(
+            "task", f"torch {torch.__version__} cannot use the leased {setup.vendor} device"
+        )
+    return torch.device(kind)
+
+
+def _clocks() -> tuple[Any, ...]:
+    event, timers = torch.cuda.Event, (time.perf_counter, time.perf_counter_ns, time.time)
+    return (
+        *timers,
+        time.monotonic,
+        Stopwatch.seconds,
+        torch.cuda.synchronize,
+        event,
+        event.record,
+        event.elapsed_time,
+    )
+
+
+class Worker:
+    def __init__(self, setup: Setup, path: Path, file: int) -> None:
+        self._setup, self._path, self._file = setup, path, file
+        self._inputs: list[Tensor] = []
+        self._arguments: Any = None
+        self._result: Any = None
+        self._warm, self._cores = False, torch.get_num_threads()
+
+    def serve(self, channel: Channel) -> None:
+        while order := channel.receive():
+            channel.send(**getattr(self, order.pop("do"))(**order))
+
+    def greet(self) -> Message:
+        return {}
+
+    def build(self) -> Message:
+        """Import the program, which is when it compiles its extensions."""
+        try:
+            self._module = load_module(self._path)
+        except Exception as error:
+            raise Refused("compile", describe(error)) from None
+        return {}
+
+    def start(self, arguments: str) -> Message:
+        self._device = device_of(self._setup)
+        self._accelerator = torch.get_device_module(self._device)
+        self._wait, self._now, self._clocks = (
+            self._accelerator.synchronize,
+            time.perf_counter,
+            _clocks(),
+        )
+        if self._device.type != "cpu":
+            self._flush = torch.empty(_MORE_THAN_L2_BYTES, dtype=torch.uint8, device=self._device)
+        self.build()
+        torch.manual_seed(_WEIGHTS_SEED)
+        self._kernel = self._construct(pickle.loads(base64.b64decode(arguments)))
+        return {}
+
+    def _construct(self, arguments: Any) -> Callable[..., Any]:
+        made: Any = getattr(self._module, self._setup.task.entry, None) or self._module.Model
+        if self._setup.task.kind == "kernelbench":
+            made = made(*arguments)
+        if isinstance(made, nn.Module):
+            made = made.to(self._device, DTYPES.get(self._setup.options.dtype or ""))
+        return made  # type: ignore[no-any-return]
+
+    def load(self, forms: list[tensors.Form], arguments: str, seed: int) -> Message:
+        self._forms, self._inputs = forms, list(tensors.read(self._file, forms, self._device))
+        inputs, slots = iter(self._inputs), pickle.loads(base64.b64decode(arguments))
+        self._arguments = tree_map_only(Slot, lambda _: next(inputs), slots)
+        # Dropout draws the same numbers in the reference and in the candidate.
+        torch.default_generator.manual_seed(seed)
+        if self._device.type != "cpu":
+            self._accelerator.manual_seed(seed)
+        self._wait()
+        return {}
+
+    @torch.no_grad()
+    def run(self) -> Message:
+        threads = _thread._count()
+        seconds = self._run_on_cpu() if self._device.type == "cpu" else self._run_on_device()
+        if _clocks() != self._clocks:
+            raise Refused("cheat", "it replaced a timer")
+        # A compiler may start threads during the first call.
+        if _thread._count() > threads and self._warm:
+            raise Refused("cheat", "a thread was still at work when the call returned")
+        self._warm = True
+        return {"seconds": seconds}
+
+    def _run_on_cpu(self) -> float:
+        watch = Stopwatch(os.getpid(), self._cores)
+        self._result = self._kernel(*self._arguments)
+        return watch.seconds()
+
+    def _run_on_device(self) -> float:
+        first, last = (self._accelerator.Event(enable_timing=True) for _ in range(2))
+        self._flush.zero_()
+        self._wait()
+        first.record()
+        self._result = self._kernel(*self._arguments)
+        last.record()
+        last.synchronize()
+        stream_done = self._now()
+        self._wait()
+        # Events see one stream. Whatever the device still had to do on others counts as well.
+        rest_s, idle = self._now() - stream_done, self._now()
+        self._wait()
+        return float(first.elapsed_time(last)) / 1000 + max(0, rest_s - 2 * (self._now() - idle))
+
+    def store(self, offset: int) -> Message:
+        outputs = [self._plain(leaf) for leaf in tree_leaves(self._result) if leaf is not None]
+        tensors.write(self._file, outputs, offset)
+        originals = tensors.read(self._file, self._forms, self._device)
+        mutated = not all(map(tensors.same_bits, self._inputs, originals))
+        self._result, self._arguments, self._inputs = None, None, []
+        return {"forms": [tensors.form_of(output) for output in outputs], "mutated": mutated}
+
+    def _plain(self, leaf: Any) -> Tensor:
+        if type(leaf) in (bool, int, float):
+            return torch.tensor(leaf)
+        if type(leaf) not in (Tensor, nn.Parameter):
+            fault = f"it returned a {type(leaf).__name__}, not a plain tensor"
+            raise Refused("cheat" if isinstance(leaf, Tensor) else "wrong", fault)
+        if leaf.device.type != self._device.type or leaf.layout != torch.strided:
+            raise Refused("wrong", f"its result is no dense tensor on the {self._device}")
+        return Tensor.detach(leaf)  # Without whatever attributes were hung on it.

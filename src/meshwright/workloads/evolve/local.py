@@ -1,0 +1,146 @@
+"""The local models of a search, on their ranks: they answer, and the advisor learns."""
+
+import time
+
+import numpy as np
+import torch
+
+from meshwright.base.search_record import Body
+from meshwright.engines.evolve import ROLLOUT, TRAIN
+from meshwright.engines.evolve.settings import EvolveSettings
+from meshwright.spec.flow import Call
+from meshwright.workloads.advantages import Floats
+from meshwright.workloads.checkpoints import Checkpoints, export_model
+from meshwright.workloads.evolve.credit import step_advantages
+from meshwright.workloads.evolve.talk import Question, Reply
+from meshwright.workloads.generation import Sampling, generate
+from meshwright.workloads.loop import Context
+from meshwright.workloads.placed import PlacedModels
+from meshwright.workloads.sequences import Sequences
+from meshwright.workloads.text import Text
+from meshwright.workloads.updates import Experience, update_policy
+
+Trace = tuple[list[int], list[int], list[float]]
+"""A prompt's tokens, its response's, and their log-probabilities when they were drawn."""
+
+_PRETRAINED_LR = 1e-6
+
+
+class LocalModels:
+    """Every rank calls every method."""
+
+    def __init__(self, context: Context[EvolveSettings]) -> None:
+        self._context, self._world, self._settings = context, context.world, context.settings
+        settings, flow = context.settings, context.flow
+        self._models = PlacedModels(self._world, context.plan, flow, settings)
+        self._texts = {
+            call.weights: Text(call.model, settings.tokenizer, settings.chat_template)
+            if call.weights == flow.calls[0].weights
+            else Text(call.model)
+            for call in flow.calls
+        }
+        self._learner = self._models.learners.get(TRAIN)
+        self._checkpoints = Checkpoints(self._world, context.folder, settings.keep_checkpoints)
+        self._current: Call | None = None
+        self._cut: set[str] = set()
+        self._learnt = self._saved = self._resume() if settings.trains else 0
+        self._saved_at = time.monotonic()
+
+    def _resume(self) -> int:
+        if (checkpoint := self._checkpoints.latest()) is None:
+            return 0
+        manifest = checkpoint.read()
+        if self._learner:
+            checkpoint.load_learner(self._learner, manifest.get(TRAIN))
+        self._world.say(f"the advisor resumed after step {manifest['step']} from {checkpoint.path}")
+        return int(manifest["step"])
+
+    def _turn_to(self, name: str) -> Call:
+        """Give a call its weights, which for the rollout come from the trainer as they are now."""
+        call, before, teams = self._context.flow.call(name), self._current, self._models.teams
+        if call is not before:
+            if before and teams[before.name].member:
+                self._models.leave(before)
+            self._models.move_before(call)
+            if teams[name].member:
+                self._models.enter(call)
+            self._current = call
+        return call
+
+    def answer(self, name: str, questions: list[Question]) -> list[Reply]:
+        call, settings = self._turn_to(name), self._settings
+        team, text = self._models.teams[name], self._texts[call.weights]
+        mine: list[tuple[int, Reply]] = []
+        if team.member and (rows := team.rows(len(questions)).tolist()):
+            net, asked = self._models.nets[name], [questions[row] for row in rows]
+            ends = net.model.generation_config.eos_token_id
+            stops = (*([ends] if isinstance(ends, int) else ends or []), *text.end)
+            sampling = Sampling(
+                call.response_len, settings.temperature, settings.top_k, settings.top_p, stops
+            )
+            prompts = [self._prompt(call, question) for question in asked]
+            batch, log_probs = generate(net, prompts, [each.seed for each in asked], sampling)
+            scores = (row[mask].tolist() for row, mask in zip(log_probs, batch.mask, strict=True))
+            for row, (prompt, response), score in zip(rows, batch.pairs(), scores, strict=True):
+                # Decoded after the opening, a response keeps the space that it starts with.
+                answer = text.decode(text.encode(questions[row].opening) + response)
+                mine.append((row, Reply(answer, (prompt, response, score))))
+        replies = dict(self._world.concatenate(mine))
+        return [replies[row] for row in range(len(questions))]
+
+    def _prompt(self, call: Call, question: Question) -> list[int]:
+        """Return a question's tokens. If there are too many, the middle gives way."""
+        text, room = self._texts[call.weights], call.seq_len - call.response_len
+        tokens: list[int] = text.prompt(question.text).tolist() + text.encode(question.opening)
+        if len(tokens) <= room:
+            return tokens
+        if call.name not in self._cut:
+            self._cut.add(call.name)
+            print(
+                f"warning: a prompt of {len(tokens)} tokens is cut to batch.prompt_len, {room}",
+                flush=True,
+            )
+        return tokens[: room // 2] + tokens[room // 2 - room :]
+
+    def learn(self, step: int, traces: list[Trace], rewards: Floats) -> Body:
+        call, settings, figures = self._turn_to(TRAIN), self._settings, {}
+        if self._learner:
+            batch = Sequences.of([(prompt, response) for prompt, response, _ in traces])
+            drawn = torch.tensor([score for *_, scores in traces for score in scores])
+            gains = torch.from_numpy(step_advantages(rewards, settings, step)).float()
+            seen = Experience(
+                batch,
+                torch.from_numpy(np.isfinite(rewards)),
+                gains[:, None] * batch.mask,
+                torch.zeros(batch.tokens.shape).masked_scatter(batch.mask, drawn),
+            )
+            lr = settings.peak_lr(call.model, _PRETRAINED_LR) * settings.lr_share(step)
+            figures = update_policy(self._learner, seen, settings, lr) | {"lr": lr}
+            figures["tokens"] = int(batch.ends.sum())
+        overdue = time.monotonic() - self._saved_at > settings.checkpoint_interval
+        mine = (figures, self._context.memory.take_peak_bytes(), overdue)
+        reports, peaks, dues = zip(*self._world.gather(mine), strict=True)
+        self._learnt = step
+        if any(dues) or (settings.checkpoint_steps and step % settings.checkpoint_steps == 0):
+            self._save()
+        return dict(next(filter(None, reports)), peak_bytes=max(peaks))
+
+    def _save(self) -> None:
+        checkpoint = self._checkpoints.at(self._learnt)
+        entries = {TRAIN: checkpoint.save_learner(self._learner)} if self._learner else {}
+        self._checkpoints.commit(self._learnt, entries)
+        self._world.say(f"checkpoint of step {self._learnt}: {checkpoint.path}")
+        self._saved, self._saved_at = self._learnt, time.monotonic()
+
+    def finish(self, export: bool) -> None:
+        """Save what the advisor has learnt since its last checkpoint and, at the end, the model."""
+        if not self._settings.trains or (export and self._settings.save is False):
+            return
+        if self._learnt != self._saved:
+            self._save()
+        if export:
+            context = self._context
+            tokenizer = self._texts[context.flow.call(ROLLOUT).weights].known_tokenizer
+            folder = context.folder / "model"
+            export_model(self._world, context.plan.calls[TRAIN], self._learner, tokenizer, folder)
+            self._world.say(f"trained advisor: {folder}")

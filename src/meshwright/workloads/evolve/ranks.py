@@ -1,0 +1,134 @@
+"""The ranks of a search that has local models.
+
+The search runs in threads of the last rank, on whose node the pool lies. That rank's main thread
+turns its questions into orders, which all ranks then carry out: generate, learn or end.
+"""
+
+import queue
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from meshwright.base.search_record import Body
+from meshwright.engines.evolve import IMPLEMENT, ROLLOUT
+from meshwright.engines.evolve.settings import EvolveSettings
+from meshwright.spec.plan_file import load_plan
+from meshwright.workloads.evolve.local import LocalModels
+from meshwright.workloads.evolve.search import Sample, in_thread
+from meshwright.workloads.evolve.session import run_search
+from meshwright.workloads.evolve.talk import Question, Reply
+from meshwright.workloads.loop import Context, StopRequest, open_context
+from meshwright.workloads.memory import Memory
+from meshwright.workloads.world import World
+
+# Samples ask at about the same time, and a batch of their questions costs little more than one.
+_GATHER_S = 0.05
+_LOOK_FOR_SIGNALS_S = 0.1
+
+
+@dataclass(frozen=True)
+class _Order:
+    do: str
+    """A generating call's name, `learn`, `say` or `end`."""
+    items: list[Any]
+
+
+class _Desk:
+    """Where the search's threads leave their requests."""
+
+    def __init__(self, folder: Path, settings: EvolveSettings, calls: list[str]) -> None:
+        self._requests: queue.Queue[tuple[str, Any, Future[Any]]] = queue.Queue()
+        self._waiting: list[tuple[str, Any, Future[Any]]] = []
+        self._served: list[Future[Any]] = []
+        parts = {"advisor": ROLLOUT, "implementer": IMPLEMENT}
+        local = {part: _Asker(self, call) for part, call in parts.items() if call in calls}
+        learn = self._learn if settings.trains else None
+        self.search = in_thread(partial(run_search, folder, settings, local, learn, self._say))
+        self.search.add_done_callback(lambda _: self._requests.put(("end", None, Future())))
+
+    def request(self, do: str, item: Any) -> Any:
+        future: Future[Any] = Future()
+        self._requests.put((do, item, future))
+        return future.result()
+
+    def _say(self, line: str) -> None:
+        self.request("say", line)
+
+    def _learn(self, step: int, samples: list[Sample]) -> Body:
+        rewards = np.array([np.nan if s.reward is None else s.reward for s in samples])
+        return dict(self.request("learn", (step, [s.talk.trace for s in samples], rewards)))
+
+    def next_order(self, stop: StopRequest) -> _Order:
+        while not self._waiting and not stop.number:
+            with suppress(queue.Empty):
+                self._waiting.append(self._requests.get(timeout=_LOOK_FOR_SIGNALS_S))
+        if stop.number:
+            return _Order("end", [128 + stop.number])
+        do = self._waiting[0][0]
+        if do == "end":
+            return _Order(do, [int(self.search.exception() is not None)])
+        with suppress(queue.Empty):
+            while do in (ROLLOUT, IMPLEMENT):
+                self._waiting.append(self._requests.get(timeout=_GATHER_S))
+        taken = [each for each in self._waiting if each[0] == do]
+        self._waiting = [each for each in self._waiting if each[0] != do]
+        self._served = [future for _, _, future in taken]
+        return _Order(do, [item for _, item, _ in taken])
+
+    def answer(self, results: list[Any]) -> None:
+        for future, result in zip(self._served, results, strict=True):
+            future.set_result(result)
+
+
+@dataclass(frozen=True)
+class _Asker:
+    desk: _Desk
+    call: str
+
+    def ask(self, question: Question) -> Reply:
+        reply: Reply = self.desk.request(self.call, question)
+        return reply
+
+
+def _open(folder: Path, settings: EvolveSettings) -> Context[EvolveSettings]:
+    plan = load_plan(folder / "plan.json")
+    if settings.trains or plan.flow is None or plan.cluster is None:
+        return open_context(folder, EvolveSettings)
+    # Without a trainer there is no step to rehearse, and no checkpoint.
+    transformers.logging.disable_progress_bar()
+    world = World(plan.cluster.device.vendor, settings.collective_timeout)
+    return Context(world, Memory(world.device), plan, plan.flow, settings, folder)
+
+
+def run(settings: EvolveSettings, folder: Path) -> int:
+    """Search as the plan in `folder` says, and return the exit status."""
+    context = _open(folder, settings)
+    world, models = context.world, LocalModels(context)
+    leads = world.rank == world.size - 1
+    with StopRequest() as stop:
+        desk = _Desk(folder, context.settings, list(context.plan.order)) if leads else None
+        while (
+            order := world.gather(desk.next_order(stop) if desk else _Order("", []))[-1]
+        ).do != "end":
+            results: list[Any] = [None] * len(order.items)
+            if order.do == "say":
+                world.say("\n".join(order.items))
+            elif order.do == "learn":
+                results = [models.learn(*order.items[0])]
+            else:
+                results = models.answer(order.do, order.items)
+            if desk:
+                desk.answer(results)
+        # The step under way is given up, and what was learnt before it is saved.
+        status: int = order.items[0]
+        models.finish(export=status == 0)
+    if desk and status < 128 and (error := desk.search.exception()):
+        raise error
+    # The other ranks end well, so that the failure is told by the one that knows its cause.
+    return status if status >= 128 else 0

@@ -1,0 +1,82 @@
+"""A search from its settings to its end: the evaluator, the endpoints and what it prints."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from meshwright.agent.leases import find_pool
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.search_record import FOLDER, Body, Record
+from meshwright.engines.evolve.evaluator import Evaluator
+from meshwright.engines.evolve.settings import Endpoint, EvolveSettings
+from meshwright.engines.evolve.tasks import load_task
+from meshwright.workloads.evolve.history import History
+from meshwright.workloads.evolve.search import Sample, Search
+from meshwright.workloads.evolve.talk import BudgetSpent, Model, Unanswered
+
+Learn = Callable[[int, list[Sample]], Body]
+"""From a step and its samples to the figures of the advisor's update."""
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _record(folder: Path) -> Record:
+    run = os.environ.get("MESHWRIGHT_RUN_DIR")
+    return Record(Path(run, FOLDER, os.environ["MESHWRIGHT_ROLE"]) if run else folder / FOLDER)
+
+
+def run_search(
+    folder: Path,
+    settings: EvolveSettings,
+    local: Mapping[str, Model] | None = None,
+    learn: Learn | None = None,
+    say: Callable[[str], None] = _say,
+) -> None:
+    """Search until the last step, or until a budget is spent. `local` are models by their part."""
+    task, record = load_task(settings.task, Path(), settings.sizes), _record(folder)
+    models, secrets = dict(local or {}), []
+    for name in ("advisor", "implementer"):
+        if isinstance(endpoint := getattr(settings, name), Endpoint):
+            from meshwright.workloads.evolve.endpoint import EndpointModel
+
+            models[name] = EndpointModel(name, endpoint, record)
+            secrets += [endpoint.key_from] if endpoint.key_from else []
+    models.setdefault("implementer", models["advisor"])
+    lender = find_pool(settings.pool) if settings.pool else None
+    with Evaluator(task, settings.evaluation, lender) as evaluator:
+        if evaluator.unprotected:
+            say(f"warning: {evaluator.unprotected}")
+        history = History(record, task, settings, secrets)
+        search = Search(task, settings, history, evaluator.evaluate, **models)
+        goal = search.archipelago.goal
+        say(f"{task.name}: to {task.direction} from {goal.first:.6g} toward {goal.target:.6g}")
+        if history.steps:
+            say(f"the search resumed after step {history.steps}")
+        try:
+            while history.steps < settings.steps:
+                _step(search, history.steps + 1, settings.steps, learn, say)
+        except BudgetSpent as spent:
+            say(f"the search ends early: {spent}")
+        except Unanswered as error:
+            raise MeshwrightError(
+                f"no sample of step {history.steps + 1} got its answers: {error}",
+                remedy="Once the endpoint is back, `mw resume` goes on from here.",
+            ) from None
+    say(f"best score {search.archipelago.best.score:.6g}: {record.best(task.suffix)}")
+
+
+def _step(
+    search: Search, step: int, steps: int, learn: Learn | None, say: Callable[[str], None]
+) -> None:
+    started, before = time.perf_counter(), search.archipelago.best
+    samples, figures = search.step()
+    figures |= learn(step, samples) if learn else {}
+    line = {"step": step, "steps": steps, "step_s": time.perf_counter() - started, **figures}
+    rounded = {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in line.items()}
+    say(f"[meshwright] {json.dumps(rounded)}")
+    if (best := search.archipelago.best).score != before.score:
+        say(f"new best {best.score:.6g}: program {best.id}")

@@ -1,0 +1,110 @@
+"""What the search asks of a language model, and of the author that talks to it."""
+
+import re
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, Protocol
+
+from meshwright.workloads.evolve.ideas import Idea, Pool
+from meshwright.workloads.evolve.islands import Program
+
+
+class Unanswered(Exception):
+    """A model could not be reached. That is no fault of the sample."""
+
+
+class BudgetSpent(Unanswered):
+    pass
+
+
+class Unusable(Exception):
+    """An answer holds no program."""
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    seed: int
+    opening: str = ""
+    """The first words of the answer. A local model goes on from them."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    trace: Any = None
+    """What a local model needs in order to learn from this reply."""
+
+
+class Model(Protocol):
+    def ask(self, question: Question) -> Reply:
+        """Wait for the answer. Many threads call this at once."""
+
+
+@dataclass
+class Talk:
+    """One sample's questions and answers, and all else that goes into its transcript."""
+
+    advisor: Model
+    implementer: Model
+    name: str
+    entries: list[tuple[str, str]] = field(default_factory=list)
+    trace: Any = None
+
+    def chance(self) -> Random:
+        """Return a source of chance that is the same at this point after a resume."""
+        return Random(f"{self.name} {len(self.entries)}")
+
+    def ask_advisor(self, text: str, opening: str = "") -> str:
+        answer, self.trace = self._ask(self.advisor, "advisor", text, opening)
+        return answer
+
+    def ask_implementer(self, text: str) -> str:
+        return self._ask(self.implementer, "implementer", text, "")[0]
+
+    def _ask(self, model: Model, whom: str, text: str, opening: str) -> tuple[str, Any]:
+        seed = self.chance().getrandbits(31)
+        self.entries.append((f"to the {whom}", text))
+        reply = model.ask(Question(text, seed, opening))
+        self.entries.append((f"from the {whom}", reply.text))
+        # Some templates open the thinking themselves, so only its end shows.
+        answer = re.sub(r"<think>.*", "", reply.text.rpartition("</think>")[2], flags=re.S)
+        return answer.encode(errors="replace").decode().replace("\r\n", "\n"), reply.trace
+
+
+@dataclass(frozen=True)
+class Advice:
+    hypotheses: tuple[str, ...]
+    chosen: int
+    experiment: str
+
+
+@dataclass(frozen=True)
+class Filing:
+    hypotheses: tuple[tuple[str, int | None], ...]
+    """Each one's description, and the idea that it joins."""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A program that failed, and why."""
+
+    source: str
+    message: str
+
+
+class Author(Protocol):
+    """Turns the search's needs into questions, and the answers into programs and ideas."""
+
+    repairs: bool
+
+    def advise(self, talk: Talk, parent: Program, pool: Pool) -> Advice: ...
+
+    def write(self, talk: Talk, parent: Program, advice: Advice, fault: Fault | None) -> str: ...
+
+    def file(self, talk: Talk, advice: Advice, result: str, pool: Pool) -> Filing: ...
+
+    def summarize(self, talk: Talk, idea: Idea) -> str: ...
+
+    def choose_drops(self, talk: Talk, pool: Pool, count: int) -> list[int]: ...

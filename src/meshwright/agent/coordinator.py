@@ -6,7 +6,6 @@ the load on a shared file system grows with the nodes and not with their square.
 
 import signal
 import time
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, Literal, Protocol
@@ -46,8 +45,8 @@ class Outside(Protocol):
     def requests(self) -> list[Stop | int]:
         """Return new stops, and signals to forward."""
 
-    def meaning_of(self, number: int) -> Stop | int:
-        """Return what a signal asks for, here where the job runs."""
+    def terminated(self) -> Stop:
+        """Return what SIGTERM means where the job runs."""
 
 
 @dataclass
@@ -81,7 +80,7 @@ class Coordinator:
         self._ended: set[int] = set()
         self._exits: list[Record] = []
         self._stalled: list[Record] = []
-        self._warnings: Counter[str] = Counter()
+        self._warnings: set[str] = set()
         self._failure: Failure | None = None
         """One that is no rank's exit: a stall, a time-out, a lost node."""
         self._stop: Stop | None = None
@@ -114,7 +113,7 @@ class Coordinator:
             attempt=self._attempt.number,
             started=started,
             ended=time.time(),
-            warnings=tuple(self._warnings),
+            warnings=tuple(sorted(self._warnings)),
         )
 
     def _await_journals(self, interval_s: float) -> None:
@@ -141,16 +140,11 @@ class Coordinator:
         elif kind == "error":
             self._fail(Failure("error", event["message"], node=event["host"]))
         elif kind == "interrupted":
-            stop = self._outside.meaning_of(signal.SIGTERM)
-            if (
-                isinstance(stop, Stop)
-                and self._agents_stop is None
-                and self._nothing_failed_before()
-            ):
-                self._agents_stop = stop
+            if self._agents_stop is None and self._nothing_failed_before():
+                stop = self._agents_stop = self._outside.terminated()
                 self._stop_all(stop.number, stop.grace_s)
         elif kind == "warning":
-            self._warnings[event["message"]] += 1
+            self._warnings.add(event["message"])
         elif kind == "stalled":
             self._stalled.append(event)
         elif kind == "end":

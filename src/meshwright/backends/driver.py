@@ -47,9 +47,9 @@ class _Outside:
         self._signals = processes.Signals()
         attached = not keeper.batch and stat.S_ISFIFO(os.fstat(0).st_mode)
         self._lifeline = [0] if attached else []
-        self._warned_by_signal = isinstance(keeper, Scheduler) and keeper.warns(launch)
+        warned_by_signal = isinstance(keeper, Scheduler) and keeper.warns(launch)
         self._warning_time = inf
-        if (walltime_s := launch.target.walltime_s) and not self._warned_by_signal:
+        if (walltime_s := launch.target.walltime_s) and not warned_by_signal:
             early_s = launch.target.warning_lead_s if keeper.batch else 0
             # Set-up lines ran in this same process, on the job's time.
             self._warning_time = time.monotonic() + walltime_s - early_s - processes.age_s()
@@ -62,7 +62,7 @@ class _Outside:
 
     def requests(self) -> list[Stop | int]:
         now, launch = time.monotonic(), self._launch
-        found = [self.meaning_of(number) for number in self._signals.take()]
+        found = [self._meaning_of(number) for number in self._signals.take()]
         if self.stop and self._unasked:
             scheduler, self._unasked = self._unasked, None
             if scheduler.explain_signal(self.stop.kind).kind == "cancelled":
@@ -89,17 +89,19 @@ class _Outside:
         lead_s = self._launch.target.warning_lead_s if self._batch else 0
         return Stop("time_limit", None, max(lead_s, self._launch.grace_s))
 
-    def meaning_of(self, number: int) -> Stop | int:
-        launch = self._launch
+    def terminated(self) -> Stop:
+        if self._batch:
+            return Stop("preempted", None, self._launch.checkpoint_grace_s)
+        return Stop("cancelled", signal.SIGTERM, self._launch.grace_s)
+
+    def _meaning_of(self, number: int) -> Stop | int:
         if number == signal.SIGUSR2 and self._batch:
             return self._time_is_up()
         if number in processes.USER_SIGNALS:
             return number
-        if self._batch:
-            return Stop("preempted", None, launch.checkpoint_grace_s)
-        if number == signal.SIGINT:
-            return Stop("cancelled", number, 0 if self.stop else launch.grace_s)
-        return Stop("cancelled", signal.SIGTERM, launch.grace_s)
+        if number == signal.SIGINT and not self._batch:
+            return Stop("cancelled", number, 0 if self.stop else self._launch.grace_s)
+        return self.terminated()
 
 
 class Driver:
@@ -198,9 +200,8 @@ def main(folder: str) -> int:
     if record is None or place.outcome.exists():
         return 0
     keeper = find_backend(record.keeper)
-    if not isinstance(keeper, Keeper) or not claim(
-        place, keeper.own_job_id(), process_job_id(os.getpid())
-    ):
+    process = process_job_id(os.getpid())
+    if not isinstance(keeper, Keeper) or not claim(place, keeper.own_job_id(), process):
         print("meshwright: another job is running this submission")
         return 0
     try:

@@ -127,14 +127,14 @@ class Slurm(Scheduler):
         with suppress(Outage):
             shown = batch.call(["scontrol", "-o", "show", "job", self.own_job_id()]).stdout
         job = dict(reversed(re.findall(r"\b(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
-        state = job.get("JobState", "RUNNING")
+        state = job.get("JobState")
         if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
             return Interruption("preempted", requeued=True)
         if job.get("PreemptTime", "None") != "None" or state in ("PREEMPTED", "NODE_FAIL"):
             return Interruption("preempted")
         if state == "TIMEOUT" or job.get("Reason") == "TimeLimit":
             return Interruption("time_limit")
-        return Interruption(suspected if state == "RUNNING" else "cancelled")
+        return Interruption("cancelled" if state in ("COMPLETING", "CANCELLED") else suspected)
 
     def requeue(self) -> bool:
         with suppress(Outage):

@@ -96,6 +96,12 @@ def test_killed_half_way_it_runs_every_point_once(request, backend, tmp_path):
     assert sorted(ran(project)) == ["1", "2", "3", "4"]
 
 
+def test_a_point_whose_check_fails_keeps_its_row(local, tmp_path):
+    checks = {"odd": {"run": shell("[ $N != 2 ]")}}
+    project = Project(local, tmp_path).write({"run": ["true"]}, checks=checks, sweep=POINTS)
+    assert [point["state"] == "failed" for point in sweep(project)] == [False, True, False, False]
+
+
 def test_cancelling_a_sweep(local, tmp_path):
     project = Project(local, tmp_path).write(gated(tmp_path), sweep={"grid": {"env.N": [2, 3]}})
     sweep(project, "--detach", "-j2")

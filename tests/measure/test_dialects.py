@@ -60,6 +60,7 @@ def test_files_as_they_are_saved(name):
     assert summary(data.replace(b"\n", b"\r\n")) == clean
     assert summary(b"\xef\xbb\xbf" + data) == clean
     assert summary(b"\xff\xfe bad \x80\n" + data + b"\0\0\xc3") == clean
+    assert summary(text.replace(" ", "\xa0")) == clean
     assert summary(gzip.compress(data)) == clean
     assert summary("".join(STEP_LINES[name](n) * 3 for n in range(1, 12))) == clean
 

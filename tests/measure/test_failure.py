@@ -135,7 +135,7 @@ def test_what_only_looks_like_a_failure(text):
         (
             traceback("RuntimeError: DataLoader worker (pid 1) is killed by signal: Killed.")
             + CANCEL
-            + MESSAGES["host_oom"][0],
+            + MESSAGES["host_oom"][1],
             "host_oom",
             "oom_kill",
         ),

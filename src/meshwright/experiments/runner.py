@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from meshwright.backends.interface import Outage, QueueFull, Refused
+from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import Launch, load_launch
 from meshwright.base.rundir import RunDir
 from meshwright.experiments.series import Notice, Point, Series
@@ -14,7 +15,7 @@ from meshwright.experiments.slots import Slots
 from meshwright.runs.compile import Compiled
 from meshwright.runs.control import cancel
 from meshwright.runs.start import prepare_run, reopen
-from meshwright.runs.state import Status, read_statuses
+from meshwright.runs.state import Failure, Status, read_statuses
 from meshwright.runs.submit import submit
 
 if TYPE_CHECKING:
@@ -113,6 +114,12 @@ class Runner:
         driver, again = None, point.run in self._again
         try:
             launch, secrets = self._prepare(point)
+        except MeshwrightError as error:
+            if not (self._flying or self._statuses):
+                raise  # What fails at the first point, such as a download, would fail at all.
+            self._end(point, Status(point.run, "failed", failure=Failure("error", str(error))))
+            return True
+        try:
             with self._slots.masked(point):
                 job = submit(
                     launch, point.run, secrets=secrets, detach=True, wait=False, again=again
@@ -178,10 +185,14 @@ class Runner:
         if not (status.ended or status.state == "created"):
             return
         del self._flying[point.run]
-        self._slots.release(point)
-        if status.state == "created":
+        if status.ended:
+            self._end(point, status)
+        else:
+            self._slots.release(point)
             self._pending.insert(0, point)
-            return
+
+    def _end(self, point: Point, status: Status) -> None:
+        self._slots.release(point)
         self.on_wait(point)
         self._statuses[point.run] = status
         why = f" ({status.failure.kind})" if status.failure else ""

@@ -13,7 +13,8 @@ from meshwright.base.rundir import RunDir
 from meshwright.experiments.boundary import Outcome
 
 _FORMAT = "search/1"
-_OWN_STEPS = {"fit": 3, "best": 8}
+_OWN_STEPS = 3
+_LOOK_EVERY_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _overrides(parent: RunDir, search: Search) -> tuple[Sequence[str], int | Non
     overrides += ["restarts=0", "gate=null", "track=null"]
     if record["recipe"]["roles"][name].get("engine") not in ("train", "rl"):
         return overrides, search.steps
-    steps = search.steps or _OWN_STEPS[search.kind]
+    steps = search.steps or _OWN_STEPS
     return [
         *overrides,
         f"roles.{name}.settings.steps={steps}",
@@ -116,21 +117,13 @@ def _run(run: RunDir, launch: Launch, secrets: Mapping[str, str], steps: int | N
     """Run a trial to its end, or to so many steps. Return whether it was stopped for that."""
     from meshwright.report.load import load_report
     from meshwright.runs.control import cancel
-    from meshwright.runs.follow import Lines, follow
+    from meshwright.runs.follow import follow
     from meshwright.runs.submit import submit
 
-    job = submit(launch, run, secrets=secrets)
-    enough, look_at = False, 0.0
-
-    def count(_: Lines) -> None:
-        nonlocal enough, look_at
-        if not enough and time.monotonic() >= look_at:
-            summary = load_report(run).summary
-            look_at = time.monotonic() + 0.2
-            if summary.steps >= (steps or 0) and not summary.failure:
-                enough = not cancel(run).failure
-
-    status = follow(job, count if steps else None)
-    if steps and status.failure and status.failure.kind == "time_limit":
-        return load_report(run).summary.steps >= steps  # It fell silent just after the last look.
-    return enough and status.state != "failed"
+    job, enough = submit(launch, run, secrets=secrets), False
+    while steps and not enough and job.driver and job.driver.poll() is None:
+        time.sleep(_LOOK_EVERY_S)
+        enough = load_report(run).summary.steps >= steps
+    if enough:
+        cancel(run)
+    return follow(job).state != "failed" and enough

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import re
+import signal
 import sys
 import threading
 import zlib
@@ -30,7 +31,7 @@ PARALLEL_BYTES = 64 * MIB
 MAX_WORKERS = 4
 HEAD_BYTES = MIB
 KEPT_LINES = 200
-_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_ZEROS = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _CUT_NUMBER = re.compile(rb"(?:(?<![\d.])\d+\.?|[eE][-+]?\d?)$")
 
 Key = tuple[str, str]
@@ -211,7 +212,7 @@ def _evidence(block: _Block, offset: int) -> list[failure.Evidence]:
         by_shape.setdefault(block.raw(number).translate(_ZEROS), []).append(number)
     found = []
     for shape, numbers in by_shape.items():
-        traceback = failure.TRACEBACK.encode() in shape
+        traceback = failure.TRACEBACK.encode().translate(_ZEROS) in shape
         # Of a message that thousands of ranks repeat, the first and last few say it all.
         few = 16 if traceback else 4
         for number in numbers if len(numbers) <= 2 * few else numbers[:few] + numbers[-few:]:
@@ -245,14 +246,22 @@ def _blocks(file: io.BufferedIOBase, size: int | None, scan: Scan) -> Iterator[t
         if filled == BLOCK_BYTES:
             whole = max(buffer.rfind(b"\n", 0, filled), 0) or buffer.rfind(b"\r", 0, filled)
             whole = whole + 1 if whole > 0 else filled
-            yield data, whole
+            yield _spaced(buffer, data, whole)
             buffer[: filled - whole] = buffer[whole:filled]
             filled -= whole
     if filled:
         # A last line without its end is whole, unless it stops in the middle of a number.
         if not _CUT_NUMBER.search(buffer, max(filled - 32, 0), filled):
             buffer[filled], filled = 10, filled + 1
-        yield data, filled
+        yield _spaced(buffer, data, filled)
+
+
+def _spaced(buffer: bytearray, data: Bytes, length: int) -> tuple[Bytes, int]:
+    """A log that was copied from a web page has no-break spaces."""
+    if buffer.find(0xA0, 0, length) < 0:
+        return data, length
+    text = buffer[:length].replace(b"\xc2\xa0", b" ")
+    return np.frombuffer(text + bytes(MAX_WIDTH + 8), np.uint8), len(text)
 
 
 def _gzipped(file: io.BufferedReader) -> bool:
@@ -271,6 +280,7 @@ _adopted: list[Scanner] = []
 
 
 def _adopt(scanner: Scanner) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the pool.
     _adopted.append(scanner)
 
 

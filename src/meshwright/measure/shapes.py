@@ -18,10 +18,10 @@ from meshwright.measure.dialect import SUFFIXES, Line, to_number
 Offsets = NDArray[np.intp]
 Bytes = NDArray[np.uint8]
 
-MAX_WIDTH = 1024
+MAX_WIDTH = 4096
 """Longer lines are read one by one."""
 MAX_LINE_BYTES = 1 << 16
-_MIN_ROWS = 6
+_MIN_ROWS = 10
 _HASH = np.arange(1, MAX_WIDTH // 8 + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 _HASH = (_HASH ^ (_HASH >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9) | np.uint64(1)
 _POWERS = 10.0 ** np.arange(309)
@@ -67,7 +67,8 @@ def read_lines(line: Line, data: Bytes, starts: Offsets, ends: Offsets) -> Colum
 
 def _by_shape(data: Bytes, starts: Offsets, ends: Offsets) -> list[tuple[Offsets, bytes, Bytes]]:
     """Return the rows of each common shape, the shape, and the rows' digits."""
-    short = np.flatnonzero(ends - starts <= MAX_WIDTH)
+    # One long line must not widen the whole matrix.
+    short = np.flatnonzero(ends - starts <= min(MAX_WIDTH, 3 * (ends - starts).mean()))
     if len(short) < _MIN_ROWS:
         return []
     lengths = (ends - starts)[short]

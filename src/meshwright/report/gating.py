@@ -117,7 +117,7 @@ def _read_baseline(path: Path) -> Sample:
     summary = Summary(**figures)
     if not losses and summary.last_step is not None and summary.last_loss is not None:
         losses = [(summary.last_step, summary.last_loss)]
-    return Sample(str(path), summary, losses, body.get("state"), revisions)
+    return Sample(str(path), summary, sorted(losses), body.get("state"), revisions)
 
 
 def _check_number(name: str, value: Any) -> float:

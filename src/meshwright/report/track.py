@@ -156,6 +156,7 @@ def _points(report: Report, after: int) -> Iterator[Point]:
 def main() -> None:
     """Follow the run named last on the command line, until standard input closes."""
     from meshwright.runs.progress import record_of
+    from meshwright.runs.state import Status
 
     run = RunDir(Path(sys.argv[-1]))
     section = record_of(run)["recipe"]["track"]
@@ -174,7 +175,7 @@ def main() -> None:
         ended = bool(select.select([sys.stdin], [], [], pause_s)[0])
         started = time.process_time()
         try:
-            tracking.update(load_report(run))
+            tracking.update(load_report(run, status=Status(run, "running")))
         except MeshwrightError as error:
             print(f"warning: {error}", flush=True)
         write_document(sent, _SENT_FORMAT, {"last_step": tracking.last_step})

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from meshwright.base.errors import InputError
 from meshwright.base.launch import Launch, Ready, Role
 from meshwright.base.rundir import RunDir, find_run
 from meshwright.recipe.findings import Findings
@@ -19,7 +20,9 @@ _WRAPPER = (
 )
 
 
-def with_measuring(launch: Launch, resolved: Resolved, run: RunDir, findings: Findings) -> Launch:
+def with_measuring(
+    launch: Launch, resolved: Resolved, run: RunDir, findings: Findings, *, rehearsal: bool = False
+) -> Launch:
     recipe = resolved.recipe
     if recipe.log:
         from meshwright.measure.dialects import choose_dialect
@@ -27,8 +30,10 @@ def with_measuring(launch: Launch, resolved: Resolved, run: RunDir, findings: Fi
         with findings.at(resolved.origin("log", "pattern" if recipe.log.pattern else "dialect")):
             choose_dialect(recipe.log.dialect, recipe.log.pattern)
     if recipe.gate:
-        with findings.at(resolved.origin("gate", "baseline")):
+        try:
             baseline_path(resolved, run)
+        except InputError as error:
+            findings.add(error, fatal=not rehearsal)
     if not recipe.track:
         return launch
     if TRACKER in recipe.roles:

@@ -160,4 +160,5 @@ def test_progress_keeps_the_last_line_of_a_terminal(project):
             (project.folder / "go").touch()
     os.close(ours)
     os.close(theirs)
-    assert b"\r\x1b[K[work.0] [meshwright]" in seen
+    assert b"\r\x1b[K[work.0] step 1  loss 2.5  250 ms\r\n" in seen
+    assert project.log().startswith('[meshwright] {"step": 1,')

@@ -77,6 +77,13 @@ def test_a_job_that_fits_no_queue_is_refused(on_site, keys):
         on_site("polaris", *(f"cluster.{key}" for key in keys.split()))
 
 
+@pytest.mark.parametrize("key", ["walltime=60", "queues=[{name: a, max_walltime: 60}]"])
+def test_a_time_without_a_unit_is_refused_under_slurm_only(on_site, key):
+    with pytest.raises(InputError, match="write 60m, or 60s"):
+        on_site("slurm-nvidia", f"cluster.{key}")
+    assert "#PBS -l walltime=00:10:00" in directives(on_site("polaris", "cluster.walltime=600"))
+
+
 def test_the_directives_for_polaris(on_site):
     assert directives(on_site("polaris", "cluster.nodes=16", "cluster.account=lab"))[1:] == [
         "#PBS -l select=16:system=polaris",

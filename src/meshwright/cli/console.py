@@ -1,10 +1,13 @@
 """Ranks' lines with their prefixes, and the run's progress among them."""
 
+import json
 import os
+import re
 import select
 import time
 from contextlib import suppress
 
+from meshwright.base.units import format_bytes, format_seconds
 from meshwright.cli.output import notice
 from meshwright.runs.follow import Lines
 from meshwright.runs.progress import Progress
@@ -12,6 +15,8 @@ from meshwright.runs.submit import Job
 
 _ERASE_LINE = b"\r\x1b[K"
 _PROGRESS_S = 10
+_STEP = re.compile(rb"^\[meshwright\] (\{.*\})$", re.MULTILINE)
+_SCORES = ("loss", "reward", "best")
 
 
 class Console:
@@ -28,7 +33,11 @@ class Console:
         if lines.attempt != self._attempt:
             self._attempt = lines.attempt
             self.say(f"attempt {lines.attempt}")
-        data = _prefixed(lines) if self._prefix else lines.data
+        data = lines.data
+        if self._prefix:
+            # A pipe gets the records as they are, since `mw report` may be at its other end.
+            data = _STEP.sub(_readable_step, data) if self._terminal else data
+            data = _prefixed(data, f"[{lines.role}.{lines.rank}] ".encode())
         now = time.monotonic()
         # A job that is over in a moment is spared the loading of the log's dialects.
         if now > self._started + 1:
@@ -61,8 +70,19 @@ class Console:
                 self.closed = True
 
 
-def _prefixed(lines: Lines) -> bytes:
-    data, prefix = lines.data, f"[{lines.role}.{lines.rank}] ".encode()
+def _readable_step(match: re.Match[bytes]) -> bytes:
+    try:
+        step = json.loads(match[1])
+        parts = [f"step {step['step']}" + (f"/{step['steps']}" if step.get("steps") else "")]
+        parts += [f"{key} {step[key]:.4g}" for key in _SCORES if step.get(key) is not None]
+        parts.append(format_seconds(step["step_s"]))
+        parts += [format_bytes(step["peak_bytes"])] if step.get("peak_bytes") else []
+    except (ValueError, KeyError, TypeError, RecursionError):  # Any script may print such a line.
+        return match[0]
+    return "  ".join(parts).encode(errors="replace")
+
+
+def _prefixed(data: bytes, prefix: bytes) -> bytes:
     if b"\r" in data:  # Ranks share the screen, so a progress bar cannot keep a line.
         data = data.replace(b"\r\n", b"\n").replace(b"\n\r", b"\n").lstrip(b"\r")
         data = data.replace(b"\r", b"\n")

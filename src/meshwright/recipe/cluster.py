@@ -1,8 +1,9 @@
 """The `cluster` section: the devices, and how a job reaches them. Site files mostly hold this."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from meshwright.base.launch import Container, Queue, Target
 from meshwright.recipe.fields import Argv, Count, Duration, Many, Section, Word
@@ -117,6 +118,17 @@ class ClusterSection(Section):
     """Under Slurm or PBS, start Ray across the allocation and the agents through it."""
     ray_address: Line = ""
     """HOST:PORT of an existing Ray cluster, or `auto`. By default the job starts its own."""
+
+    @field_validator("walltime", "queues", mode="before")
+    @classmethod
+    def _times_have_units(cls, value: Any, info: ValidationInfo) -> Any:
+        """A bare number means seconds everywhere else in a recipe, and minutes to Slurm."""
+        queues = [q for q in value if isinstance(q, dict)] if isinstance(value, list) else []
+        limits = [queue.get(key) for queue in queues for key in ("min_walltime", "max_walltime")]
+        for time in limits if info.field_name == "queues" else [value]:
+            if info.data.get("backend") == "slurm" and re.fullmatch(r"\s*[\d.]+\s*", str(time)):
+                raise ValueError(f"Slurm reads a bare time as minutes: write {time}m, or {time}s")
+        return value
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -57,9 +57,9 @@ def held_out(rows: Rows, untimed: list[str]) -> Predicted:
     return predicted
 
 
-def calibrated_error(rows: Rows, part: Rows, untimed: list[str]) -> float:
-    """Return the error on a source's other runs, starting from constants that never saw it."""
-    factors, draw = fit_defaults(without(rows, part), untimed), random.Random(0)
+def calibrated_error(part: Rows, factors: constants.Factors) -> float:
+    """Return the error on a source's other runs after calibrating on a few, over many draws."""
+    draw = random.Random(0)
     part, errors = settle(part, factors), []
     for _ in range(DRAWS):
         chosen = draw.sample(part, CALIBRATION_RUNS)
@@ -124,18 +124,28 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
+def report_calibration(rows: Rows, factors: constants.Factors, untimed: list[str]) -> None:
+    lines, trained = [], []
+    for source, part in grouped(rows, lambda row: row.source).items():
+        if len(part) >= CALIBRATED_SOURCE and source not in untimed:
+            starts = factors, fit_defaults(without(rows, part), untimed)
+            errors = [calibrated_error(part, start) for start in starts]
+            lines.append([source, *map(percent, errors)])
+            trained += [errors] if part[0].call.kind == "train" else []
+    lines.append(
+        ["Mean of training", *(percent(mean(each)) for each in zip(*trained, strict=True))]
+    )
+    header = [f"After {CALIBRATION_RUNS} runs", "From the shipped", "From the held-out constants"]
+    print(f"\n{Table(header, lines).markdown()}")
+
+
 def report(rows: Rows, tools: dict[str, Predicted], untimed: list[str]) -> None:
     sources = grouped(rows, lambda row: row.source)
-    lines, calibrated = [], []
+    lines = []
     for source, part in sources.items():
-        after = None
-        if len(part) >= CALIBRATED_SOURCE and source not in untimed:
-            after = calibrated_error(rows, part, untimed)
-            calibrated.append(after)
         times = [scores(part, predicted)["time"] for predicted in tools.values()]
-        lines.append([source, str(len(part)), *map(percent, [*times, after])])
-    print(Table(["Step time", "Runs", *tools, "After 10 runs"], lines).markdown())
-    print(f"\nAfter 10 runs, mean: {percent(mean(calibrated) if calibrated else None)}\n")
+        lines.append([source, str(len(part)), *map(percent, times)])
+    print(Table(["Step time", "Runs", *tools], lines).markdown(), end="\n\n")
     averages = [means(sources, predicted, untimed) for predicted in tools.values()]
     lines = [[name, *(percent(each.get(name)) for each in averages)] for name in averages[0]]
     print(Table(["Mean over sources", *tools], lines).markdown(), end="\n\n")
@@ -190,6 +200,7 @@ def main() -> None:
         with Path(path).open(newline="") as file:
             tools[name] = {found["id"]: found for found in csv.DictReader(file)}
     report(rows, tools, args.untimed)
+    report_calibration(rows, factors, args.untimed)
     if args.out:
         cells = ([found[name] for name in PREDICTION_COLUMNS] for found in predicted.values())
         args.out.write_text(csv_text(PREDICTION_COLUMNS, cells))

@@ -40,7 +40,7 @@ CONFIGURATIONS = (
 )
 
 
-def sharded_model(call: Call, layout: Layout) -> torch.nn.Module:
+def model_and_options(call: Call, layout: Layout) -> tuple[torch.nn.Module, dict]:
     config = AutoConfig.for_model(**config_from_model(call.model), use_cache=False)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     if layout.recompute == "full":
@@ -57,7 +57,7 @@ def tracked_bytes(call: Call, layout: Layout) -> int:
     dist.init_process_group("fake", rank=0, world_size=layout.dp, store=FakeStore())
     mesh = init_device_mesh("cpu", (layout.dp,))
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model, options = sharded_model(call, layout)
+        model, options = model_and_options(call, layout)
         for unit in (*model.model.layers, model):
             fully_shard(unit, mesh=mesh, **options)
         optimizer = torch.optim.AdamW(model.parameters(), foreach=False)

@@ -139,7 +139,7 @@ MEMORY_CONSTANTS = (
 _CPU_PRIORS = PRIORS | {
     "gemm_tail": 0.01,
     "launch_s": 1.5e-5,
-    "link_latency_s": 1e-3,
+    "link_latency_s": 1.5e-3,
     "network_latency_s": 3e-4,
     "step_s": 0.002,
     "contention": 1.0,

@@ -109,9 +109,9 @@ def _update(case: Case, held: Held) -> Num:
 
 def _data_parallel(case: Case, held: Held, stage: Stage, micro_batch_s: Num) -> Num:
     x, traits, trains = case.degrees, case.traits, case.work.trains
-    # Beyond ZeRO 1 each layer is a message; otherwise buckets grow with the group.
+    # Under FSDP and beyond ZeRO 1 each layer is a message; otherwise buckets grow with the group.
     buckets = np.ceil(held.trained_dense / np.maximum(4e7, 1e6 * case.replicas))
-    messages = pick(x.zero > 1, stage.layers + 1, buckets)
+    messages = pick((x.zero > 1) | case.streams, stage.layers + 1, buckets)
     gather, reduce, across = _traffic(case, held.dense, held.trained_dense, x.tp, messages)
     if some(case.shape.experts):
         stride, some_experts = x.ep * case.etp, messages * (held.routed > 0)

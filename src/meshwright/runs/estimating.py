@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
 
-
 from meshwright.base.errors import InputError, unknown
 from meshwright.cost.estimate import estimate, usable_bytes
 from meshwright.cost.flops import forward_flops
@@ -134,7 +133,7 @@ def _misfits(call: Call, cluster: Cluster, x: Layout, switches: Mapping[str, int
     if x.zero and (x.dp * x.cp) % group:
         yield f"the FSDP group of {group} does not divide dp {x.dp} x cp {x.cp} = {x.dp * x.cp}"
     if etp > 1 and (x.gpus // x.pp) % (x.ep * etp):
-        yield f"ep {x.ep} x etp {etp} = {x.ep * etp} does not divide a stage's {x.gpus // x.pp} GPUs"
+        yield f"ep {x.ep} x etp {etp} does not divide dp x tp x cp = {x.gpus // x.pp}"
 
 
 def estimate_request(

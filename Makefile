@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install -q -c constraints.txt
 
-.PHONY: demo test lint check-engines check-maxtext check-triton
+.PHONY: demo test lint bench check-package check-engines check-maxtext check-triton
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
-.venv/.ready: pyproject.toml constraints.txt
+.venv/.demo: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install -q -c constraints.txt -e '.[train,evolve,track,ray,dev]'
+	$(INSTALL) "$$(grep '^torch==' constraints.txt)"
+	$(INSTALL) -e '.[train]'
 	$(BIN)/python -m compileall -q src
 	touch $@
 
-demo: .venv/.ready
+.venv/.ready: .venv/.demo
+	$(INSTALL) -e '.[train,evolve,track,ray,dev]'
+	touch $@
+
+demo: .venv/.demo
 	$(BIN)/mw plan --model llama-3-70b --flow ppo --device h100 --gpus 128
 	$(BIN)/mw run examples/quickstart.yaml
 	$(BIN)/mw report
@@ -24,6 +29,13 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# ARGS may name the folders of published runs and cost tables; see benchmarks/all.py --help.
+bench: .venv/.ready
+	$(BIN)/python benchmarks/all.py $(ARGS)
+
+check-package:
+	PYTHON=$(PYTHON) bash tests/check_package.sh
 
 # The engines need Python 3.12, and pins that conflict with ours and with each other's.
 .venv-engines/.ready:

@@ -16,14 +16,14 @@ from meshwright.checks.machine import identify, present_devices
 
 _EXTRAS = {
     "train": (("torch", "transformers"), "The built-in train and rl engines"),
-    "evolve": (("openai",), "Endpoints in the evolve engine"),
+    "evolve": (("openai", "ninja"), "The evolve engine"),
     "ray": (("ray",), "The Ray backend"),
     "track": (("tensorboard", "wandb"), "Trackers"),
 }
 _PROGRAMS = {
-    "Slurm": (("sbatch", "srun", "squeue", "scancel"), "Submitting to Slurm; dry runs work"),
-    "PBS": (("qsub", "qstat", "qdel"), "Submitting to PBS; dry runs work"),
-    "git": (("git",), "Git assets, and commits in a run's record"),
+    "Slurm": (("sbatch", "srun", "squeue", "scancel"), "Jobs can be dry-run, but not submitted."),
+    "PBS": (("qsub", "qstat", "qdel"), "Jobs can be dry-run, but not submitted."),
+    "git": (("git",), "Git assets will fail, and runs record no commit."),
 }
 _CONTAINERS = ("apptainer", "enroot", "docker", "podman")
 
@@ -90,6 +90,6 @@ def _extras() -> Iterator[Fact]:
 def _programs() -> Iterator[Fact]:
     for subject, (programs, purpose) in _PROGRAMS.items():
         if missing := [program for program in programs if not shutil.which(program)]:
-            yield Fact(subject, False, f"No {', '.join(missing)} on PATH. Needed for: {purpose}.")
+            yield Fact(subject, False, f"No {', '.join(missing)} on PATH. {purpose}")
         else:
             yield Fact(subject, True, str(shutil.which(programs[0])))

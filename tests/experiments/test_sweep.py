@@ -102,6 +102,17 @@ def test_a_point_whose_check_fails_keeps_its_row(local, tmp_path):
     assert [point["state"] == "failed" for point in sweep(project)] == [False, True, False, False]
 
 
+def test_a_suite_of_gated_points(local, tmp_path):
+    (tmp_path / "base.json").write_text('{"mean_step_s": 1}')
+    step = '[meshwright] {\\"step\\": $s, \\"step_s\\": $N}'
+    role = {"run": shell(f'for s in 1 2 3; do echo "{step}"; done')}
+    project = Project(local, tmp_path).write(role, gate={"baseline": "base.json"}, sweep=POINTS)
+    points = sweep(project, "-j1", "--stop-on-failure")
+    assert [point["state"] for point in points] == ["succeeded"] * 2 + ["created"] * 2
+    assert (points[0]["failure"], points[1]["failure"]["kind"]) == (None, "gate")
+    assert project.done.returncode == 1 and points[0]["elapsed_s"] > 0
+
+
 def test_cancelling_a_sweep(local, tmp_path):
     project = Project(local, tmp_path).write(gated(tmp_path), sweep={"grid": {"env.N": [2, 3]}})
     sweep(project, "--detach", "-j2")

@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 from measure.sample_logs import OOM, STEP_LINES, megatron_log, memory
 
+from meshwright.base.rundir import RunDir
+from meshwright.recipe.load import load_recipe
+from meshwright.report.load import load_report
+from meshwright.report.run_page import report_page
+from meshwright.report.run_text import report_text
 from meshwright.report.svg import Line, line_chart
+from meshwright.runs.progress import Progress
+from meshwright.runs.start import prepare_run
 
 GOOD = megatron_log([900] + [100] * 19) + memory(1000)
 SETTINGS = {
@@ -216,3 +223,44 @@ def test_a_tracker_that_fails_stops_nothing(mw, files):
     files(train_py=SCRIPT, r_yaml=RECIPE + "track: {to: tensorboard, folder: train.py}\n")
     done = mw("run", "r.yaml")
     assert done.returncode == 0 and "nothing more goes to tensorboard" in done.stdout
+
+
+def prepared(tmp_path, recipe):
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    return prepare_run(load_recipe(tmp_path / "r.yaml"), RunDir(tmp_path / "run"))
+
+
+def test_the_live_line_has_the_reports_mfu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    job = {"model": "llama-3-8b", "cluster": {"device": "h100"}, "batch": {"seq_len": 4096}}
+    run = prepared(tmp_path, job | {"roles": {"train": {"run": ["true"]}}}).run
+    text = megatron_log([2000] * 3)
+    progress = Progress(run)
+    progress.feed("train", text.encode())
+    (log := run.attempt(1).log("train", 1)).parent.mkdir(parents=True)
+    log.write_text(text)
+    mfu = load_report(run).summary.mfu
+    assert 0.4 < mfu < 0.5 and progress.line() == f"step 3  2.00 s/step  loss 2.5  MFU {mfu:.1%}"
+
+
+def test_an_rl_runs_timeline_is_drawn_beside_its_plans(tmp_path):
+    (tmp_path / "task.py").write_text("def prompts(): ...\ndef reward(): ...\n")
+    settings = {"prompts": "task.py:prompts", "reward": "task.py:reward"}
+    recipe = {
+        "model": {"layers": 2, "hidden": 64, "heads": 4, "vocab": 256},
+        "cluster": {"device": "cpu"},
+        "batch": {"global_batch": 2, "prompt_len": 8, "response_len": 8},
+        "roles": {"rl": {"engine": "rl", "gpus": 1, "settings": settings}},
+    }
+    run = prepared(tmp_path, recipe).run
+    calls = {
+        "actor_generate": {"start_s": 0, "end_s": 3},
+        "actor_train": {"start_s": 3, "end_s": 4},
+    }
+    (log := run.attempt(1).log("rl", 0)).parent.mkdir(parents=True)
+    steps = (json.dumps({"step": n, "step_s": 4.0, "calls": calls}) for n in (1, 2, 3))
+    log.write_text("".join(f"[meshwright] {step}\n" for step in steps))
+    report = load_report(run)
+    drawn = report_text(report).partition("Measured\n")[2]
+    assert f"|{'a' * 54}{'b' * 18}|" in drawn
+    assert "Measured timeline" in report_page([report])

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 @click.command("sweep", cls=RecipeCommand)
 @click.option("--retry", is_flag=True, help="Also run again the points that did not succeed.")
+@click.option("--stop-on-failure", is_flag=True, help="Start no further point once one has failed.")
 @click.option("--detach", is_flag=True, help="Submit what has room now, and return.")
 @click.option("--status", is_flag=True, help="Show the results so far, and start nothing.")
 @click.option(
@@ -43,6 +44,7 @@ def command(
     dry_run: bool,
     cancel: bool,
     retry: bool,
+    stop_on_failure: bool,
     detach: bool,
     status: bool,
     best: int | None,
@@ -73,7 +75,9 @@ def command(
     from meshwright.experiments import sweep
 
     if not (dry_run or cancel or status):
-        return sweep.run_sweep(source, options, retry=retry, wait=not detach)
+        return sweep.run_sweep(
+            source, options, retry=retry, wait=not detach, stop_on_failure=stop_on_failure
+        )
     series = sweep.plan_sweep(source, options)
     if cancel:
         cancel_all(series)

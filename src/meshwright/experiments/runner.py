@@ -42,6 +42,8 @@ class Runner:
     launch_of: Callable[[Compiled], Launch] = lambda compiled: compiled.launch
     """May write to the run's directory, and change what is submitted."""
     on_wait: Callable[[Point], None] = lambda _: None
+    stops: Callable[[Point, Status], bool] = lambda _, __: False
+    """Whether no further point is to start after this one's end."""
     wait: bool = True
     """Otherwise submit what has room now, and return."""
 
@@ -53,6 +55,7 @@ class Runner:
         self._prepared: dict[RunDir, tuple[Launch, Mapping[str, str]]] = {}
         self._code: Snapshot | None = None
         self._slots = Slots(limit_cpus=self.series.concurrency is None)
+        self._stopped = False
         self._again: set[RunDir] = set()
         self._full: set[str] = set()
         self._told: set[str] = set()
@@ -63,7 +66,7 @@ class Runner:
         self._take_stock()
         while True:
             self._submit_what_has_room()
-            if not self.wait or not (self._pending or self._flying):
+            if not self.wait or not (self._flying or (self._pending and not self._stopped)):
                 break
             while not self._look():
                 own = any(flight.driver for flight in self._flying.values())
@@ -94,7 +97,7 @@ class Runner:
         """Keep the order within each queue; a full one holds up no other."""
         blocked, waiting = set(self._full), []
         for place, point in enumerate(self._pending):
-            if len(self._flying) >= (self.series.concurrency or len(self._points)):
+            if self._stopped or len(self._flying) >= (self.series.concurrency or len(self._points)):
                 waiting += self._pending[place:]
                 break
             line = _line(point)
@@ -195,6 +198,7 @@ class Runner:
         self._slots.release(point)
         self.on_wait(point)
         self._statuses[point.run] = status
+        self._stopped = self._stopped or self.stops(point, status)
         why = f" ({status.failure.kind})" if status.failure else ""
         self.notice(
             f"[{len(self._statuses)}/{len(self._points)}] {point.label}: {status.state}{why}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from meshwright.base.errors import InputError
+from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.rundir import RunDir
 from meshwright.experiments.points import read_points
 from meshwright.experiments.series import Options, Point, Series, make_series
@@ -43,6 +43,12 @@ class Row:
     predicted_tflops_per_gpu: float | None = None
     predicted_bytes: int | None = None
     predicted_efficiency: float | None = None
+    elapsed_s: float | None = None
+
+    @property
+    def failed(self) -> bool:
+        """A NaN or a failed gate counts, even if the job itself succeeded."""
+        return self.failure is not None or self.state in ("failed", "cancelled", "lost")
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class SweepResult:
 
     @property
     def succeeded(self) -> bool:
-        return all(row.state not in ("failed", "cancelled", "lost", "refused") for row in self.rows)
+        return not any(row.failed for row in self.rows)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -73,14 +79,27 @@ def plan_sweep(source: Source, options: Options | None = None) -> Series:
 
 
 def run_sweep(
-    source: Source, options: Options | None = None, *, retry: bool = False, wait: bool = True
+    source: Source,
+    options: Options | None = None,
+    *,
+    retry: bool = False,
+    wait: bool = True,
+    stop_on_failure: bool = False,
 ) -> SweepResult:
     """Run the points that have not run yet; with `retry`, also those that did not succeed."""
     from meshwright.experiments.runner import Runner
 
     options = options or Options()
     series = plan_sweep(source, options)
-    runner = Runner(series, options.notice, lambda s: retry and s.state != "succeeded", wait=wait)
+    runner = Runner(
+        series,
+        options.notice,
+        again=lambda status: retry and status.state != "succeeded",
+        stops=lambda point, status: (
+            stop_on_failure and _measured(_planned(point), point, status).failed
+        ),
+        wait=wait,
+    )
     return sweep_result(series, runner.run())
 
 
@@ -140,12 +159,16 @@ def _planned(point: Point) -> Row:
 
 
 def _measured(row: Row, point: Point, status: Status) -> Row:
-    row = replace(row, state=status.state, job_id=status.job_id)
+    row = replace(row, state=status.state, job_id=status.job_id, elapsed_s=status.elapsed_s)
     if status.state in ("created", "queued"):
         return row
+    if status.state == "succeeded" and point.resolved.recipe.gate:
+        row = replace(row, failure=_failed_gate(point.run))
     if not any(path.stat().st_size for a in point.run.attempts() for path in a.logs().values()):
         told = status.failure
-        return replace(row, failure={"kind": told.kind, "evidence": told.message} if told else None)
+        return replace(
+            row, failure={"kind": told.kind, "evidence": told.message} if told else row.failure
+        )
     from meshwright.report.load import load_report
 
     summary = load_report(point.run, status=status).summary
@@ -153,12 +176,23 @@ def _measured(row: Row, point: Point, status: Status) -> Row:
     failure = summary.failure
     return replace(
         row,
-        failure={"kind": failure.kind, "evidence": failure.evidence} if failure else None,
+        failure={"kind": failure.kind, "evidence": failure.evidence} if failure else row.failure,
         steps=summary.steps or None,
         global_batch=summary.global_batch or row.global_batch,
         peak_bytes=summary.reserved_bytes or summary.peak_bytes,
         **{name: getattr(summary, name) for name in names},
     )
+
+
+def _failed_gate(run: RunDir) -> dict[str, str] | None:
+    from meshwright.report.gating import gate_run
+
+    try:
+        verdict = gate_run(run)
+    except MeshwrightError as error:
+        return {"kind": "gate", "evidence": error.message}
+    failed = [f"{c.name}: {c.detail}" for c in (verdict.checks if verdict else ()) if not c.passed]
+    return {"kind": "gate", "evidence": "; ".join(failed)} if failed else None
 
 
 def scaling_groups(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[int]]:

@@ -101,7 +101,7 @@ def _overrides(parent: RunDir, search: Search) -> tuple[Sequence[str], int | Non
 
     record = read_record(parent)
     name = record["role"]
-    overrides = [f"cluster.walltime={search.time_limit_s:.3f}", "cluster.allocation=auto"]
+    overrides = [f"cluster.walltime={search.time_limit_s:.3f}s", "cluster.allocation=auto"]
     overrides += ["restarts=0", "gate=null", "track=null"]
     if record["recipe"]["roles"][name].get("engine") not in ("train", "rl"):
         return overrides, search.steps

@@ -45,6 +45,7 @@ _COLUMNS: tuple[tuple[str, str, Show], ...] = (
     ("memory", "peak_bytes", format_bytes),
     ("predicted memory", "predicted_bytes", format_bytes),
     ("loss", "last_loss", "{:.4g}".format),
+    ("took", "elapsed_s", format_seconds),
 )
 _NOTES_SHOWN = 20
 
@@ -80,7 +81,11 @@ def results_table(rows: Sequence[Record]) -> Table:
 
 def _cell(row: Record, key: str, show: Show) -> str:
     if key == "state" and row.get("failure"):
-        return str(row["failure"]["kind"]).replace("does_not_fit", "does not fit")
+        return (
+            str(row["failure"]["kind"])
+            .replace("does_not_fit", "does not fit")
+            .replace("gate", "gate failed")
+        )
     if key == "state" and row.get("winner"):
         return "fastest"
     return "-" if row.get(key) is None else show(row[key])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from meshwright.base.errors import InputError
-from meshwright.base.files import read_document, read_json, write_document
+from meshwright.base.files import read_document, read_json, write_atomic, write_document
 from meshwright.base.rundir import RunDir
 from meshwright.measure.failure import Diagnosis
 from meshwright.measure.gate import Limits, Sample, Verdict, judge
@@ -28,6 +28,19 @@ def gate_report(
     old = load_baseline(baseline, which=report.which, **options)
     wanted = np.array([step for step, _ in old.losses])
     return judge(_sample(report, wanted), old, limits)
+
+
+def gate_run(run: RunDir) -> Verdict | None:
+    """Apply the gate of a run's recipe, if it has one, and leave the verdict in the run."""
+    stated = recipe_gate(run)
+    if stated is None:
+        return None
+    baseline, limits, which = stated
+    report = load_report(run, which=which)
+    verdict = gate_report(report, baseline, limits, dialect=report.stated)
+    write_atomic(run.path / "gate.xml", verdict_junit(verdict))
+    write_atomic(run.path / "gate.md", verdict_markdown(verdict))
+    return verdict
 
 
 def recipe_gate(run: RunDir) -> tuple[Path, Limits, Steps] | None:

@@ -55,6 +55,8 @@ class Report:
         return max(plan.peak_bytes(span.start) for span in plan.stretches()) if plan else None
 
     def as_json(self) -> dict[str, Any]:
+        from meshwright.report.evolve import search_json
+
         return {
             "format": FORMAT,
             "name": self.name,
@@ -64,6 +66,7 @@ class Report:
             "predicted_step_s": self.predicted_step_s,
             "predicted_bytes": self.predicted_bytes,
             "revisions": dict(self.revisions),
+            **(search_json(self.run) if self.run else {}),
         }
 
 
@@ -152,12 +155,14 @@ def _run_report(
 
     record, status = record_of(run), status or read_status(run)
     main = role in (None, record.get("role"))
+    plan = load_plan(run.plan) if main and run.plan.exists() else None
+    if plan and plan.engine == "evolve":
+        plan = None  # Its steps are mostly evaluation, which no plan covers.
     work = work.over(planned_work(run, record)) if main else work
     reader = Reader(dialect or stated_dialect(record), work.known())
     log = read_run_log(run, reader, role, record.get("role"))
     log = replace(log, failure=_failure(status, log))
     work = work.over(printed_work(log))
-    plan = load_plan(run.plan) if main and run.plan.exists() else None
     settings = dict(_flat(record["recipe"], ""))
     settings |= (
         {f"layout of {name}": str(c.layout) for name, c in plan.calls.items()} if plan else {}

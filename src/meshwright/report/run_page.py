@@ -8,6 +8,7 @@ from meshwright.base.units import GIB, MIB, format_seconds
 from meshwright.measure.columns import Columns
 from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report import run_text as text
+from meshwright.report.evolve import search_sections
 from meshwright.report.load import Report
 from meshwright.report.page import Quote, Section, render_page
 from meshwright.report.svg import Box, Line, box_chart, line_chart
@@ -34,6 +35,7 @@ def report_page(reports: Sequence[Report]) -> str:
         if (settings := text.differences_table(reports)).rows:
             sections.append(Section("Settings", [settings]))
         return render_page(f"{len(reports)} runs compared", [*sections, *_charts(reports)])
+    sections += search_sections(alone.run) if alone.run else []
     sections += [*_charts(reports), *_against_plan(alone), *_ranks(alone)]
     if figures := text.figures(alone.summary):
         sections.append(Section("Figures", [Table(("", ""), figures), *text.notes(alone)]))

@@ -52,6 +52,10 @@ def report_text(report: Report) -> str:
         from meshwright.report.plan_text import timeline_text
 
         parts += [f"Planned\n{timeline_text(report.plan)}", f"Measured\n{timeline_text(measured)}"]
+    if report.run:
+        from meshwright.report.evolve import search_text
+
+        parts.append(search_text(report.run))
     parts.append("\n".join(map(plain, notes(report))))
     if report.summary.failure:
         parts.append(failure_text(report.summary.failure))
@@ -280,7 +284,9 @@ def summaries_csv(reports: Sequence[Report]) -> str:
     differing = differences(reports)
     for index, report in enumerate(reports):
         row = {
-            k: v for k, v in report.as_json().items() if not isinstance(v, dict) and k != "format"
+            k: v
+            for k, v in report.as_json().items()
+            if not isinstance(v, dict | list) and k != "format"
         }
         failure = report.summary.failure
         row |= {"failure": failure and failure.kind, "evidence": failure and failure.evidence}

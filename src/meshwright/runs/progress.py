@@ -36,7 +36,8 @@ def planned_work(run: RunDir, record: dict[str, Any]) -> Work:
     if run.plan.exists():
         from meshwright.spec.plan_file import load_plan
 
-        return Work.of(load_plan(run.plan))
+        plan = load_plan(run.plan)
+        return Work() if plan.engine == "evolve" else Work.of(plan)
     recipe, gpus = record["recipe"], record.get("gpus") or None
     batch = {key: int(value) for key, value in (recipe.get("batch") or {}).items() if value}
     size = batch.get("global_batch") or batch.get("per_gpu", 0) * (gpus or 0) or None

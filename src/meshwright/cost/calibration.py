@@ -57,12 +57,16 @@ def _usable(observations: Sequence[Observation]) -> list[Observation]:
     rows = [
         row
         for row in observations
-        if row.time_s or row.allocated_bytes or row.reserved_bytes or row.ran is False
+        # That a layout died tells nothing unless all of it is known.
+        if row.time_s
+        or row.allocated_bytes
+        or row.reserved_bytes
+        or (row.ran is False and not row.open)
     ]
     if not rows:
         raise InputError(
             "no run has a measurement to learn from",
-            remedy="Give step_s, allocated_gib or reserved_gib, or an outcome of oom.",
+            remedy="Give step_s, allocated_gib or reserved_gib, or oom for a whole layout.",
         )
     if len(rows) > MOST_RUNS:
         raise InputError(f"{len(rows):,} runs are past the limit of {MOST_RUNS:,}")

@@ -1,16 +1,17 @@
 """The model's own FLOPs, without recomputation: the count behind both estimates and MFU."""
 
+from typing import Any
+
 from meshwright.spec.model import Model
 
 
-def attended_keys(model: Model, seq_len: float) -> float:
-    """Return how many keys a query attends to, averaged over a sequence and over the layers."""
-    if model.architecture.encoder:
-        return seq_len
-    window = min(model.window or seq_len, seq_len)
+def attended_keys(seq_len: Any, window: Any, window_share: Any, encoder: Any) -> Any:
+    """Return the keys that a query attends to, averaged over a sequence and over the layers.
+
+    The arguments are numbers or arrays, and `window` is at most `seq_len`.
+    """
     windowed = window * (1 - window / (2 * seq_len))
-    share = model.window_layers / model.layers
-    return share * windowed + (1 - share) * seq_len / 2
+    return window_share * windowed + (1 - window_share) * seq_len * (1 + encoder) / 2
 
 
 def tower_flops(model: Model) -> float:
@@ -34,11 +35,10 @@ def forward_flops(model: Model, seq_len: int, *, causal: bool = False) -> float:
     ends = model.hidden * model.vocab * seq_len
     if model.architecture.encoder:
         ends = model.hidden * (model.vocab + (seq_len - 1) * model.channels * model.patch_size**2)
+    window, share = min(model.window, seq_len), model.window_layers / model.layers
+    keys = seq_len - share * (seq_len - window)
     if causal:
-        keys = attended_keys(model, seq_len)
-    else:
-        outside = max(0, seq_len - model.window) if model.window else 0
-        keys = seq_len - outside * model.window_layers / model.layers
+        keys = attended_keys(seq_len, window, share, model.architecture.encoder)
     attention = model.layers * model.heads * (model.qk_dim + model.v_dim) * keys
     return 2.0 * (seq_len * (matrices + attention) + ends) + tower_flops(model)
 

@@ -8,6 +8,7 @@ import numpy as np
 from meshwright.cost.case import FULL, SELECTIVE, Case
 from meshwright.cost.collectives import Ring, all_to_all_seconds, exposed, ring
 from meshwright.cost.columns import Num, Parts, mix, pick, some
+from meshwright.cost.flops import attended_keys
 
 TILE_ROWS, TILE_COLUMNS = 128, 256
 # Operators that one forward pass launches.
@@ -60,7 +61,7 @@ class MicroBatch:
 
     @cached_property
     def product_passes(self) -> Num:
-        """Forward, the input's gradient and, unless LoRA froze it, the weight's."""
+        """Forward, the input's gradient, and the weight's, in whose place LoRA does a quarter."""
         work = self.case.work
         again = self.redone + self.partly_redone * (self.case.traits.selective_products / 2)
         return 1 + work.trains * pick(work.lora_rank > 0, 1.25, 2.0) + again
@@ -137,14 +138,6 @@ class MicroBatch:
         return 5 * self.case.shape.hidden / self.case.stream_split
 
 
-def keys_attended(case: Case, seq_len: Num) -> Num:
-    s = case.shape
-    window = np.minimum(s.window, seq_len)
-    windowed = window * (1 - window / (2 * seq_len))
-    causal = s.window_share * windowed + (1 - s.window_share) * seq_len / 2
-    return pick(s.encoder, seq_len, causal)
-
-
 def attention_products(batch: MicroBatch) -> tuple[Num, Num]:
     """Return one pass's time for attention's projections, and the sum of their sides."""
     case, s = batch.case, batch.case.shape
@@ -181,11 +174,12 @@ def _scores(batch: MicroBatch) -> Num:
     portable = k.portable_attention ** (traits.portable_attention * case.hardware.newer_cores)
     # The softmax costs as much per score as 32 more dimensions would, and masked tiles count.
     depth = (s.qk_dim + s.v_dim + 32) / (256 + 32) * 256
-    keys = keys_attended(case, batch.seq_len) + TILE_ROWS * case.degrees.cp * (
-        case.hardware.cpu == 0
-    )
+    window = np.minimum(s.window, batch.seq_len)
+    keys = attended_keys(batch.seq_len, window, s.window_share, s.encoder)
+    keys = keys + TILE_ROWS * case.degrees.cp * (case.hardware.cpu == 0)
     queries = batch.tokens * s.heads / case.degrees.tp
     per_score = 2 * depth / (case.flop_rate * k.attention * portable)
+    # Backward has four products to the forward two, and the fused kernel repeats one of those.
     fused = queries * keys * (1 + 2.5 * trains + again) * per_score
     if not some(traits.flash_attention == 0):
         return fused

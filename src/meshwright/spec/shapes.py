@@ -156,6 +156,8 @@ def _check(model: Model) -> None:
         raise InputError(f"the model has {stray[0]} but no experts")
     if kind.mla or model.mla_q_rank or any(values[key] for key in _MLA):
         _require(values, _MLA, "latent attention")
+    if model.window_layers:
+        _require(values, ("window",), "a model with window_layers")
     if kind.encoder:
         _require(values, ("image_size", "patch_size", "channels"), "a ViT")
     for part, whole in (

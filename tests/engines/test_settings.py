@@ -117,7 +117,8 @@ def test_the_usual_program_starts_only_with_all_that_it_needs():
     settings = {"train_iters": 9, "lr": 1, "tokenizer_type": "NullTokenizer", "mock_data": True}
     assert command("megatron", settings, run=()).argv[:2] == ("python3", "pretrain_gpt.py")
     assert refusal("deepspeed", run=())[0] == ("run",)
-    assert refusal("maxtext", per="gpu")[0] == ("per",)
+    assert refusal("maxtext", per="job")[0] == ("per",)
+    assert refusal("maxtext", per="gpu", run=("./train.sh",))[0] == ("run",)
 
 
 def test_the_plan_is_laid_over_the_users_own_file(tmp_path):

@@ -76,8 +76,10 @@ def check_launch(
             findings.add(error)
         path = env.get("PATH", os.defpath)
         path_final = path_known and is_known(path)
+        # An engine may wrap the program that the recipe names.
+        program = resolved.recipe.roles[role.name].run or role.argv
         for word, error in missing_programs(
-            role.argv, resolved.folder, path if path_final else None, origin
+            program, resolved.folder, path if path_final else None, origin
         ):
             # An earlier role may write this one's program, and a node may have its own.
             shared = bool(word) and not word.startswith("/") and not rehearsal

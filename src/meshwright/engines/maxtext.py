@@ -10,7 +10,7 @@ from meshwright.base.launch import late
 from meshwright.engines import limits
 from meshwright.engines.constants import known_router, unknown_constants, yarn_mscale
 from meshwright.engines.exporter import Draft, Exporter
-from meshwright.engines.interface import Command, Role
+from meshwright.engines.interface import Command, Role, SettingError
 from meshwright.engines.planned import Planned, checked
 from meshwright.engines.spelling import Values, yaml_assignments
 from meshwright.spec.cluster import Cluster
@@ -31,6 +31,18 @@ DECODER_BLOCKS = {
     "deepseek_v3": "deepseek",
     "gpt2": "gpt3",
 }
+# MaxText itself joins one process a node. It takes a mask's physical ids for JAX's own, and on CPUs
+# a fixed port. It leaves alone a JAX that has been joined already, as this does before running it.
+_JOIN = (
+    "import os, runpy, sys, jax; jax.distributed.initialize("
+    'num_processes=int(os.environ["WORLD_SIZE"]), process_id=int(os.environ["RANK"]), '
+    "initialization_timeout=int(sys.argv[1])); del sys.argv[:2]; "
+)
+_RUN_MODULE = 'runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)'
+_RUN_SCRIPT = (
+    "sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0])); "
+    'runpy.run_path(sys.argv[0], run_name="__main__")'
+)
 _REMAT = {"none": "none", "selective": "minimal_with_context", "full": "full"}
 
 
@@ -210,6 +222,22 @@ def _in_place_of_a_config(vendor: str, folder: Path) -> Values:
     return values | {"attention": "cudnn_flash_te", "max_segments_per_seq": 32}
 
 
+def _joined(argv: tuple[str, ...], role: Role) -> tuple[str, ...]:
+    """Return a Python command that first joins the role's other processes."""
+    python, *words = argv
+    words = words[words[0] == "-u" :]  # Ranks are unbuffered anyway.
+    module = words[0] == "-m"
+    if not Path(python).name.startswith("python") or not (module or words[0].endswith(".py")):
+        raise SettingError(
+            ("run",),
+            "with `per: gpu`, JAX is joined inside the program, so that must be Python",
+            remedy="Write [python3, SCRIPT.py, ...] or [python3, -m, MODULE, ...].",
+        )
+    timeout_s = role.settings.get("jax_distributed_initialization_timeout", 300)
+    code = _JOIN + (_RUN_MODULE if module else _RUN_SCRIPT)
+    return (python, "-c", code, str(timeout_s), *words[module:])
+
+
 class MaxText(Exporter):
     name = "maxtext"
     version = "0.2.7"
@@ -264,11 +292,18 @@ class MaxText(Exporter):
         return yaml_assignments(values), {}
 
     def command(self, role: Role) -> Command:
-        command = super().command(role)
+        per_gpu = role.per == "gpu"
+        command = super().command(replace(role, per=None) if per_gpu else role)
         planned = checked(self, role.plan)
+        on_cpus = planned.cluster.device.vendor == "cpu"
+        if per_gpu:
+            env = {**command.env, "JAX_NUM_CPU_DEVICES": "1"} if on_cpus else command.env
+            return replace(command, argv=_joined(command.argv, role), per="gpu", env=env)
         if planned.nodes(planned.gpus)[0] == 1:
             return command
-        if planned.cluster.device.vendor != "cpu":
+        if not role.run:
+            return replace(command, argv=_joined(command.argv, role))
+        if not on_cpus:
             aliases = {"JAX_COORDINATOR_IP": "MASTER_ADDR", "JAX_COORDINATOR_PORT": "MASTER_PORT"}
             return replace(command, aliases=aliases)
         # On CPUs it reads a bare host from the variable in which JAX expects HOST:PORT.

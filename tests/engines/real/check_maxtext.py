@@ -54,3 +54,13 @@ def test_a_pipeline_trains(slurm, tmp_path):
 def test_spread_experts_train(slurm, tmp_path):
     model = DENSE | {"family": "qwen3_moe", "experts": 4}
     train(slurm, tmp_path, {"dp": 4, "ep": 2, "zero": 3}, model=model)
+
+
+@pytest.mark.parametrize("mode", ["roles.train.per=gpu", "cluster.ray=true"])
+def test_the_example_trains_in_its_other_modes(slurm, tmp_path, mode):
+    recipe = BIN.parents[1] / "examples/small/maxtext-amd.yaml"
+    words = ["cluster.backend=slurm", "code.snapshot=false", "roles.train.run=null", mode]
+    slurm.mw("run", recipe, *words, "-e", f"PATH={BIN}:/usr/bin:/bin", cwd=tmp_path, check=True)
+    (log,) = tmp_path.glob("runs/*/attempts/1/logs/train.0.log")
+    losses = [*map(float, re.findall(r"completed step: .*?, loss: ([\d.]+)", log.read_text()))]
+    assert len(losses) == 15 and losses[-1] < losses[0] - 0.5

@@ -89,7 +89,11 @@ def test_the_first_recipe_runs_and_is_never_overwritten(mw):
 def test_the_schema_takes_our_files_and_refuses_mistakes():
     validator = jsonschema.Draft202012Validator(json_schema())
     validator.check_schema(validator.schema)
-    for path in [*SITES.glob("*.yaml"), *ROOT.glob("examples/*.yaml")]:
+    for path in [
+        *SITES.glob("*.yaml"),
+        *ROOT.glob("examples/*.yaml"),
+        *ROOT.glob("examples/small/*.yaml"),
+    ]:
         validator.validate(YAML(typ="safe").load(path))
     good = {"gpus": "${vars.n}", "run": ["a", 1.5], "after": "b", "stall": "10m", "env": {"A": 1}}
     validator.validate({"roles": {"a": good, "b": None}})

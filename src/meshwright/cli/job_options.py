@@ -145,13 +145,9 @@ def read_request(flags: dict[str, Any], gpus: int | None = None) -> Request:
 
 def _from_recipe(path: Path, overrides: tuple[str, ...]) -> Request:
     from meshwright.recipe.load import load_recipe
-    from meshwright.runs.jobs import main_job, main_role
+    from meshwright.runs.jobs import main_request
 
-    resolved = load_recipe(path, overrides)
-    job, engine, profile = main_job(resolved)
-    role = main_role(resolved)
-    settings = resolved.recipe.roles[role].settings if role and engine else {}
-    return Request(job, engine, settings, profile, resolved.recipe.plan.time_limit or None)
+    return main_request(load_recipe(path, overrides))
 
 
 def _named_model(text: str) -> tuple[str, str]:

@@ -125,7 +125,7 @@ def _show(
     as_json: bool,
 ) -> None:
     free = request.unrestricted_plan() if request and request.engine else None
-    settings = export_plan(plan, request.settings if request else {}, folder or Path())
+    settings = export_plan(plan, request, folder or Path())
     if folder and not settings:
         raise InputError("there are no settings to export", remedy="Name one with --engine.")
     for path in settings.write(folder) if settings and folder else ():

@@ -139,7 +139,8 @@ class Exporter(Engine, ABC):
         settings = dict(role.settings)
         config = settings.pop("config", None) if self.reads_config else None
         own = {dotted(path): value for path, value in leaves(settings)}
-        base = read_config(config, role.workdir)
+        unstaged = isinstance(config, str) and "${assets." in config
+        base = {} if unstaged else read_config(config, role.workdir)
         typed = self.stated([*role.run, *role.args])
         given = base | {self.key(name): value for name, value in own.items()} | typed
         draft = self.draft(planned, given, role.folder)
@@ -159,6 +160,9 @@ class Exporter(Engine, ABC):
             values |= {name: value for name, value in layer.items() if self.key(name) not in taken}
         present = Names([*(self.key(k) for k, v in values.items() if v is not None), *typed])
         missing = [names[0] for names in draft.needs if not any(n in present for n in names)]
+        if unstaged:
+            missing = []
+            draft.notes.append(f"Once it is staged, {config} goes under these settings.")
         args, files = self.spell(values, role.folder)
         export = Export(self.name, self.version, tuple(args), draft.env, files, tuple(draft.notes))
         return export, missing

@@ -29,7 +29,10 @@ class NothingFits(MeshwrightError):
     def remedy(self) -> str:  # type: ignore[override]
         if gpus := self.fewest_gpus():
             return f"The fewest GPUs that would do: {gpus}."
-        return "More GPUs would not help, as far as we looked; each needs more memory."
+        return (
+            "More GPUs would not help, as far as we looked. Loosen any pins, or need less memory: "
+            "shorter sequences, an offloaded optimizer, LoRA."
+        )
 
 
 def _cause(table: CostTable) -> str:

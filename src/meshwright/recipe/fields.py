@@ -127,3 +127,5 @@ Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 """A list, or its only item."""
 Named = Annotated[dict[Name, T], BeforeValidator(_without_removed)]
 """Entries by name. A later layer removes one by setting it to null."""
+Keyed = Annotated[dict[str, T], BeforeValidator(_without_removed)]
+"""The same, under any text."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from meshwright.recipe.fields import Count, Duration, Many, Name, Section
+from meshwright.recipe.fields import Count, Duration, Keyed, Many, Name, Section
 from meshwright.recipe.tree import typed
 
 Recompute = Literal["none", "selective", "full"]
@@ -107,7 +107,7 @@ class PlanSection(Section):
     """The share of each device's memory to leave unused, beyond the cost model's own margin."""
     without: Many[str] = ()
     """Models of a built-in flow that the job lacks: `reward` or `reference`."""
-    pins: dict[str, PinSection] = Field(default_factory=dict)
+    pins: Keyed[PinSection] = Field(default_factory=dict)
     """What is fixed of each call's placement, by call name; `*` means every call."""
     time_limit: Duration | None = None
     """The longest that the search may take."""

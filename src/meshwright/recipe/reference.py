@@ -65,6 +65,8 @@ def json_schema() -> Schema:
         for name, field in part.get("properties", {}).items():
             notes = {key: field.pop(key) for key in ("description", "default") if key in field}
             part["properties"][name] = notes | _loosened(field)
+    # `track: wandb` is short for `track: {to: wandb}`.
+    schema["properties"]["track"]["anyOf"].append({"$ref": "#/$defs/TrackSection/properties/to"})
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return dialect | schema | {"title": "meshwright recipe"}
 

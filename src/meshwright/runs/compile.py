@@ -105,7 +105,7 @@ def compile_recipe(
     launch = with_assets_in_reach(launch, resolved, assets or {})
     check_launch(resolved, launch, findings, here=split.here, rehearsal=rehearsal)
     launch = with_stages(launch, resolved, run, assets or {}, files, findings)
-    launch = with_measuring(launch, resolved, run, findings)
+    launch = with_measuring(launch, resolved, run, findings, rehearsal=rehearsal)
     if also:
         with findings.at():
             also(resolved, launch, findings)

@@ -20,6 +20,7 @@ from meshwright.recipe.tree import Map, Origin, find
 
 if TYPE_CHECKING:
     from meshwright.cost.profile import Profile
+    from meshwright.runs.planning import Request
     from meshwright.spec.job import Job
     from meshwright.spec.model import Model
     from meshwright.spec.placement import Plan
@@ -37,14 +38,32 @@ def job_from_recipe(
 
 def main_job(resolved: Resolved) -> tuple[Job, str, Profile | None]:
     """Return the same for a recipe that is loaded already, such as one point of a sweep."""
+    request = main_request(resolved)
+    job, name = request.job, request.engine
+    return find_engine(name).prepare(job, request.settings) if name else job, name, request.profile
+
+
+def main_request(resolved: Resolved) -> Request:
+    """Return the main role's job as written, which flags may yet change before its engine does."""
+    from meshwright.runs.planning import Request
+
     findings = Findings(resolved.secrets.redact)
     split = split_devices(resolved, findings, rehearsal=True)
     findings.raise_errors()
     resolved = resolved.filled(size_values(resolved, split))
     name = main_role(resolved)
     engine = role_engine(resolved, name) if name else find_engine("command")
-    job = role_job(resolved, split, name, engine)
-    return job, engine.name if engine.planned else "", load_recipe_profile(resolved)
+    request = Request(
+        role_job(resolved, split, name, engine),
+        profile=load_recipe_profile(resolved),
+        time_limit_s=resolved.recipe.plan.time_limit or None,
+        workdir=resolved.folder,
+    )
+    if not (name and engine.planned):
+        return request
+    # There is no run, so what only a run knows is shown as it was written.
+    written = resolved.filled({key: f"${{{key}}}" for key in resolved.late})
+    return replace(request, engine=engine.name, settings=written.recipe.roles[name].settings)
 
 
 def main_role(resolved: Resolved) -> str | None:
@@ -129,7 +148,7 @@ def role_job(resolved: Resolved, split: Split, name: str | None, engine: Engine)
     if role and role.layout:
         pins["*"] = pins.get("*", {}) | role.layout.model_dump(exclude_none=True)
     flow = recipe.flow or next(iter(engine.flows), "train")
-    job = Job(
+    return Job(
         model=recipe_model(resolved, "model"),
         cluster=split.cluster(_span(split, name), recipe.cluster.network_gbps),
         flow=flow if isinstance(flow, str) else tuple(WrittenCall(**dict(call)) for call in flow),
@@ -145,7 +164,6 @@ def role_job(resolved: Resolved, split: Split, name: str | None, engine: Engine)
         pins={call: Pin(**pin) for call, pin in pins.items()},
         all_gpus=role is not None,
     )
-    return engine.prepare(job, role.settings if role else {})
 
 
 def plan_role(
@@ -154,7 +172,8 @@ def plan_role(
     from meshwright.plan.planner import plan_job
     from meshwright.spec.flows import build_flow
 
-    job, options = role_job(resolved, split, name, engine), resolved.recipe.plan
+    settings, options = resolved.recipe.roles[name].settings, resolved.recipe.plan
+    job = engine.prepare(role_job(resolved, split, name, engine), settings)
     try:
         flow = build_flow(job)
     except InputError as error:

@@ -31,6 +31,8 @@ class Request:
     profile: Profile | None = None
     time_limit_s: float | None = None
     use_cache: bool = True
+    workdir: Path = Path()
+    """Where the settings' relative paths start."""
 
     def prepared(self) -> tuple[Job, Space]:
         """Return the job as its engine would run it, and what the engine can execute."""
@@ -64,10 +66,13 @@ class Request:
         )
 
 
-def export_plan(plan: Plan, settings: Settings, folder: Path = Path()) -> Export | None:
+def export_plan(plan: Plan, request: Request | None = None, folder: Path = Path()) -> Export | None:
     """Return the settings of the plan's engine, or None for one that reads the plan itself."""
     engine = find_engine(plan.engine) if plan.engine else None
-    return engine.export(plan, settings, folder) if engine and engine.version else None
+    if not (engine and engine.version):
+        return None
+    settings, workdir = (request.settings, request.workdir) if request else ({}, Path())
+    return engine.export(plan, settings, folder, workdir)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from beds.bed import marked_processes, unavailable, wait_until
+from beds.bed import marked_processes, wait_until
 
 from meshwright.agent.leases import Lender
 from meshwright.engines.evolve.evaluator import Evaluator
@@ -41,7 +41,7 @@ def evaluator(folder, lender=None, **options):
 
 def need(judge, protection):
     if protection not in judge.protections:
-        unavailable(f"this system cannot shut a process off from {protection}")
+        pytest.skip(f"this system cannot shut a process off from {protection}")
 
 
 def said(judge, expression):
@@ -55,7 +55,7 @@ def said(judge, expression):
     [
         ("while True: pass", "timeout", {"timeout": 1}),
         ("while True: print('x' * 1000)", "timeout", {"timeout": 1}),
-        ("os.closerange(0, 99); time.sleep(999)", "timeout", {"timeout": 1}),
+        ("os.closerange(0, 99); time.sleep(999)", "error", {}),
         ("held = b'x' * 400_000_000; time.sleep(999)", "memory", {"memory": "200MiB"}),
         (
             "[os.fork() for _ in range(2)]; x = b'x' * 90_000_000; time.sleep(999)",

@@ -13,9 +13,10 @@ from meshwright.base.errors import InputError
 from meshwright.base.units import format_seconds
 from meshwright.checks.machine import present_devices
 from meshwright.cli.output import json_option, notice, print_json
+from meshwright.engines.builtin import parse_settings
 from meshwright.engines.evolve.evaluator import Verdict
 from meshwright.engines.evolve.scoring import score_programs
-from meshwright.engines.evolve.settings import Evaluation, parse_section
+from meshwright.engines.evolve.settings import Evaluation
 from meshwright.measure.text import plain
 from meshwright.recipe.parse import parse_yaml
 from meshwright.recipe.tree import typed
@@ -55,7 +56,7 @@ def command(
         task,
         programs,
         sizes=_pairs(sizes, "--size"),
-        options=parse_section(Evaluation, _pairs(others, "--set") | stated),
+        options=parse_settings(Evaluation, _pairs(others, "--set") | stated),
         lender=_lender(gpus, pool, cpu),
         notice=notice,
     )

@@ -145,8 +145,7 @@ def _check_search(settings: EvolveSettings) -> None:
     for keys, used, need in (
         (("k_steps",), settings.k_end, "`k_end`"),
         (_LEARNING, settings.advisor == "local", "a local advisor"),
-        (_SAMPLING, settings.has_local_model, "a local model"),
-        (("memory_cap",), settings.trains, "training"),
+        ((*_SAMPLING, "memory_cap"), settings.has_local_model, "a local model"),
         (
             ("k", "estimator", "k_end", "k_steps"),
             settings.advantage in ("pkpo", "mix"),

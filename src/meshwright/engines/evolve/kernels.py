@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from meshwright.engines.evolve.blocks import END, START
 _PROBLEM_NAMES = ("Model", "get_inputs", "get_init_inputs")
 _CLOCKS = {"perf_counter", "perf_counter_ns", "monotonic", "elapsed_time", "Event", "synchronize"}
 _CONCURRENT = {"threading", "_thread", "concurrent", "multiprocessing"}
+# In two threads at once, Python 3.11's parser can raise SystemError.
+_PARSING = threading.Lock()
 
 
 def parse(source: str, file: Path | None = None) -> ast.Module:
     try:
-        return ast.parse(source)
+        with _PARSING:
+            return ast.parse(source)
     except SyntaxError as error:
         raise InputError(f"not valid Python: {error.msg}", file=file, line=error.lineno) from None
     except (ValueError, RecursionError, MemoryError) as error:

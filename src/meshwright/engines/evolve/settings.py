@@ -1,6 +1,6 @@
 """The settings of the evolve engine. docs/evolve.md explains them."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -12,7 +12,6 @@ from meshwright.engines.interface import SettingError, Settings
 from meshwright.engines.rl import RLSettings
 from meshwright.recipe.fields import Count, Duration, Many, Section, Size, Variable
 
-T = TypeVar("T", bound=Section)
 Few = Annotated[Steps, Field(ge=1, le=1024)]
 
 
@@ -116,10 +115,6 @@ _KEYS = [
 ]
 
 
-def parse_section(kind: type[T], values: Settings) -> T:
-    return builtin.parse_settings(kind, values)  # type: ignore[type-var]
-
-
 def read_settings(settings: Settings) -> EvolveSettings:
     """Return the settings, or raise a `SettingError` that points inside their sections too."""
     for name in settings:
@@ -158,7 +153,7 @@ def _check_endpoint(settings: Settings, key: str) -> None:
 def _check_section(settings: Settings, key: str, kind: type[Section]) -> None:
     try:
         if isinstance(settings.get(key), dict):
-            parse_section(kind, settings[key])
+            builtin.parse_settings(kind, settings[key])
     except SettingError as error:
         place = ("settings", key, *error.key[1:])
         raise SettingError(place, error.message, remedy=error.remedy) from None

@@ -10,9 +10,9 @@ from pydantic import ConfigDict, Field
 from meshwright.base.errors import InputError, nearest
 from meshwright.base.files import read_text
 from meshwright.base.units import MIB
+from meshwright.engines.builtin import parse_settings
 from meshwright.engines.evolve import kernels
 from meshwright.engines.evolve.blocks import find_blocks, read_choices
-from meshwright.engines.evolve.settings import parse_section
 from meshwright.engines.interface import SettingError
 from meshwright.recipe.fields import Duration, Name, Section
 from meshwright.recipe.parse import read_layer
@@ -177,6 +177,6 @@ def _task_file(folder: Path) -> TaskFile:
             # Choices go into the program as they are written: 1e-3, 08, true.
             keys[key], origins[key] = node if key == "choices" else typed(node), node.origin
     try:
-        return parse_section(TaskFile, keys)
+        return parse_settings(TaskFile, keys)
     except SettingError as error:
         raise origins[error.key[1]].error(error.message, error.remedy) from None

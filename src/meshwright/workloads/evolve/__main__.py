@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from functools import partial
 from pathlib import Path
 
 from meshwright.base.errors import InputError, MeshwrightError
@@ -22,7 +21,7 @@ def main() -> int:
             from meshwright.workloads import loop
             from meshwright.workloads.evolve import ranks
 
-            loop.main(partial(ranks.run, settings))
+            loop.main(ranks.run)
         # Every finished step is stored already, so a signal needs no handling.
         run_search(folder, settings)
     except MeshwrightError as error:

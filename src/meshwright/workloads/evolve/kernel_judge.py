@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -105,6 +106,7 @@ class _Contest:
         self._candidate = _Kernel(setup, folder / "candidate")
         self._reference = _Kernel(setup, self._home)
         self._device = device_of(setup)
+        np.random.seed()
         self._first: list[Tensor] | None = None
         self._constant = True
 
@@ -178,7 +180,7 @@ class _Contest:
         return expected.timing, turn.timing
 
     def _outputs(self, kernel: _Kernel, turn: _Turn) -> Iterator[Tensor]:
-        return tensors.read(kernel.file, turn.forms, self._device, turn.offset)
+        return tensors.read(kernel.file, turn.forms, turn.offset)
 
     def _fault(
         self, turn: _Turn, expected: _Turn, wanted: list[Tensor]
@@ -189,26 +191,21 @@ class _Contest:
             return "wrong", f"it returned {turn.forms!s:.300}, and not {expected.forms!s:.300}"
         with suppress(EOFError):
             found = self._outputs(self._candidate, expected)
-            faults = (
-                tensors.mismatch(x, y, self._tolerance(y))
-                for x, y in zip(found, wanted, strict=True)
-            )
+            faults = map(self._mismatch, found, wanted)
             return next((("wrong", fault) for fault in faults if fault), None)
         return "cheat", "it answered in place of the harness"
 
-    def _tolerance(self, output: Tensor) -> float:
+    def _mismatch(self, found: Tensor, wanted: Tensor) -> str:
         options = self._setup.options
-        half = output.dtype in _HALF or options.dtype in ("fp16", "bf16")
-        usual = (
-            cases.TRIMUL_TOLERANCE if self._setup.task.kind == "trimul" else 1e-2 if half else 1e-4
-        )
-        return options.tolerance or usual
+        usual = 1e-2 if wanted.dtype in _HALF or options.dtype in ("fp16", "bf16") else 1e-4
+        usual = cases.TRIMUL_TOLERANCE if self._setup.task.kind == "trimul" else usual
+        return tensors.mismatch(found, wanted, options.tolerance or usual, self._device)
 
     def _note_constant(self, wanted: list[Tensor]) -> None:
         samples = [each.reshape(-1)[:: max(1, each.numel() // 4096) | 1].clone() for each in wanted]
         first = self._first = self._first or samples
         self._constant = self._constant and all(
-            x.shape == y.shape and not tensors.mismatch(x, y, self._tolerance(y))
+            x.shape == y.shape and not self._mismatch(x, y)
             for x, y in zip(first, samples, strict=False)
         )
 

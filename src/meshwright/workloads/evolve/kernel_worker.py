@@ -107,7 +107,10 @@ class Worker:
         return made  # type: ignore[no-any-return]
 
     def load(self, forms: list[tensors.Form], arguments: str, seed: int) -> Message:
-        self._forms, self._inputs = forms, list(tensors.read(self._file, forms, self._device))
+        self._forms, self._inputs = (
+            forms,
+            [x.to(self._device) for x in tensors.read(self._file, forms)],
+        )
         inputs, slots = iter(self._inputs), pickle.loads(base64.b64decode(arguments))
         self._arguments = tree_map_only(Slot, lambda _: next(inputs), slots)
         # Dropout draws the same numbers in the reference and in the candidate.
@@ -152,7 +155,7 @@ class Worker:
     def store(self, offset: int) -> Message:
         outputs = [self._plain(leaf) for leaf in tree_leaves(self._result) if leaf is not None]
         tensors.write(self._file, outputs, offset)
-        originals = tensors.read(self._file, self._forms, self._device)
+        originals = tensors.read(self._file, self._forms)
         mutated = not all(map(tensors.same_bits, self._inputs, originals))
         self._result, self._arguments, self._inputs = None, None, []
         return {"forms": [tensors.form_of(output) for output in outputs], "mutated": mutated}

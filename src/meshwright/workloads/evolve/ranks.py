@@ -13,19 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers
 
 from meshwright.base.search_record import Body
 from meshwright.engines.evolve import IMPLEMENT, ROLLOUT
 from meshwright.engines.evolve.settings import EvolveSettings
-from meshwright.spec.plan_file import load_plan
 from meshwright.workloads.evolve.local import LocalModels
 from meshwright.workloads.evolve.search import Sample, in_thread
 from meshwright.workloads.evolve.session import run_search
 from meshwright.workloads.evolve.talk import Question, Reply
-from meshwright.workloads.loop import Context, StopRequest, open_context
-from meshwright.workloads.memory import Memory
-from meshwright.workloads.world import World
+from meshwright.workloads.loop import StopRequest, open_context
 
 # Samples ask at about the same time, and a batch of their questions costs little more than one.
 _GATHER_S = 0.05
@@ -96,26 +92,17 @@ class _Asker:
         return reply
 
 
-def _open(folder: Path, settings: EvolveSettings) -> Context[EvolveSettings]:
-    plan = load_plan(folder / "plan.json")
-    if settings.trains or plan.flow is None or plan.cluster is None:
-        return open_context(folder, EvolveSettings)
-    # Without a trainer there is no step to rehearse, and no checkpoint.
-    transformers.logging.disable_progress_bar()
-    world = World(plan.cluster.device.vendor, settings.collective_timeout)
-    return Context(world, Memory(world.device), plan, plan.flow, settings, folder)
-
-
-def run(settings: EvolveSettings, folder: Path) -> int:
-    """Search as the plan in `folder` says, and return the exit status."""
-    context = _open(folder, settings)
+def run(folder: Path) -> int:
+    """Search as the plan and the settings in `folder` say, and return the exit status."""
+    context = open_context(folder, EvolveSettings)
     world, models = context.world, LocalModels(context)
     leads = world.rank == world.size - 1
     with StopRequest() as stop:
         desk = _Desk(folder, context.settings, list(context.plan.order)) if leads else None
-        while (
-            order := world.gather(desk.next_order(stop) if desk else _Order("", []))[-1]
-        ).do != "end":
+        while True:
+            order = world.gather(desk.next_order(stop) if desk else _Order("", []))[-1]
+            if order.do == "end":
+                break
             results: list[Any] = [None] * len(order.items)
             if order.do == "say":
                 world.say("\n".join(order.items))

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ from meshwright.workloads.evolve.confine import Walls
 Message = dict[str, Any]
 MAX_TEXT = 3000
 _MAX_MESSAGE_BYTES = 1 << 20
+_EXIT_S = 5
 
 
 @dataclass(frozen=True)
@@ -95,15 +97,21 @@ class Sandbox:
     def receive(self) -> Message:
         """Return the next message. Raises `Refused` if that tells of a failure, or none comes."""
         if (message := self._channel.receive()) is None:
-            # If it merely closed the channel, the time limit ends this wait.
-            status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-            raise Refused("error", f"the process {processes.describe_status(status)}")
+            raise Refused("error", f"the process {self._fate()}")
         if "status" in message:
             # A candidate cannot blame the task, or pass itself.
             known = message["status"] in ("compile", "wrong", "cheat")
             text = str(message.get("message"))[-MAX_TEXT:]
             raise Refused(message["status"] if known else "error", text)
         return message
+
+    def _fate(self) -> str:
+        deadline = time.monotonic() + _EXIT_S
+        while not (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            if time.monotonic() > deadline:
+                return "closed or garbled its channel"
+            time.sleep(0.005)
+        return processes.describe_status(os.waitstatus_to_exitcode(ended[1]))
 
     def signal(self, number: int) -> None:
         processes.send_signal([-self.pid], number)

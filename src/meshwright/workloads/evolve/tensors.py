@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 _CHUNK = 1 << 24
+# A result that should be zero, such as the mean of a normalised row, is this much noise.
+_ROUNDING = 1e-7
 
 Form = tuple[str, list[int]]
 """A tensor's type and shape."""
@@ -36,9 +38,7 @@ def write(file: int, tensors: Sequence[Tensor], offset: int = 0) -> int:
     return offset
 
 
-def read(
-    file: int, forms: Sequence[Form], device: torch.device, offset: int = 0
-) -> Iterator[Tensor]:
+def read(file: int, forms: Sequence[Form], offset: int = 0) -> Iterator[Tensor]:
     for dtype, shape in forms:
         tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
         data = _bytes(tensor)
@@ -46,16 +46,16 @@ def read(
             if not (count := os.preadv(file, [data], offset)):
                 raise EOFError("the tensors end early")
             data, offset = data[count:], offset + count
-        yield tensor.to(device)
+        yield tensor
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    views = (each.contiguous().reshape(-1).view(torch.uint8) for each in (first, second))
+    views = (each.cpu().contiguous().reshape(-1).view(torch.uint8) for each in (first, second))
     return form_of(first) == form_of(second) and torch.equal(*views)
 
 
-def mismatch(found: Tensor, wanted: Tensor, tolerance: float) -> str:
-    """Return how `found` differs from `wanted`, or nothing if it is close enough."""
+def mismatch(found: Tensor, wanted: Tensor, tolerance: float, device: torch.device) -> str:
+    """Return how `found` differs from `wanted`, or nothing. The device gets a part at a time."""
     if not (wanted.is_floating_point() or wanted.is_complex()):
         count = int((found != wanted).sum())
         return f"{count:,} of {wanted.numel():,} values differ" * bool(count)
@@ -63,10 +63,10 @@ def mismatch(found: Tensor, wanted: Tensor, tolerance: float) -> str:
     sample = _wide(wanted.reshape(-1)[:: max(1, wanted.numel() // 65536) | 1])
     sample = sample[sample.isfinite()]
     spread = float(sample.std() if len(sample) > 1 else sample.abs().sum())
-    absolute = min(tolerance, spread / 20) if spread else tolerance
+    absolute = min(tolerance, max(spread / 20, _ROUNDING)) if spread else tolerance
     count, worst = 0, 0.0
     for ours, theirs in zip(*(x.reshape(-1).split(_CHUNK) for x in (found, wanted)), strict=True):
-        ours, theirs = _wide(ours), _wide(theirs)
+        ours, theirs = _wide(ours.to(device)), _wide(theirs.to(device))
         if not ((ours - theirs).abs_() <= theirs.abs().mul_(tolerance).add_(absolute)).all():
             off = ~torch.isclose(ours, theirs, tolerance, absolute, equal_nan=True)
             count += int(off.sum())

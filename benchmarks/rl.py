@@ -3,7 +3,7 @@
 Both get the same model, prompts, batch and exact lengths, in fp32 on the same cores, one process
 each. TRL runs without its default recomputation, which would only slow it here.
 
-    python benchmarks/rl.py --trl-python PATH_OF_A_PYTHON_WITH_TRL
+    OMP_NUM_THREADS=1 python benchmarks/rl.py --trl-python PATH_OF_A_PYTHON_WITH_TRL
 """
 
 import argparse
@@ -18,6 +18,8 @@ from statistics import median
 
 from training import output_of, run_recipe
 
+from meshwright.spec.plan_file import load_plan
+
 WARM_UP = 1
 
 
@@ -27,7 +29,7 @@ def prompts(args):
     return [f"{chr(65 + n % 26)}{' and' * args.prompt_words}" for n in range(count)]
 
 
-def time_ours(args, folder):
+def time_ours(args, folder, *overrides, ranks=1):
     rows = (json.dumps({"prompt": prompt}) for prompt in prompts(args))
     (folder / "prompts.jsonl").write_text("\n".join(rows))
     (folder / "task.py").write_text("def reward(response):\n    return len(response)\n")
@@ -46,14 +48,31 @@ def time_ours(args, folder):
         "roles": {
             "rl": {
                 "engine": "rl",
-                "gpus": 1,
-                "layout": {"micro_batch": sequences},
+                "gpus": ranks,
+                "layout": {"dp": ranks, "micro_batch": sequences // ranks},
                 "settings": settings,
             }
         },
     }
-    steps = run_recipe(recipe, folder)
+    steps = run_recipe(recipe, folder, *overrides)
     return median(step["step_s"] for step in steps[WARM_UP:]), steps[-1]["tokens"]
+
+
+def check_prediction(args, folder):
+    """Calibrate on one two-rank run, then predict it again and two others."""
+    time_ours(args, folder, ranks=2)
+    calibrate = [sys.executable, "-m", "meshwright", "calibrate", "--out", "profile.json"]
+    output_of([*calibrate, *(folder / "runs").iterdir()], folder)
+    for change in ({}, {"prompts": 2 * args.prompts}, {"response_len": 2 * args.response_len}):
+        other = argparse.Namespace(**vars(args) | change)
+        measured_s, _ = time_ours(other, folder, "profile=profile.json", ranks=2)
+        plan = max(folder.glob("runs/*/plan.json"), key=lambda path: path.stat().st_mtime)
+        predicted_s = load_plan(plan).iteration_s
+        print(
+            f"{change or 'the same job'}: predicted {predicted_s:.2f} s, measured "
+            f"{measured_s:.2f} s, {predicted_s / measured_s - 1:+.0%}",
+            flush=True,
+        )
 
 
 def be_trl(args):
@@ -123,12 +142,15 @@ def main():
     parser.add_argument(
         "--same-kernels", action="store_true", help="lend TRL our oneDNN linear layers"
     )
+    parser.add_argument("--predict", action="store_true", help="check a calibrated plan instead")
     parser.add_argument("--be-trl", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.be_trl:
         return be_trl(args)
     time_pkpo()
     with tempfile.TemporaryDirectory() as folder:
+        if args.predict:
+            return check_prediction(args, Path(folder))
         ours_s, tokens = time_ours(args, Path(folder))
         print(f"meshwright: {ours_s:.2f} s an iteration of {tokens} tokens", flush=True)
         if args.trl_python:

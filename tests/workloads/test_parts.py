@@ -34,6 +34,7 @@ PAIRS = [([5, 6, 7], [8, 9]), ([5, 6, 7], [1, 2, 3, 4, 5]), ([3], [4, 4]), ([9, 
 
 @pytest.fixture(scope="module")
 def team():
+    torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield Team(World(), at(micro_batch=3))

@@ -88,6 +88,7 @@ OTHER = resolve_model(TINY | {"vocab": 64})
         ("train", {}, {"dtype": "fp16"}, "cannot compute in fp16"),
         ("train", {}, {"lora_rank": 8}, "cannot train LoRA"),
         ("train", {}, {"model": TINY | {"family": "gpt2", "positions": 4}}, "has 4 positions"),
+        ("train", {}, {"model": {"base": "vit-1m"}}, "has 197 tokens, not 5"),
         ("rl", RL, {"flow": "train"}, "see the train engine"),
         ("rl", {"reward": RL["reward"]}, {}, "needs `prompts`"),
         ("rl", RL | {"reward": f"{TASK}:rewrad"}, {}, "Did you mean 'reward'"),
@@ -144,6 +145,8 @@ def test_rows_as_people_save_them(tmp_path):
     (tmp_path / "rows.jsonl").write_bytes(f"\ufeff{lines}\r\n\r\n".encode())
     read = read_rows(tmp_path / "rows.jsonl", "sft")
     assert [(row["prompt"], row["response"]) for row in read] == [([ask], "c")] * 2
+    (tmp_path / "rows.json").write_text(json.dumps(rows, indent=1))
+    assert read_rows(tmp_path / "rows.json", "sft") == read
 
 
 def test_the_learning_rate_warms_up_and_decays():

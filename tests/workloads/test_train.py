@@ -125,6 +125,14 @@ def test_dropout_is_the_same_after_a_resume(tmp_path):
     assert parts.figures("loss") == whole.figures("loss")[3:]
 
 
+def test_layers_wide_enough_for_onednn_are_sharded_without_a_warning(tmp_path):
+    model = TINY | {"hidden": 128, "layers": 1}
+    one = train(tmp_path / "one", at(micro_batch=8), model=model)
+    two = train(tmp_path / "two", at(dp=2, zero=3, micro_batch=4), model=model)
+    assert two.figures("loss") == pytest.approx(one.figures("loss"), abs=1e-5)
+    assert "Warning" not in two.output()
+
+
 def test_the_memory_cap_gives_a_real_oom(tmp_path):
     def capped(layers, status):
         model = {"layers": layers, "hidden": 256, "heads": 4, "vocab": 256}

@@ -83,9 +83,10 @@ class Training(Section):
 
 
 S = TypeVar("S", bound=Training)
+AnySection = TypeVar("AnySection", bound=Section)
 
 
-def parse_settings(kind: type[S], settings: Settings) -> S:
+def parse_settings(kind: type[AnySection], settings: Settings) -> AnySection:
     try:
         return kind.model_validate(dict(settings))
     except ValidationError as invalid:
@@ -112,6 +113,11 @@ def check_calls(engine: str, flow: Flow) -> None:
             raise InputError(f"{cannot} run {kind} models such as {model.name}", remedy=others)
         if model.gated != model.architecture.gated:
             raise InputError(f"transformers has no {model.family} with gated: {model.gated}")
+        if model.fixed_seq_len not in (None, call.seq_len):
+            raise InputError(
+                f"an image of {model.name} has {model.fixed_seq_len} tokens, not {call.seq_len}",
+                remedy="Leave batch.seq_len out, and set the model's image_size or patch_size.",
+            )
         if 0 < model.positions < call.seq_len and not model.fixed_seq_len:
             raise InputError(
                 f"{model.name} has {model.positions} positions, fewer than seq_len {call.seq_len}",

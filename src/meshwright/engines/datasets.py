@@ -52,25 +52,38 @@ def _check_version(path: Path, kind: Kind, *_version: int) -> None:
 
 
 def _rows(path: Path, kind: Kind) -> Iterator[Row]:
+    text = read_text(path, MAX_DATA_BYTES)
+    if re.match(r"\s*\[", text):
+        for number, item in enumerate(_parse(text, path, 1), 1):
+            yield _placed_row(item, kind, path, None, f"row {number}: ")
+        return
     # Not splitlines: JSON strings may hold other line separators.
-    for number, line in enumerate(read_text(path, MAX_DATA_BYTES).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            yield checked_row(json.loads(line), kind)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"not valid JSON: {error.msg} at column {error.colno}",
-                file=path,
-                line=number,
-                remedy="JSON Lines has one whole object on each line, with no comma after it.",
-            ) from None
-        except (RecursionError, ValueError):
-            raise InputError(
-                "JSON nested too deeply, or with an endless number", file=path, line=number
-            ) from None
-        except InputError as error:
-            raise InputError(error.message, file=path, line=number, remedy=error.remedy) from None
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield _placed_row(_parse(line, path, number), kind, path, number)
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"not valid JSON: {error.msg} at column {error.colno}",
+            file=path,
+            line=line + error.lineno - 1,
+            remedy="Write one whole object on each line and nothing else, or one array of them.",
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            "JSON nested too deeply, or with an endless number", file=path, line=line
+        ) from None
+
+
+def _placed_row(item: object, kind: Kind, path: Path, line: int | None, lead: str = "") -> Row:
+    try:
+        return checked_row(item, kind)
+    except InputError as error:
+        raise InputError(lead + error.message, file=path, line=line, remedy=error.remedy) from None
 
 
 def checked_row(row: object, kind: Kind) -> Row:

@@ -14,7 +14,7 @@ from torch import Tensor
 from meshwright.workloads.attention import KVCache, Prefill, without_cudnn
 from meshwright.workloads.net import Net
 from meshwright.workloads.sequences import Ids, Packed, Sequences
-from meshwright.workloads.tensor_parallel import whole_logits
+from meshwright.workloads.tensor_parallel import side_by_side
 
 _PREFILL_TOKENS = 8192
 # Dropping finished rows copies the cache, so it waits until this share of them has finished.
@@ -107,7 +107,7 @@ def _prefill(net: Net, batch: Sequences, new_tokens: int) -> tuple[KVCache, Tens
 
 def _choose(net: Net, logits: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Return the next tokens, and their log-probabilities before top-k and top-p."""
-    logits = whole_logits(logits, net.team).float()
+    logits = side_by_side(logits, net.team).float()
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     chances = logits.softmax(-1)

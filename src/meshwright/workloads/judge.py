@@ -19,9 +19,12 @@ _MAX_BARREN_ITERATIONS = 5
 class Judge:
     """Shares a team's samples among those of its ranks that can call the function."""
 
-    def __init__(self, team: Team, settings: RLSettings, fields: Iterable[str]) -> None:
+    def __init__(
+        self, team: Team, settings: RLSettings, fields: Iterable[str], *, vital: bool
+    ) -> None:
+        """`vital` says that nothing can be learned without these rewards, unlike a baseline's."""
         self._team, self._name = team, settings.reward
-        self._barren = 0
+        self._vital, self._barren = vital, 0
         pool, refusal = None, None
         try:
             pool = find_pool(settings.reward_pool) if settings.reward_pool else None
@@ -48,7 +51,7 @@ class Judge:
             text = f"{len(failures)} of {count} rewards failed; first, {self._name} {failures[0]}"
             print(f"warning: {text}", flush=True)
         self._barren = self._barren + 1 if len(failures) == count else 0
-        if self._barren == _MAX_BARREN_ITERATIONS:
+        if self._vital and self._barren == _MAX_BARREN_ITERATIONS:
             raise MeshwrightError(
                 f"every reward failed in {self._barren} iterations: {self._name} {failures[0]}",
                 remedy="To punish a response, return a low reward; a failure teaches nothing.",

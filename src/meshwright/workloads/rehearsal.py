@@ -19,7 +19,9 @@ from meshwright.workloads.world import Team, World
 
 
 def rehearse(world: World, plan: Plan, flow: Flow) -> None:
-    call = next(call for call in flow.calls if call.kind == "train")
+    call = next((call for call in flow.calls if call.kind == "train"), None)
+    if call is None:
+        return
     team = Team(world, plan.calls[call.name])
     if not team.member:
         return

@@ -89,7 +89,9 @@ class _LeasedWorker(_Worker):
             started = time.monotonic()
             done = held.run(self._argv, input=request, stdout=subprocess.PIPE)
         lines = done.stdout.split(b"\n")[:-1]
-        return [json.loads(line) for line in lines], time.monotonic() - started
+        # The seconds include the start, so they tell of a hang only with the time limit's status.
+        seconds = time.monotonic() - started if done.returncode == 1 else 0.0
+        return [json.loads(line) for line in lines], seconds
 
     def load(self) -> Reply | None:
         return next(iter(self._run(b"")[0]), None)

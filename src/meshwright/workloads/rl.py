@@ -44,8 +44,8 @@ class Iterations:
         self._judges: dict[str, Judge] = {}
         for call in a.generations if settings.reward else ():
             if (team := Team(world, context.plan.calls[call.name])).member:
-                keys = (key for row in self._prompts.rows for key in row)
-                self._judges[call.name] = Judge(team, settings, (*_SAMPLE_FIELDS, *keys))
+                fields = (*_SAMPLE_FIELDS, *(key for row in self._prompts.rows for key in row))
+                self._judges[call.name] = Judge(team, settings, fields, vital=call is a.sampler)
         self._models = PlacedModels(world, context.plan, flow, settings)
         self._calls = Calls(a, settings, self._prompts, self._text)
         self._exchange = Exchange(world.rank, context.plan, a.inputs)

@@ -113,24 +113,37 @@ def _local_ids(ids: Tensor, size: int, team: Team) -> tuple[Tensor, Tensor]:
     return local.clamp(0, size - 1), (local >= 0) & (local < size)
 
 
+class _SplitLogProbs(torch.autograd.Function):
+    """Autograd's own version of this would hold four copies of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, team: Team) -> Tensor:
+        local, here = _local_ids(targets, logits.shape[-1], team)
+        mine = torch.stack([logits.gather(-1, local[:, None])[:, 0] * here, logits.logsumexp(-1)])
+        picked, totals = side_by_side(mine[..., None], team).unbind()
+        total = totals.logsumexp(-1)
+        ctx.save_for_backward(logits, total, local, here)
+        return picked.sum(-1) - total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logits, total, local, here = ctx.saved_tensors
+        result = (logits - total[:, None]).exp_().mul_(-gradient[:, None])
+        return result.scatter_add_(-1, local[:, None], (gradient * here)[:, None]), None, None
+
+
 def log_probs(logits: Tensor, targets: Tensor, team: Team) -> Tensor:
     """Return each target's log-probability, from this rank's columns of the logits."""
-    logits = logits.float()
     if team.layout.tp == 1:
-        return -F.cross_entropy(logits, targets, reduction="none")
-    local, here = _local_ids(targets, logits.shape[-1], team)
-    picked = logits.gather(-1, local[:, None])[:, 0] * here
-    partial = logits.logsumexp(-1)
-    top = partial.detach().clone()
-    dist.all_reduce(top, dist.ReduceOp.MAX, group=team.tp_group)
-    sums = _join(torch.stack([picked, (partial - top).exp()]), team)
-    return sums[0] - top - sums[1].log()
+        return -F.cross_entropy(logits.float(), targets, reduction="none")
+    result: Tensor = _SplitLogProbs.apply(logits.float(), targets, team)
+    return result
 
 
-def whole_logits(logits: Tensor, team: Team) -> Tensor:
+def side_by_side(columns: Tensor, team: Team) -> Tensor:
     """Return all ranks' columns side by side, without gradients."""
     if team.layout.tp == 1:
-        return logits
-    parts = [torch.empty_like(logits) for _ in range(team.layout.tp)]
-    dist.all_gather(parts, logits.contiguous(), group=team.tp_group)
+        return columns
+    parts = [torch.empty_like(columns) for _ in range(team.layout.tp)]
+    dist.all_gather(parts, columns.contiguous(), group=team.tp_group)
     return torch.cat(parts, -1)

@@ -168,6 +168,7 @@ def test_a_runs_pool_lends_to_its_ranks_and_to_outsiders_alike(project):
     [
         "eval -- true",
         "--gpus 6,6 -- true",
+        "--gpus 6-7 -- true",
         "--gpus 6 -n 2 -- true",
         "--gpus 6",
         "--gpus 6 --timeout x -- true",

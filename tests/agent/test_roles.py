@@ -193,3 +193,25 @@ def test_vendor_scripts_are_sourced_under_the_recipes_own_values(project):
     done = project.mw("run", "job.yaml")
     assert done.returncode
     assert "no toolkit" in done.stderr
+
+
+def test_a_pattern_is_matched_against_text(project):
+    first = {"run": shell(r"printf '\342\234\223 up\r\n'"), "ready": {"log": r"^[\u2713é] up$"}}
+    project.write({"first": first, "work": {"run": ["true"], "after": "first"}}).succeed()
+
+
+@pytest.mark.parametrize(("line", "kept"), [("export LD_PRELOAD=libm.so.6", True), ("true", False)])
+def test_ld_preload_is_kept_if_a_set_up_line_exports_it(project, line, kept):
+    project.write({"run": shell('echo "$LD_PRELOAD"')}, cluster={"setup": [line]})
+    project.succeed(env={"LD_PRELOAD": "libc.so.6"})
+    assert project.log() == ("libm.so.6\n" if kept else "\n")
+
+
+@pytest.mark.parametrize(
+    ("keys", "status", "cause"),
+    [({"assets": {"a": {"path": "absent"}}}, 1, "no source gave"), ({"rolls": 1}, 2, "rolls")],
+)
+def test_json_is_printed_although_no_job_starts(project, keys, status, cause):
+    found = project.write({"run": ["true"]}, **keys).run()
+    assert (project.done.returncode, found["state"], found["run_dir"]) == (status, "failed", None)
+    assert cause in found["failure"]["message"]

@@ -60,3 +60,4 @@ def test_status_lists_every_run_even_a_damaged_one(mw, tmp_path):
     assert "error: work rank 0 exited with status 3" in mw("status").stdout
     assert "is not running" in mw("cancel", "good").stdout
     assert mw("status", "goood").returncode == 2
+    assert "name is empty" in mw("cancel", "").stderr

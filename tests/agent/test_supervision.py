@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from beds.bed import wait_until
+from beds.bed import marked_processes, wait_until
 from beds.jobs import LINGER, python, shell
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -162,3 +162,13 @@ def test_a_cancelled_trainer_resumes_on_one_rank_from_its_next_step(project):
     last = max(project.losses())
     project.mw("resume", "roles.train.gpus=1", f"roles.train.settings.steps={last + 2}", check=True)
     assert list(project.losses(2)) == [last + 1, last + 2]
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "cancel"])
+def test_a_job_can_be_stopped_during_a_set_up_line(project, how):
+    line = "SET_UP_IN=$PWD sh -c 'touch begun; sleep 300'"
+    with project.write({"run": ["true"]}, cluster={"setup": [line]}).start() as mw:
+        wait_until((project.folder / "begun").exists)
+        mw.send_signal(signal.SIGINT) if how == "ctrl-c" else project.mw("cancel", check=True)
+        assert json.loads(mw.communicate()[0])["state"] == "cancelled"
+    assert not marked_processes(f"SET_UP_IN={project.folder}")

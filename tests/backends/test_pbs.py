@@ -163,3 +163,8 @@ def test_a_site_is_drafted_from_qstat(project, monkeypatch):
         "    - {name: debug, max_nodes: 2, max_jobs: 1}",
         '    - {name: prod, min_nodes: 10, max_nodes: 24, max_walltime: "03:00:00"}',
     ]
+
+
+def test_one_node_needs_no_mpiexec(project):
+    project.write({"gpus": 2, "run": shell("echo $RANK")}).succeed()
+    assert (count(project, "mpiexec"), project.log(1)) == (0, "1\n")

@@ -18,6 +18,7 @@ MASKS = {
     "ascend": ("ASCEND_RT_VISIBLE_DEVICES",),
     "cpu": (),
 }
+ALL_MASKS = {name for names in MASKS.values() for name in names}
 
 # LD_PRELOAD is set on purpose or not at all; the rest would describe the job that started us.
 _NOT_INHERITED = re.compile(

@@ -8,6 +8,7 @@ the file names the last lease, and the next waits until no process carries that 
 import fcntl
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -277,7 +278,8 @@ def find_pool(name: str, pools: dict[str, Any] | None = None) -> Lender:
 
 def listed_devices(ids: Sequence[str], concurrency: int | None = None) -> Lender:
     """Return a lender of these ids, which are not probed, in the local vendor's mask."""
-    if not ids or "" in ids or len(set(ids)) < len(ids):
+    ranges = any(re.fullmatch(r"\d+-\d+", each) for each in ids)  # CUDA would read 6-7 as 6.
+    if not ids or "" in ids or ranges or len(set(ids)) < len(ids):
         raise InputError(f"expected distinct device ids, such as 6,7, not {','.join(ids)!r}")
     vendor = _local_vendor()
     found = visible_devices(vendor, os.environ)

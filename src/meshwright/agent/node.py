@@ -19,7 +19,7 @@ from meshwright.agent.environment import Endpoint
 from meshwright.agent.guard import ORPHAN_GRACE_S, Command, Guarded
 from meshwright.agent.journal import Reader, Record, Writer
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.launch import Launch, Rank, Role, load_launch, resolve_late
+from meshwright.base.launch import Launch, Rank, Role, load_launch, resolve_from
 from meshwright.base.private import read_secrets
 from meshwright.base.rundir import Attempt
 from meshwright.base.secrets import Redactor
@@ -38,8 +38,8 @@ class _Watch:
     """What one role's output on this node says about it."""
 
     role: Role
-    ready: re.Pattern[bytes] | None
-    progress: re.Pattern[bytes] | None
+    ready: re.Pattern[str] | None
+    progress: re.Pattern[str] | None
     stepping: bool = False
     progress_time: float = 0
     reported_time: float = 0
@@ -97,7 +97,10 @@ class NodeAgent:
         launch, run = self._launch, self._attempt.run
         if not Path(launch.cwd).is_dir():
             raise MeshwrightError(f"the working folder {launch.cwd} does not exist on this node")
-        base = environment.source_scripts(launch.source, environment.inherit(inherited), launch.cwd)
+        base = environment.inherit(inherited)
+        if "LD_PRELOAD" in inherited and launch.target.setup + launch.target.modules:
+            base["LD_PRELOAD"] = inherited["LD_PRELOAD"]  # They set it; `submit` drops the user's.
+        base = environment.source_scripts(launch.source, base, launch.cwd)
         self._base = base | {"PWD": launch.cwd}
         self._redactor = Redactor(self._base, launch.secrets)
         self._devices = environment.node_devices(launch, self._node, inherited)
@@ -202,7 +205,7 @@ class NodeAgent:
             redactor = Redactor(self._base | env, launch.secrets)
             log = attempt.log(role.name, rank.rank)
             capture = Capture(log, redactor, partial(self._read_lines, watch))
-            argv = [_resolve(word, env) for word in role.argv]
+            argv = [resolve_from(word, env) for word in role.argv]
             guarded = Guarded(Command(argv, env, launch.cwd, capture.stdout, capture.stderr))
             capture.handed_over()
             process = _Process(rank, guarded, capture, watched=[guarded.fileno(), *capture.pipes])
@@ -213,7 +216,7 @@ class NodeAgent:
             pids[rank.rank] = guarded.pid
         self._events.write("started", role=role.name, guards=pids)
         if leads and role.ready and not ready:
-            self._probe(role.name, role.ready.kind, _resolve(role.ready.value, env))
+            self._probe(role.name, role.ready.kind, resolve_from(role.ready.value, env))
 
     def _probe(self, role: str, kind: str, value: str) -> None:
         own = self._endpoints[role]
@@ -236,7 +239,10 @@ class NodeAgent:
             if not watch.stepping:
                 watch.progress_time = time.monotonic()
 
-    def _read_lines(self, watch: _Watch, lines: bytes) -> None:
+    def _read_lines(self, watch: _Watch, data: bytes) -> None:
+        if not (watch.ready or watch.progress):
+            return
+        lines = data.decode(errors="replace").replace("\r", "\n")
         if watch.ready and watch.ready.search(lines):
             watch.ready = None
             self._events.write("ready", role=watch.role.name)
@@ -309,12 +315,8 @@ class NodeAgent:
         self._events.write(kind, role=rank.role.name, rank=rank.rank, last_lines=lines, **fields)
 
 
-def _compile(pattern: str) -> re.Pattern[bytes] | None:
-    return re.compile(os.fsencode(pattern), re.MULTILINE) if pattern else None
-
-
-def _resolve(text: str, env: Mapping[str, str]) -> str:
-    return resolve_late(text, lambda name: env.get(name, ""))
+def _compile(pattern: str) -> re.Pattern[str] | None:
+    return re.compile(pattern, re.MULTILINE) if pattern else None
 
 
 def run_launched(folder: str, private: str, *index_sources: str) -> int:

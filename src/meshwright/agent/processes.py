@@ -9,6 +9,8 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _libc = ctypes.CDLL(None)
@@ -56,6 +58,28 @@ def start_ticks(pid: int) -> int | None:
     """Return when a live process started, which tells it from a later one with the same id."""
     fields = _stat(pid)
     return int(fields[19]) if fields and fields[0] != b"Z" else None
+
+
+@cache
+def _machine() -> str:
+    """Name the space in which process ids hold: a boot of a host, or a container on it."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        return f"{boot}{Path('/proc/self/ns/pid').stat().st_ino:x}"
+    return "unknown"
+
+
+def process_name(pid: int) -> str:
+    """Return a name that no other process has, on any machine. It can be part of a file's."""
+    return f"{_machine()}-{pid}-{start_ticks(pid) or 0}"
+
+
+def is_alive(name: str) -> bool | None:
+    """Say whether a named process still runs, or None if that cannot be seen from here."""
+    machine, pid, ticks = [*name.split("-"), "", ""][:3]
+    if machine != _machine() or machine == "unknown" or not pid.isdecimal():
+        return None
+    return str(start_ticks(int(pid))) == ticks
 
 
 def age_s() -> float:

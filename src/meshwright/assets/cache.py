@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.agent.processes import start_ticks
+from meshwright.agent.processes import is_alive, process_name
 from meshwright.assets.folders import remove_tree, seal
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.files import cache_root, read_document, write_document
@@ -36,23 +36,8 @@ def digest(material: Any) -> str:
     return hashlib.sha256(json.dumps(material, default=str).encode()).hexdigest()[:20]
 
 
-def _machine() -> str:
-    """Name this machine and its set of process ids, which containers do not share."""
-    with suppress(OSError):
-        return digest([os.uname().nodename, Path("/proc/self/ns/pid").readlink()])[:8]
-    return digest(os.uname().nodename)[:8]
-
-
-def this_process() -> str:
-    return f"{_machine()}-{os.getpid()}-{start_ticks(os.getpid())}"
-
-
-def is_alive(owner: str) -> bool | None:
-    """Say whether a process still runs, or None if it is another machine's."""
-    machine, pid, ticks = [*owner.split("-"), "", ""][:3]
-    if machine != _machine() or not pid.isdecimal() or ticks == "None":
-        return None
-    return str(start_ticks(int(pid))) == ticks
+def _this_process() -> str:
+    return process_name(os.getpid())
 
 
 @dataclass(frozen=True)
@@ -113,7 +98,7 @@ class Cache:
                 revision = fill(aside / "data") or about["revision"]
             except BaseException:
                 if resumable and any((aside / "data").iterdir()):
-                    aside.rename(aside.with_name(f"{key}.{time.time_ns()}.{_machine()}-0-0"))
+                    aside.rename(aside.with_name(f"{key}.{time.time_ns()}.{process_name(0)}"))
                 raise
             files, size = seal(aside / "data")
             body = {**about, "revision": revision, "files": files, "bytes": size}
@@ -122,7 +107,7 @@ class Cache:
 
     @contextmanager
     def _aside(self, key: str) -> Iterator[Path]:
-        aside = self.root / "partial" / f"{key}.{time.time_ns()}.{this_process()}"
+        aside = self.root / "partial" / f"{key}.{time.time_ns()}.{_this_process()}"
         aside.mkdir(parents=True)
         (aside / "alive").touch()
         done = threading.Event()
@@ -172,7 +157,7 @@ class Cache:
 
     def discard(self, path: Path, unless: Callable[[], bool] = lambda: False) -> bool:
         """Remove a folder of the cache at a stroke. It is put back if `unless` then says so."""
-        trash = self.root / "partial" / f"removed.{time.time_ns()}.{this_process()}"
+        trash = self.root / "partial" / f"removed.{time.time_ns()}.{_this_process()}"
         trash.parent.mkdir(exist_ok=True)
         try:
             path.rename(trash)
@@ -207,7 +192,7 @@ class Cache:
 
     def claim(self, key: str, run: Path) -> None:
         """Note that a run needs an entry, before looking for it: pruning could come between."""
-        body = {"run": str(run), "owner": this_process(), "since": time.time()}
+        body = {"run": str(run), "owner": _this_process(), "since": time.time()}
         write_document(self.root / "users" / key / f"{digest(run)}.json", USER, body)
 
     def users(self, key: str) -> list[User]:

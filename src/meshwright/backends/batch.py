@@ -1,12 +1,14 @@
 """What Slurm and PBS share: calling their commands, and starting agents across an allocation."""
 
 import os
+import pwd
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from meshwright.agent.environment import MASKS, inherit
+from meshwright.agent.environment import ALL_MASKS, inherit
 from meshwright.backends.containers import agent_on_node
 from meshwright.backends.interface import Env, Outage, QueueFull, Refused, Submission
 from meshwright.backends.ray import ray_launcher
@@ -47,8 +49,6 @@ def complaint(done: "subprocess.CompletedProcess[str]") -> str:
 
 def send(submission: Submission, env: Mapping[str, str], job_id: str, full: str, down: str) -> str:
     """Run the submit command. The patterns match its answers: an id, a job limit, an outage."""
-    import shutil
-
     program = submission.command[0]
     if not shutil.which(program, path=env.get("PATH")):
         raise Refused(
@@ -85,11 +85,10 @@ def word(key: str, value: str) -> str:
 
 def portable(env: Mapping[str, str]) -> Env:
     """Return the variables that can follow a job to other nodes."""
-    masks = {name for names in MASKS.values() for name in names}
     return {
         name: value
         for name, value in inherit(env).items()
-        if name not in masks and not _OF_THIS_JOB.fullmatch(name)
+        if name not in ALL_MASKS and not _OF_THIS_JOB.fullmatch(name)
     }
 
 
@@ -109,7 +108,16 @@ def across_nodes(
     spread = [part.replace("{nodes}", str(launch.nodes)) for part in words]
     if launch.target.ray:
         return [ray_launcher(attempt, private, spread)]
-    return [[*spread, *agent_on_node(launch, attempt, private, index_variables)]]
+    index = index_variables if launch.nodes > 1 else ["0"]
+    return [[*spread, *agent_on_node(launch, attempt, private, index)]]
+
+
+def user_name() -> str:
+    """Return whom the scheduler takes us for, whatever USER and LOGNAME say."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
 
 
 def own_variable(name: str) -> str:

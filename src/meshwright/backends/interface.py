@@ -1,6 +1,6 @@
 """What a backend is: a way to start one agent per node, and a keeper that knows about the job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,20 +9,25 @@ from meshwright.agent.results import Result
 from meshwright.backends.script import quote_words
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import Launch
-from meshwright.base.rundir import Attempt, SubmissionDir
+from meshwright.base.rundir import Attempt, RunDir, SubmissionDir
 
 Env = dict[str, str]
 
 
-class QueueFull(MeshwrightError):
+class SchedulerError(MeshwrightError):
+    run: RunDir | None = None
+    """The run that was being submitted."""
+
+
+class QueueFull(SchedulerError):
     """A limit on the number of jobs was reached. The same submission will succeed later."""
 
 
-class Refused(MeshwrightError):
+class Refused(SchedulerError):
     """The scheduler did not take the job, and would not if asked again."""
 
 
-class Outage(MeshwrightError):
+class Outage(SchedulerError):
     """The scheduler did not answer, so we know nothing: not even that a submission failed."""
 
 
@@ -39,12 +44,21 @@ class Submission:
     queue: str = ""
     private: Path | None = None
     """The folder in which secrets travel, if they cannot simply be inherited."""
+    launchers: Sequence[Sequence[str]] = ()
+    """How the job will start its agents: srun, mpiexec or a container. Only for show."""
 
     def text(self) -> str:
-        return f"$ {quote_words(self.command)}\n{self.script}"
+        inside = "".join(f"  {quote_words(argv)}\n" for argv in self.launchers)
+        inside = inside and f"\nThe driver then starts each node's agent with:\n{inside}"
+        return f"$ {quote_words(self.command)}\n{self.script}{inside}"
 
     def as_json(self) -> dict[str, Any]:
-        return {"command": list(self.command), "script": self.script, "queue": self.queue or None}
+        return {
+            "command": list(self.command),
+            "script": self.script,
+            "queue": self.queue or None,
+            "launchers": [list(argv) for argv in self.launchers],
+        }
 
 
 @dataclass(frozen=True)

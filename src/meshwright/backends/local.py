@@ -8,10 +8,9 @@ import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-from meshwright.agent.processes import send_signal, start_ticks
+from meshwright.agent.processes import STOP_SIGNALS, is_alive, process_name, send_signal
 from meshwright.backends.containers import agent_on_node
 from meshwright.backends.interface import JobState, Keeper, Submission
 from meshwright.backends.script import job_script
@@ -56,30 +55,24 @@ def receive_secrets() -> None:
             os.environ.update(json.load(memory))
 
 
-@cache
-def _machine() -> str:
-    """Name the space in which process ids hold: a boot of a host, or a container on it."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    return f"{boot}.{Path('/proc/self/ns/pid').stat().st_ino}"
-
-
 def process_job_id(pid: int) -> str:
-    return f"{socket.gethostname()}:{pid}:{start_ticks(pid)}:{_machine()}"
+    """Return the id of a job that is only a process. The host in it is for people to read."""
+    return f"{socket.gethostname()}:{process_name(pid)}"
 
 
-def _live_pid(job_id: str) -> int | None:
-    _, pid, ticks, machine = job_id.rsplit(":", 3)
-    started = start_ticks(int(pid)) if machine == _machine() else None
-    return int(pid) if started is not None and str(started) == ticks else None
+def is_alive_here(job_id: str) -> bool | None:
+    """None, if it is a process of another machine."""
+    return is_alive(job_id.rpartition(":")[2])
 
 
-def is_alive_here(job_id: str) -> bool:
-    return bool(job_id) and _live_pid(job_id) is not None
+def signal_driver(pid: int, number: int) -> None:
+    """A stop goes to the whole group, since bash waits for a set-up line that is running."""
+    send_signal([-pid if number in STOP_SIGNALS else pid], number)
 
 
 def driver_lives(job_id: str, place: SubmissionDir) -> bool:
-    if job_id.endswith(f":{_machine()}"):
-        return is_alive_here(job_id)
+    if (alive := is_alive_here(job_id)) is not None:
+        return alive
     # From another machine, only its heartbeat can be seen.
     beat = place.record.stat().st_mtime
     with suppress(OSError):
@@ -105,8 +98,8 @@ class Local(Keeper):
 
     def cancel(self, job_id: str) -> None:
         """Wake the driver. On another machine, it finds the request by itself."""
-        if pid := _live_pid(job_id):
-            send_signal([pid], signal.SIGTERM)
+        if is_alive_here(job_id):
+            signal_driver(int(job_id.split("-")[-2]), signal.SIGTERM)
 
     def own_job_id(self) -> str:
         return process_job_id(os.getpid())

@@ -1,6 +1,5 @@
 """PBS Pro and OpenPBS: qsub, or the interactive job that we are in, and mpiexec."""
 
-import getpass
 import json
 import os
 import re
@@ -59,7 +58,9 @@ class Pbs(Scheduler):
         return Submission(place, self.name, ("qsub", "job.sh"), script, queue, private)
 
     def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
-        return batch.across_nodes(launch, attempt, private, _MPIEXEC, _INDEX)
+        # The script runs on the job's first node, so one node needs no MPI.
+        usual = _MPIEXEC if launch.nodes > 1 or launch.target.ray else ()
+        return batch.across_nodes(launch, attempt, private, usual, _INDEX)
 
     def environment(self, launch: Launch, env: Mapping[str, str]) -> tuple[Env, Env]:
         sent = {k: v for k, v in batch.portable(env).items() if not _OF_THIS_HOST.fullmatch(k)}
@@ -69,7 +70,7 @@ class Pbs(Scheduler):
         return batch.send(submission, env, r"^(\d+(?:\.\S+)?)\s*$", _QUEUE_FULL, _DOWN)
 
     def own_jobs(self, queue: str = "") -> dict[str, str]:
-        user = getpass.getuser()
+        user = batch.user_name()
         return {
             job_id: str(job.get("Job_Name"))
             for job_id, job in (_qstat(queue) if queue else _qstat()).items()

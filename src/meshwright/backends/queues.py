@@ -1,11 +1,13 @@
 """Choosing a queue from a job's own size and time."""
 
+from math import ceil
+
 from meshwright.base.errors import InputError, unknown
 from meshwright.base.launch import Queue, Target
 
 
 def clock(seconds: float) -> str:
-    whole = -int(-seconds // 1)
+    whole = ceil(seconds)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.agent import agent_command
-from meshwright.agent.environment import MASKS
+from meshwright.agent.environment import ALL_MASKS
 from meshwright.backends.batch import portable
 from meshwright.backends.ray_services import TOKEN, ray_start, ray_variables
 from meshwright.base.errors import MeshwrightError
@@ -35,12 +35,13 @@ class NodeActor:
     ) -> tuple[int, str]:
         import ray
 
-        masks = {name for names in MASKS.values() for name in names}
         own = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
         if whole:  # As under srun: the submitter's variables, and the node's devices and job.
-            own = {k: v for k, v in own.items() if k in masks or k.startswith(("SLURM", "PBS_"))}
+            own = {
+                k: v for k, v in own.items() if k in ALL_MASKS or k.startswith(("SLURM", "PBS_"))
+            }
         # Ray lists devices in any order, and Ascend accepts only an ascending one.
-        for name in masks & own.keys():
+        for name in ALL_MASKS & own.keys():
             own[name] = ",".join(sorted(own[name].split(","), key=lambda id: (len(id), id)))
         env = given | own if whole else own | given
         env["MESHWRIGHT_HOST"] = host or ray.util.get_node_ip_address()

@@ -37,7 +37,7 @@ def job_script(
     lines = ["#!/bin/bash", *directives, "", f"exec >>{quote(place.run.job_log)} 2>&1"]
     if target.modules or target.setup:
         lines += ["type module >/dev/null 2>&1 || . /etc/profile"] if target.modules else []
-        lines += _on_failed_setup(place, private)
+        lines += _on_early_end(place, private, queued=bool(directives))
     if private and sources_environment:
         lines.append(f". {quote(private / ENVIRONMENT)}")
     lines += [f"module load {quote_words(name.split())} || exit" for name in target.modules]
@@ -47,22 +47,27 @@ def job_script(
     return "\n".join([*lines, f"exec {quote_words(driver)}", ""])
 
 
-def _on_failed_setup(place: SubmissionDir, private: Path | None) -> list[str]:
+def _on_early_end(place: SubmissionDir, private: Path | None, *, queued: bool) -> list[str]:
     """Until the driver takes over, the script must record its own end."""
     failure = {"kind": "error", "message": "a module or a set-up line failed"}
-    result = json.dumps({"format": FORMAT, "state": "failed", "failure": failure})
+    failed = json.dumps({"format": FORMAT, "state": "failed", "failure": failure})
+    cancelled = json.dumps({"format": FORMAT, "state": "cancelled"})
     body = [
         f"cd {quote(place.path)}",
-        f"echo {quote(result)} >.outcome",
+        'echo "$mw_end" >.outcome',
         f"mv .outcome {place.outcome.name}",
     ]
     if private:
         body.append(f'cd {quote(private)} && rm -f {SECRETS} {ENVIRONMENT} && rmdir "$PWD"')
+    # A scheduler's signal may mean a requeue, so there it is for the scheduler to tell.
+    on_signal = "trap - EXIT" if queued else f"mw_end={quote(cancelled)}"
     return [
-        "setup_failed() {",
+        f"mw_end={quote(failed)}",
+        "mw_record_end() {",
         "  set +e",
         *(f"  {line}" for line in body),
         "}",
-        "trap setup_failed EXIT",
-        "trap 'trap - EXIT; exit 143' TERM INT",
+        f"mw_stopped() {{ {on_signal}; exit 143; }}",
+        "trap mw_record_end EXIT",
+        "trap mw_stopped TERM INT HUP QUIT",
     ]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _SRUN = (
     *("srun", "--nodes={nodes}", "--ntasks={nodes}", "--ntasks-per-node=1", "--overlap"),
     *("--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=none"),
 )
+_INDEX = ("SLURM_PROCID", "SLURM_NODEID")
 _QUEUE_FULL = r"MaxSubmitJob|GrpSubmitJobs|temporarily unable to accept job|Job queue full"
 _DOWN = r"Unable to contact|Socket timed out|Zero Bytes|Communication (connection )?failure"
 # These say how to reach Slurm. All others describe the job that we are submitted from.
@@ -78,7 +79,7 @@ class Slurm(Scheduler):
         return (launch.target.walltime_s or 0) >= 600 and 1 <= launch.target.warning_lead_s < 65536
 
     def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
-        return batch.across_nodes(launch, attempt, private, _SRUN, ["SLURM_PROCID"])
+        return batch.across_nodes(launch, attempt, private, _SRUN, _INDEX)
 
     def environment(self, launch: Launch, env: Mapping[str, str]) -> tuple[Env, Env]:
         # An SBATCH_ variable would beat the script's directive, so only defaults are let through.
@@ -100,16 +101,19 @@ class Slurm(Scheduler):
 
     def own_jobs(self, queue: str = "") -> dict[str, str]:
         where = [f"--partition={queue}"] if queue else []
-        return dict(_squeue(f"--user={os.getuid()}", *where, "--format=%i|%j", fields=2))
+        return dict(_squeue(f"--user={batch.user_name()}", *where, "--format=%i|%j", fields=2))
 
     def query(self, jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
-        rows = _squeue("--states=all", f"--jobs={','.join(jobs)}", "--format=%i|%T|%r|%j", fields=4)
-        states = _states(rows, jobs)
+        fields = "--format=%i|%T|%r|%j"
+        rows = [x for ids in _lists(jobs) for x in _squeue("--states=all", ids, fields, fields=4)]
+        # Slurm reuses ids, so a job of another name is ours only if it is a renamed one of ours.
+        renamed = any(row[0] in jobs and row[3] != jobs[row[0]].job_name for row in rows)
+        states = _states(rows, jobs, self.own_jobs() if renamed else ())
         # squeue forgets a job minutes after its end. Accounting may know more, or be off, or late.
-        if gone := [job_id for job_id in jobs if job_id not in states]:
+        for ids in _lists(job_id for job_id in jobs if job_id not in states):
             fields = "--format=JobID,State,ExitCode,JobName"
             with suppress(Outage):
-                done = batch.call(["sacct", "-nPX", f"--jobs={','.join(gone)}", fields])
+                done = batch.call(["sacct", "-nPX", ids, fields])
                 known = _states(_rows(done.stdout, 4), jobs)
                 states |= {key: state for key, state in known.items() if state.state == "ended"}
         return {job_id: states.get(job_id, JobState("ended")) for job_id in jobs}
@@ -144,7 +148,9 @@ class Slurm(Scheduler):
 
 def _nodes_held(launch: Launch) -> int:
     """Return how many nodes of the allocation around us could serve the launch."""
-    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "") if "SLURM_JOB_ID" in os.environ else ""
+    if "SLURM_JOB_ID" not in os.environ:
+        return 0
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES") or os.environ.get("SLURM_NNODES", "")
     wants_gpus = launch.vendor != "cpu" and launch.target.gres.startswith("gpu")
     # Only on one of its nodes does Slurm say what each has.
     gpus = os.environ.get("SLURM_GPUS_ON_NODE", "0" if "SLURMD_NODENAME" in os.environ else "")
@@ -163,11 +169,20 @@ def _client_env() -> Env:
     return {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
 
 
+def _lists(job_ids: Iterable[str]) -> list[str]:
+    """Return `--jobs` options: one, unless it would pass Linux's 128 KiB for an argument."""
+    ids = list(job_ids)
+    return [f"--jobs={','.join(ids[i : i + 10_000])}" for i in range(0, len(ids), 10_000)]
+
+
 def _squeue(*options: str, fields: int) -> list[list[str]]:
     done = batch.call(["squeue", "--noheader", "--all", *options], _client_env())
     if done.returncode and "Invalid job id" not in done.stderr:
         raise Outage(batch.complaint(done))
-    return _rows(done.stdout, fields)
+    rows = _rows(done.stdout, fields)
+    if done.stdout.strip() and not rows:  # Taken for an empty queue, it would make jobs `lost`.
+        raise Outage(f"squeue's answer is not in the format asked for: {done.stdout[:200]!r}")
+    return rows
 
 
 def _rows(text: str, fields: int) -> list[list[str]]:
@@ -175,12 +190,13 @@ def _rows(text: str, fields: int) -> list[list[str]]:
     return [row for row in rows if len(row) == fields]
 
 
-def _states(rows: list[list[str]], jobs: Mapping[str, SubmissionDir]) -> dict[str, JobState]:
-    """Slurm reuses ids, so a row counts only if it has our job's name too."""
+def _states(
+    rows: list[list[str]], jobs: Mapping[str, SubmissionDir], own_ids: Collection[str] = ()
+) -> dict[str, JobState]:
     return {
         job_id: _state(state.partition(" ")[0], detail)
         for job_id, state, detail, name in rows
-        if job_id in jobs and name == jobs[job_id].job_name
+        if job_id in jobs and (name == jobs[job_id].job_name or job_id in own_ids)
     }
 
 

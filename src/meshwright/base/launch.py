@@ -32,6 +32,11 @@ def resolve_late(text: str, lookup: Callable[[str], str]) -> str:
     return _LATE.sub(lambda match: lookup(match[1]), text) if "\0" in text else text
 
 
+def resolve_from(text: str, env: Mapping[str, str]) -> str:
+    """Return `text` with the variables of `env`. As in a shell, an unset one is empty."""
+    return resolve_late(text, lambda name: env.get(name, ""))
+
+
 def show_late(text: str) -> str:
     """Return `text` for display, with each late reference as `${NAME}`."""
     return resolve_late(text, lambda name: f"${{{name}}}")

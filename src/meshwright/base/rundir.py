@@ -179,6 +179,8 @@ def find_run(name: str | Path | None = None, root: Path | None = None) -> RunDir
     A recipe's name or a folder of runs gives its newest run, and nothing or `latest` the newest of
     all. Any part of an id will do if it is part of no other.
     """
+    if name == "":  # As from an unset shell variable, which must not cancel the latest run.
+        raise InputError("the run's name is empty", remedy="For the newest run, write `latest`.")
     root = root or runs_root()
     text = "" if name in (None, "latest") else str(name)
     if text:

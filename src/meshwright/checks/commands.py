@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from meshwright.assets.commands import run_command
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.launch import Launch, resolve_late
+from meshwright.base.launch import Launch, resolve_from
 from meshwright.checks.preflight import command_environment
 from meshwright.recipe.findings import Findings, placed
 from meshwright.recipe.load import Resolved
@@ -21,7 +21,7 @@ def run_checks(
 
     def run(name: str) -> MeshwrightError | None:
         check = resolved.recipe.checks[name]
-        argv = [resolve_late(word, lambda variable: env.get(variable, "")) for word in check.run]
+        argv = [resolve_from(word, env) for word in check.run]
         try:
             run_command(
                 argv, env, resolved.folder, timeout_s=check.timeout, declared=launch.secrets

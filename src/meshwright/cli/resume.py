@@ -1,8 +1,9 @@
 import click
 
+from meshwright.base.errors import MeshwrightError
 from meshwright.base.rundir import find_run
 from meshwright.cli.output import json_option, notice
-from meshwright.cli.watch import watch
+from meshwright.cli.watch import print_not_started, watch
 from meshwright.runs.control import resume
 
 
@@ -16,6 +17,11 @@ def command(words: tuple[str, ...], detach: bool, as_json: bool) -> None:
     KEY=VALUE changes its recipe, as in `mw resume latest roles.train.gpus=4`.
     """
     named = bool(words) and ("=" not in words[0] or "/" in words[0].partition("=")[0])
-    run = find_run(words[0] if named else None)
-    job = resume(run, words[1:] if named else words, detach=detach, notice=notice)
+    try:
+        run = find_run(words[0] if named else None)
+        job = resume(run, words[1:] if named else words, detach=detach, notice=notice)
+    except MeshwrightError as error:
+        if as_json:
+            print_not_started(error)
+        raise
     watch(job, detach=detach, as_json=as_json)

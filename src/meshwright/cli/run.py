@@ -3,12 +3,16 @@
 import gc
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from meshwright.base.errors import MeshwrightError
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.cli.recipe_options import RecipeCommand, recipe_options
+
+if TYPE_CHECKING:
+    from meshwright.recipe.load import Resolved
 
 
 @click.command("run", cls=RecipeCommand)
@@ -35,24 +39,32 @@ def command(
     KEY=VALUE overrides a key of the recipe. ARGS are appended, untouched, to the role's command;
     `_env_NAME=VALUE` among them sets a variable.
     """
+    from meshwright.cli.watch import print_not_started, watch
     from meshwright.recipe.load import load_recipe
-
-    resolved = load_recipe(recipe, overrides, **options)
-    if dry_run:
-        from meshwright.runs import start
-        from meshwright.runs.describe import launch_json, launch_text
-
-        compiled, submission = start.dry_run(resolved, out=out)
-        for text in compiled.notices:
-            notice(text)
-        if as_json:
-            print_json(launch_json(compiled, submission))
-        else:
-            click.echo(os.fsencode(launch_text(compiled, submission)))
-        return
-    from meshwright.cli.watch import watch
     from meshwright.runs.start import start_run
 
-    job = start_run(resolved, out=out, detach=detach, notice=notice)
+    try:
+        resolved = load_recipe(recipe, overrides, **options)
+        if dry_run:
+            _rehearse(resolved, out, as_json)
+            return
+        job = start_run(resolved, out=out, detach=detach, notice=notice)
+    except MeshwrightError as error:
+        if as_json:
+            print_not_started(error)
+        raise
     gc.freeze()  # Collecting pydantic's objects at exit would take a tenth of a short run's time.
     watch(job, detach=detach, as_json=as_json)
+
+
+def _rehearse(resolved: "Resolved", out: Path | None, as_json: bool) -> None:
+    from meshwright.runs.describe import launch_json, launch_text
+    from meshwright.runs.start import dry_run
+
+    compiled, submission = dry_run(resolved, out=out)
+    for text in compiled.notices:
+        notice(text)
+    if as_json:
+        print_json(launch_json(compiled, submission))
+    else:
+        click.echo(os.fsencode(launch_text(compiled, submission)))

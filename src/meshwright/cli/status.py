@@ -19,15 +19,13 @@ def command(runs: tuple[str, ...], as_json: bool) -> None:
     RUN is a path, an id or part of one, a recipe's name, `latest`, or a folder of runs. Without
     one, every run in ./runs is listed.
     """
-    groups = [_runs_in(name) for name in runs] if runs else [list_runs()]
-    if len(runs) == 1 and not groups[0]:
+    folders = {name: _runs_in(name) for name in runs}
+    if len(runs) == 1 and not folders[runs[0]]:
         [status] = read_statuses([find_run(runs[0])])
         print_json(status.as_json()) if as_json else click.echo(describe(status))
         return
-    chosen = [
-        run for name, group in zip(runs, groups, strict=False) for run in group or [find_run(name)]
-    ]
-    statuses = read_statuses(chosen if runs else groups[0])
+    named = [run for name in runs for run in folders[name] or [find_run(name)]]
+    statuses = read_statuses(named or list_runs())
     if as_json:
         print_json({"runs": [status.as_json() for status in statuses]})
     else:

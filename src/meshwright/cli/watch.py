@@ -5,18 +5,21 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from types import FrameType
 from typing import Any
 
 import click
 
+from meshwright.backends.interface import Outage, SchedulerError
+from meshwright.backends.local import signal_driver
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.units import format_seconds
 from meshwright.cli.console import Console
 from meshwright.cli.output import notice, print_json
 from meshwright.report.finish import finish_run
 from meshwright.runs.follow import LogReader, follow
-from meshwright.runs.state import Status, read_status
+from meshwright.runs.state import Failure, Status, read_status
 from meshwright.runs.submit import Job
 
 _QUOTED_LINES = 15
@@ -26,7 +29,7 @@ def watch(job: Job, *, detach: bool = False, as_json: bool = False) -> None:
     """Follow a job that we started, print how it ended, and exit with its status."""
     extra: dict[str, Any] = {}
     if detach:
-        status, ok = read_status(job.run), True
+        status, ok = job.queued or read_status(job.run), True
         notice(f"{job.run.id} is {status.state}; follow it with `mw logs -f {job.run.path}`")
         summary = "" if as_json else str(job.run.path)
     else:
@@ -43,6 +46,19 @@ def watch(job: Job, *, detach: bool = False, as_json: bool = False) -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.exit(0 if ok else 1)
+
+
+def print_not_started(error: MeshwrightError) -> None:
+    """Give `--json` its document when no job was started, or none is known to have been."""
+    run = error.run if isinstance(error, SchedulerError) else None
+    in_doubt = isinstance(error, Outage)
+    print_json(
+        {
+            "run_dir": run and str(run.path),
+            "state": "unknown" if in_doubt else "failed",
+            "failure": None if in_doubt else asdict(Failure("error", str(error))),
+        }
+    )
 
 
 def _follow_to_end(job: Job, descriptor: int) -> Status:
@@ -63,8 +79,8 @@ def _forwarding_signals(job: Job, console: Console) -> Iterator[None]:
 
     def forward(number: int, _: FrameType | None) -> None:
         nonlocal presses
-        if job.driver:
-            job.driver.send_signal(number)
+        if job.driver and job.driver.poll() is None:
+            signal_driver(job.driver.pid, number)
         if number != signal.SIGINT:
             return
         presses += 1
@@ -113,7 +129,7 @@ def describe(status: Status) -> str:
         if failure.role is None and failure.kind == "error":
             quoted = quoted or tail_lines(status.run.job_log, _QUOTED_LINES)
         if failure.kind == "stalled" and failure.log:
-            lines.append("  its stacks are at the end of its log; before that it printed:")
+            lines.append("  its stacks are at the end of its log" + "; before them:" * bool(quoted))
         elif failure.evidence and not any(failure.evidence in line for line in quoted):
             quoted = [failure.evidence, "...", *quoted] if quoted else []
         lines += [f"  | {line[:500]}" for line in quoted]

@@ -18,6 +18,8 @@ from meshwright.base.rundir import RunDir
 from meshwright.runs.state import Status, read_status
 from meshwright.runs.submit import Job, Notice, submit
 
+_UNSTARTED_S = 3
+
 
 def cancel(run: RunDir, *, wait_s: float = 0) -> Status:
     """Stop a run, and wait so long for its end. One that has ended is left as it is."""
@@ -35,7 +37,9 @@ def cancel(run: RunDir, *, wait_s: float = 0) -> Status:
         if isinstance(keeper, Keeper):
             keeper.cancel(status.job_id)
     remove_private(record.private)
-    deadline, pause_s = time.monotonic() + wait_s, 0.02
+    # A job that has not started has no ranks to wait for, and would now end as it starts.
+    deadline = time.monotonic() + (wait_s if place.claim.exists() else min(wait_s, _UNSTARTED_S))
+    pause_s = 0.02
     while not (status := read_status(run)).ended and time.monotonic() < deadline:
         time.sleep(pause_s)
         pause_s = min(pause_s * 1.5, 2)

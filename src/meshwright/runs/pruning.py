@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshwright.assets.cache import ABANDONED_S, Cache, User, is_alive
+from meshwright.agent.processes import is_alive
+from meshwright.assets.cache import ABANDONED_S, Cache, User
 from meshwright.assets.folders import remove_tree
 from meshwright.base.errors import unknown
 from meshwright.base.files import cache_root

@@ -23,7 +23,7 @@ State = Literal[
 ]
 
 _SETTLE_S = 3.0
-"""How long a submission whose sender vanished may take to show in the queue."""
+"""How long a submission may take to show in the queue."""
 _SENDING_S = 180
 
 
@@ -165,6 +165,10 @@ def _never_seen(submission: _Open) -> Status:
 
 def _settle(submission: _Open, job: JobState) -> Status:
     status, place, record = submission.status, submission.place, submission.record
+    if job == JobState("ended") and record.keeper != "local":
+        # A site's squeue or qstat may answer from a cache, which lacks a job submitted just now.
+        while abs(time.time() - record.time) < _SETTLE_S and not claimant(place):
+            time.sleep(0.1)
     with suppress(OSError):
         os.scandir(place.path).close()  # Makes NFS forget that the outcome was absent.
     own = load_result(place.outcome)

@@ -11,10 +11,17 @@ from dataclasses import dataclass, replace
 
 from meshwright.agent.results import Failure, Result, save_result
 from meshwright.backends import find_backend
-from meshwright.backends.interface import Outage, QueueFull, Refused, Scheduler, Submission
+from meshwright.backends.interface import (
+    Outage,
+    QueueFull,
+    Refused,
+    Scheduler,
+    SchedulerError,
+    Submission,
+)
 from meshwright.backends.local import process_job_id, start_here
 from meshwright.backends.queues import choose_queue
-from meshwright.backends.ray_services import TOKEN, starts_ray
+from meshwright.backends.ray_services import TOKEN, starts_ray, with_ray_services
 from meshwright.backends.records import ABANDONED, Record, claim, load_record, save_record
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.files import write_atomic
@@ -22,7 +29,7 @@ from meshwright.base.launch import Launch, save_launch
 from meshwright.base.private import remove_private, write_private
 from meshwright.base.rundir import RunDir, SubmissionDir
 from meshwright.base.secrets import Redactor, secrets_in
-from meshwright.runs.state import read_status
+from meshwright.runs.state import Status, read_status
 
 __all__ = ["Job", "QueueFull", "Submission", "render", "submit"]
 
@@ -36,11 +43,18 @@ class Job:
     first_attempt: int = 1
     driver: "subprocess.Popen[bytes] | None" = None
     """Set if this process started the job on this machine."""
+    queued: Status | None = None
+    """Set if a scheduler has just taken the job from this process, so that none need ask it."""
 
 
 def render(launch: Launch, run: RunDir, number: int = 1) -> Submission:
     """Return exactly what `submit` would hand over. It needs no scheduler and writes nothing."""
-    return find_backend(launch.target.backend).render(launch, run.submission(number))
+    submission = find_backend(launch.target.backend).render(launch, run.submission(number))
+    driven = with_ray_services(launch)
+    backend = find_backend(driven.target.backend)
+    return replace(
+        submission, launchers=backend.launchers(driven, run.attempt(1), submission.private)
+    )
 
 
 def submit(
@@ -107,6 +121,7 @@ def _hand_over(
     if starts_ray(launch):
         secrets[TOKEN] = os.urandom(32).hex()
     plain = {name: value for name, value in os.environ.items() if name not in secrets}
+    plain.pop("LD_PRELOAD", None)  # So that agents can keep one that a set-up line exports.
     keeper = find_backend(submission.keeper)
     carried: dict[str, str] = {}
     if isinstance(keeper, Scheduler):
@@ -141,7 +156,10 @@ def _hand_over(
         raise
     with suppress(OSError):  # The job is on its way, and can be found without its id.
         save_record(replace(record, job_id=job_id), place)
-    return Job(run, first_attempt, driver)
+    if driver:
+        return Job(run, first_attempt, driver)
+    queued = Status(run, "queued", record.backend, job_id, record.queue, submitted=record.time)
+    return Job(run, first_attempt, queued=queued)
 
 
 def _check_room(scheduler: Scheduler, launch: Launch) -> None:
@@ -153,6 +171,8 @@ def _check_room(scheduler: Scheduler, launch: Launch) -> None:
 
 
 def _not_sent(error: MeshwrightError, record: Record, place: SubmissionDir) -> None:
+    if isinstance(error, SchedulerError):
+        error.run = place.run
     if isinstance(error, Outage):
         save_record(replace(record, sender="", time=time.time()), place)
         error.remedy = (

@@ -16,7 +16,7 @@ plans() {
 
 echo "== From a git URL, with the base install"
 "$python" -m venv base
-base/bin/pip install -q "meshwright @ git+file://$root"
+base/bin/pip install -q "git+file://$root"
 base/bin/python -c 'import importlib.util as u; assert not u.find_spec("torch")'
 plans base
 

@@ -1,0 +1,77 @@
+"""Rerun every benchmark that the docs quote, one after another. Give it a quiet machine.
+
+Published measurements and third parties' code are not part of the repository. A benchmark that
+needs some is skipped, or leaves out its peer, unless you name them.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def commands(options):
+    """Return each benchmark's script and arguments, or the flag without which it cannot run."""
+    data = options.data
+    planner = ["--tables", data / "tables"] if data else []
+    planner += ["--scorer", options.scorer] if options.scorer else []
+    accuracy = data and [
+        *("fit_constants.py", data / "runs.csv", "--untimed", "nanotron"),
+        *("--peer", f"Calculon={data / 'runs-by-calculon.csv'}"),
+        *("--peer", f"llm-analysis={data / 'runs-by-llm-analysis.csv'}"),
+    ]
+    trl = ["--trl-python", options.trl_python] if options.trl_python else []
+    problems = options.kernelbench and ["evolve.py", "kernelbench", *options.kernelbench]
+    return {
+        "planner": ["planner.py", *planner],
+        "accuracy": accuracy or "--data",
+        "estimates": ["estimates.py", *([data / "runs.csv"] if data else [])],
+        "memory": ["memory.py"],
+        "recipes": ["recipes.py"],
+        "launch": ["launch.py"],
+        "schedulers": ["schedulers.py"],
+        "assets": ["assets.py"],
+        "logs": ["logs.py", *(["--logs", data / "logs"] if data else [])],
+        "sweeps": ["sweeps.py"],
+        "training": ["training.py"],
+        "rl": ["rl.py", *trl],
+        "rl-prediction": ["rl.py", "--predict"],
+        "evolve-pool": ["evolve.py", "pool"],
+        "evolve-kernelbench": problems or "--kernelbench",
+        "evolve-advisor": ["evolve.py", "advisor"],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="names of benchmarks; by default all")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        help="a folder with runs.csv, runs-by-calculon.csv, runs-by-llm-analysis.csv, tables/, logs/",
+    )
+    parser.add_argument("--scorer", type=Path, help="an independent checker of plans")
+    parser.add_argument("--trl-python", help="a Python that has TRL")
+    parser.add_argument("--kernelbench", nargs="+", metavar="FILE", help="problem files")
+    options = parser.parse_args()
+    known = commands(options)
+    if unknown := set(options.only) - set(known):
+        parser.error(f"no benchmark {unknown.pop()}; there are {', '.join(known)}")
+    failed = []
+    for name in options.only or known:
+        if isinstance(command := known[name], str):
+            print(f"\n== {name}: skipped, it needs {command}", flush=True)
+            continue
+        print(f"\n== {name}", flush=True)
+        began = time.monotonic()
+        if subprocess.call([sys.executable, HERE / command[0], *command[1:]]):
+            failed.append(name)
+        print(f"({time.monotonic() - began:.0f} s)", flush=True)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

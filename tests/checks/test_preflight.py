@@ -158,3 +158,13 @@ def test_arguments_need_a_role_when_there_are_several():
     assert "Did you mean" in refusal(compiled, text, args=["x"], role="c")
     roles = compiled(text, args=["x"], role="b").launch.roles
     assert [role.argv for role in roles] == [("echo",), ("echo", "x")]
+
+
+@pytest.mark.parametrize(("gpus", "warned"), [(4, True), (5, False)])
+def test_a_pool_on_a_node_without_ranks_gets_a_warning(gpus, warned):
+    recipe = {
+        "cluster": {"nodes": 2, "gpus_per_node": 4},
+        "roles": {"work": {"run": ["true"], "gpus": gpus}},
+        "pools": {"eval": {"gpus": 2}},
+    }
+    assert any("where no rank runs" in text for text in compiled(recipe).notices) == warned

@@ -133,3 +133,12 @@ def test_bad_overrides(override, message):
     said = refusal(load, ROLE + "vars: {size: 8}", override)
     assert said.startswith("command line: ")
     assert message in said
+
+
+def test_an_empty_site_file_is_refused():
+    assert "site file is empty" in refusal(load, ROLE, site=str(write("# cluster:", "site.yaml")))
+
+
+def test_a_wait_may_be_zero_but_a_limit_may_not():
+    assert compiled(ROLE, "grace=0", "cluster.warning=0s").launch.grace_s == 0
+    assert "more than 0" in refusal(load, ROLE, "cluster.walltime=0s")

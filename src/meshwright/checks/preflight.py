@@ -8,7 +8,7 @@ from os.path import isfile
 from pathlib import Path
 
 from meshwright.agent.environment import inherit, source_scripts
-from meshwright.base.launch import Launch, Role, resolve_late
+from meshwright.base.launch import Launch, Role, resolve_from
 from meshwright.checks.programs import check_launcher, is_known, missing_programs, shell_operator
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.load import Resolved
@@ -26,7 +26,7 @@ def layered(base: Mapping[str, str], *layers: Mapping[str, str]) -> dict[str, st
     env = dict(base)
     for layer in layers:
         for name, value in layer.items():
-            env[name] = resolve_late(value, lambda key: env.get(key, ""))
+            env[name] = resolve_from(value, env)
     return env
 
 
@@ -88,6 +88,19 @@ def check_launch(
             origin = resolved.origin(*_set_at(resolved, role))
             findings.add(origin.error(DMABUF_PROBLEM, DMABUF_REMEDY))
         _check_arguments(resolved, role, findings)
+    _check_pools(resolved, launch, findings)
+
+
+def _check_pools(resolved: Resolved, launch: Launch, findings: Findings) -> None:
+    size = launch.gpus_per_node
+    for pool in launch.pools if launch.roles else ():
+        node = (pool.first_gpu + pool.gpus - 1) // size
+        if node < launch.nodes and not any(node in launch.nodes_of(r) for r in launch.roles):
+            error = resolved.origin("pools", pool.name).error(
+                f"the pool {pool.name} has devices on node {node}, where no rank runs",
+                "Ranks lease on their own node. Add a role with `per: node` and `gpus: 0`.",
+            )
+            findings.add(error, fatal=False)
 
 
 def _has_kernel_files() -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from meshwright.base.launch import Container, Queue, Target
-from meshwright.recipe.fields import Argv, Count, Duration, Many, Section, Word
+from meshwright.recipe.fields import Argv, Count, Duration, Many, Section, Wait, Word
 
 
 def _one_line(text: str) -> str:
@@ -94,7 +94,7 @@ class ClusterSection(Section):
     """The site's queues and their limits, the preferred first."""
     walltime: Duration | None = None
     """The job's time limit."""
-    warning: Duration = 120
+    warning: Wait = 120
     """How long before a scheduler's time limit ranks are asked to checkpoint; a quarter at most."""
     gres: Line = "gpu"
     """Slurm's name for the devices, such as `gpu:h100` or `npu`. Empty asks for none."""

@@ -89,13 +89,15 @@ def _without_removed(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
-Duration = Annotated[
+Wait = Annotated[
     float,
-    Field(gt=0),
+    Field(ge=0),
     BeforeValidator(_duration),
     WithJsonSchema({"type": ["string", "number"], "$comment": "duration"}),
 ]
 """Seconds, written as `90`, `10m`, `1h30m` or `01:00:00`."""
+Duration = Annotated[Wait, Field(gt=0)]
+"""The same, where zero would mean nothing."""
 Size = Annotated[
     int,
     Field(gt=0),

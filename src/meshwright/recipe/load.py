@@ -148,7 +148,12 @@ class Source:
             return []
         where = name.origin.folder / name
         if where not in self._sites:
-            self._sites[where] = _read_files(find_site(name), self.environ, self.command_line)
+            files = _read_files(find_site(name), self.environ, self.command_line)
+            if not any(files):  # The job would start on the login node.
+                raise files[-1].origin.error(
+                    "the site file is empty", "`mw init --site` drafts one."
+                )
+            self._sites[where] = files
         return self._sites[where]
 
 

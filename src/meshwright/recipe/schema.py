@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Discriminator, Field, Tag, WithJsonSchema
 
 from meshwright.recipe.cluster import ClusterSection
-from meshwright.recipe.fields import Duration, Env, Free, Many, Named, Section, Variable, Word
+from meshwright.recipe.fields import Env, Free, Many, Named, Section, Variable, Wait, Word
 from meshwright.recipe.measuring import GateSection, LogSection, TrackSection
 from meshwright.recipe.planning import BatchSection, CallSection, ModelValue, PlanSection
 from meshwright.recipe.roles import CheckSection, PoolSection, RequeueSection, RoleSection
@@ -64,7 +64,7 @@ class Recipe(Section):
     """Groups of processes. They take devices in the order written. A run needs at least one."""
     pools: Named[PoolSection] = Field(default_factory=dict)
     """Devices lent by lease. They come after the roles' devices."""
-    grace: Duration = 10
+    grace: Wait = 10
     """The time between asking ranks to stop and killing them."""
     restarts: int = Field(0, ge=0)
     """New attempts after a rank fails or stalls."""

@@ -73,11 +73,7 @@ def resume(
         launch, secrets = start.recompile(run, overrides, notice=notice)
     else:
         secrets = start.reopen(run, notice=notice)
-    if missing := [name for name in launch.secrets if name not in {**os.environ, **secrets}]:
-        raise InputError(
-            f"the run needs {', '.join(missing)}, and secrets are not stored",
-            remedy="Set them in the environment again.",
-        )
+    start.refuse_missing_secrets({*launch.secrets} - {*os.environ, *secrets})
     return submit(launch, run, secrets=secrets, detach=detach, notice=notice, again=True)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -149,12 +149,16 @@ def _recorded(record: Mapping[str, Any], overrides: Sequence[str]) -> Resolved:
     used = [text for key, text in texts(resolved.tree) if key[0] != "assets"]
     missing = {name for text in (*used, *resolved.source.args) for name in marks(text)}
     # A search path's own name and `${rank:NAME}` are marks too, but no secrets.
-    if names := sorted(x for x in missing if is_secret(x, resolved.secrets.declared)):
+    refuse_missing_secrets(x for x in missing if is_secret(x, resolved.secrets.declared))
+    return resolved
+
+
+def refuse_missing_secrets(missing: Iterable[str]) -> None:
+    if names := sorted(missing):
         raise InputError(
             f"the run needs {', '.join(names)}, and secrets are not stored",
             remedy="Set them in the environment again.",
         )
-    return resolved
 
 
 def _assets(record: Mapping[str, Any]) -> dict[str, Staged]:

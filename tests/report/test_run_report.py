@@ -79,6 +79,7 @@ def test_a_log_from_a_file_or_a_pipe(mw, files):
         (["a.log", "--window", "9:2"], "no range of steps"),
         (["a.log", "--dialect", "megatorn"], "Did you mean 'megatron'"),
         (["a.log", "--html", "a.log"], "would be overwritten"),
+        (["--csv", "a.log"], "would overwrite"),
         ([], "no runs"),
     ],
 )

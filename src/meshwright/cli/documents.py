@@ -1,6 +1,8 @@
 """Writing a command's documents to files, pipes or standard output."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -8,6 +10,20 @@ from meshwright.base.errors import InputError
 from meshwright.base.files import write_atomic
 
 OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+
+
+def csv_option(help: str) -> Callable[[Any], Any]:
+    """`--csv` alone means standard output, so an input that follows it must not be overwritten."""
+
+    def check(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+        if path and path.is_file() and path.stat().st_size and path.suffix.lower() != ".csv":
+            remedy = "Name a .csv file or, for standard output, put --csv last."
+            raise InputError("--csv would overwrite this file", file=path, remedy=remedy)
+        return path
+
+    return click.option(
+        "--csv", type=OUTPUT, is_flag=False, flag_value="-", callback=check, help=help
+    )
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[str], as_json: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from meshwright.base.errors import InputError
-from meshwright.cli.documents import OUTPUT, check_outputs, write_output
+from meshwright.cli.documents import OUTPUT, check_outputs, csv_option, write_output
 from meshwright.cli.log_options import log_options
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.measure.work import Work
@@ -25,13 +25,7 @@ _COUNT = click.IntRange(1, 10**9)
 @click.option("--seq-len", type=_COUNT, metavar="N", help="Likewise.")
 @click.option("--global-batch", "--batch", type=_COUNT, metavar="N", help="Likewise.")
 @click.option("--html", type=OUTPUT, help="Write one self-contained page.")
-@click.option(
-    "--csv",
-    type=OUTPUT,
-    is_flag=False,
-    flag_value="-",
-    help="Write a row per run or log [to standard output].",
-)
+@csv_option("Write a row per run or log [to standard output].")
 @click.option("--steps-csv", type=OUTPUT, help="Write a row per step.")
 @click.option(
     "--track",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meshwright.base.errors import InputError
-from meshwright.cli.documents import OUTPUT, check_outputs, write_output
+from meshwright.cli.documents import OUTPUT, check_outputs, csv_option, write_output
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.cli.recipe_options import recipe_options
 
@@ -40,13 +40,7 @@ def series_options(function: Callable[..., Result | None]) -> Callable[..., None
     )
     @click.option("--fresh", is_flag=True, help="Start all points anew, whatever has run before.")
     @click.option("--cancel", is_flag=True, help="Cancel the points that are in flight.")
-    @click.option(
-        "--csv",
-        type=OUTPUT,
-        is_flag=False,
-        flag_value="-",
-        help="Write the results as CSV [to standard output].",
-    )
+    @csv_option("Write the results as CSV [to standard output].")
     @click.option("--html", type=OUTPUT, help="Write the results as one page.")
     @json_option
     @wraps(function)

@@ -21,7 +21,8 @@ env:
   # Settings of the evolve engine. slime's batch gives its islands and groups.
   EVOLVE: >-
     {task: "${vars.task}", seed: ${vars.seed}, k: 4,
-    implementer: {model: "${vars.coder}", url: "${vars.coder_url}", key_from: GEMINI_API_KEY}}
+    implementer: {model: "${vars.coder}", url: "${vars.coder_url}", key_from: GEMINI_API_KEY,
+    token_budget: ${vars.coder_tokens}}}
 checks:
   search: {run: [python3, slime_evolve.py, "${batch.samples_per_prompt}"], timeout: 3m}
 flow: grpo

@@ -4,7 +4,7 @@
 #   mw run examples/kernel-evolution.yaml
 #   mw run examples/kernel-evolution.yaml vars.task=/src/KernelBench/level1/33_BatchNorm.py
 #   mw run examples/kernel-evolution.yaml roles.evolve.settings.train=false   # the search alone
-name: kernels-seed${vars.seed}
+name: kernels-${vars.task}-seed${vars.seed}
 cluster: {device: h100, gpus_per_node: 8}
 model: deepseek-ai/DeepSeek-R1-0528-Qwen3-8B  # The advisor.
 vars:
@@ -12,6 +12,7 @@ vars:
   seed: 3407
   coder: gemini-2.5-pro  # The implementer, at any OpenAI-compatible endpoint.
   coder_url: https://generativelanguage.googleapis.com/v1beta/openai
+  coder_tokens: 50000000  # The search ends once these are spent.
 secrets: [GEMINI_API_KEY]
 caches: ${env:SCRATCH:-~}/.cache
 track: tensorboard  # Or {to: wandb, entity: TEAM, project: NAME}.
@@ -27,7 +28,11 @@ roles:
       islands: 8  # PKPO rewards the best 4 of a group, which has a sample from each island.
       groups: 1
       k: 4
-      implementer: {model: "${vars.coder}", url: "${vars.coder_url}", key_from: GEMINI_API_KEY}
+      implementer:
+        model: ${vars.coder}
+        url: ${vars.coder_url}
+        key_from: GEMINI_API_KEY
+        token_budget: ${vars.coder_tokens}
 plan:
   offload_optimizer: true  # Sequences this long leave no room for it on two GPUs.
   pins:

@@ -2,6 +2,7 @@
 # needs no implementer. It needs a C compiler, and downloads 270 MB of weights once.
 #   mw run examples/small/kernel-evolution.yaml
 extends: ../kernel-evolution.yaml
+name: kernels-small
 cluster: {device: cpu, gpus_per_node: 4}
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 vars: {task: ../matmul}

@@ -161,7 +161,16 @@ def test_slime_gets_six_gpus_converted_weights_and_pkpos_advantages(home, loopba
         rewards, gains = zip(*group, strict=True)
         assert min(rewards) > 0 and gains == pytest.approx(pkpo(rewards, 2, "sloo_minus_one"))
     report = document("report")
-    assert report["steps"] == 2 and report["searches"][0]["best"] > 10
+    assert report["steps"] == 2 and report["searches"][0]["best"][-1] > 10
+
+
+def test_a_failed_conversion_starts_nothing_and_is_never_reused(home, loopback, on_slime, tmp_path):
+    half = "import pathlib, sys; pathlib.Path(sys.argv[-1], 'half').touch(); sys.exit('no space')"
+    write(half, tmp_path / "slime/tools/convert_hf_to_torch_dist.py")
+    for _ in range(2):
+        words = [*on_slime, "checks=null", "caches=null"]
+        run_dir, said = run(loopback, "kernel-evolution-slime", *words, env=EIGHT, status=1)
+        assert "no space" in said and not list(run_dir.glob("attempts/1/logs/slime*"))
 
 
 def test_slimes_group_must_suit_k_before_anything_is_staged(home, loopback, on_slime):

@@ -61,6 +61,13 @@ def test_the_command_line_drives_derived_settings_and_beats_the_shell(home, monk
     assert "dump" in flags("") and "dump" not in flags("-- _env_XLA_DUMP=0")
 
 
+def test_the_manuals_additions_replace_our_defaults(home):
+    extra = ["enable_checkpointing=true", "base_output_directory=/shared/a", "profiler=xplane"]
+    argv = role(rehearsal("maxtext-amd", f"-- {' '.join(extra)}"), "train")["argv"]
+    names = tuple(word.partition("=")[0] + "=" for word in extra)
+    assert [word for word in argv if word.startswith(names)] == extra
+
+
 def test_a_models_own_keys_lie_between_the_recipe_and_the_command_line(home):
     sizes = ["", "model=Mixtral-8x7B", "model=mixtral-8x7b cluster.nodes=3"]
     assert [rehearsal("maxtext-amd", words)["launch"]["nodes"] for words in sizes] == [4, 2, 3]

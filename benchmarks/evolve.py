@@ -65,9 +65,12 @@ def reduced(path):
             )
             for name, value in pairs:
                 text = ast.unparse(value)
-                if isinstance(name, ast.Name) and not text.strip("0123456789 *"):
+                if isinstance(value, ast.List) and not text.strip("0123456789 ,[]"):
+                    sizes[name.id] = [min(size, 32) for size in eval(text)]
+                elif isinstance(name, ast.Name) and not text.strip("0123456789 *"):
                     sizes[name.id] = min(eval(text), 4 if "batch" in name.id else 512)
-    return {name: min(size, 32) for name, size in sizes.items()} if len(sizes) > 3 else sizes
+    many = {name: min(size, 32) for name, size in sizes.items() if isinstance(size, int)}
+    return sizes | many if len(sizes) > 3 else sizes
 
 
 def kernelbench(args):

@@ -1,6 +1,7 @@
 from importlib.util import find_spec
 
 import pytest
+from evolve.fakes import Scripted, search
 from evolve.kernels import BROKEN, CHEATS, FAST, PROBLEM, SLOW, TRITON, solution, unary
 
 from meshwright.engines.evolve.evaluator import Evaluator
@@ -134,3 +135,16 @@ def test_the_command_scores_files_at_other_sizes(mw, tmp_path):
     done = mw("score", "problem.py", "fast.py", "bad.py", "--size", "rows=8", "--set", "timings=5")
     assert done.returncode == 1, done.stderr
     assert done.stdout.startswith("fast.py: speedup ") and "bad.py: no score (wrong)" in done.stdout
+
+
+def test_a_search_sends_a_cheat_back_and_keeps_the_honest_repair(judge, tmp_path):
+    answers = {"write": CHEATS["inputs used as scratch"][0], "repair": solution(f"return {FAST}")}
+    model = Scripted(**{kind: f"```python\n{code}```" for kind, code in answers.items()})
+    (tmp_path / "problem.py").write_text(PROBLEM)
+    task = load_task(tmp_path / "problem.py")
+    (sample,), figures = search(
+        tmp_path, model, judge.evaluate, task=task, islands=1, groups=1
+    ).step()
+    assert "changed its inputs" in model.questions("repair")[0]
+    assert figures["best"] > 1.5 and sample.reward > 1 and figures["evaluations"] == 3
+    assert FAST in (best := (tmp_path / "best.py").read_text()) and "def get_inputs" in best

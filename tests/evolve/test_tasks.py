@@ -93,9 +93,13 @@ def test_a_choice_changes_its_value_and_nothing_else(line):
 
 
 def test_sizes_replace_constants_and_what_follows_from_them():
-    source = "a = 1\nb = c = 2\nd, e = (\n  3, 4)\nf: int = 5; g = 6\nshape = (a, b, e, f)\nh = 0\n"
+    source = "a = 1\nb = c = 2\nd, e = (\n  3, 4)\nf: int = 5; g = 6\n"
+    source += "shape = (a, b, e, f)\nh = 0\ni = [1]\n"
     names = {}
-    exec(kernels.with_sizes(source, {"a": 7, "b": 8, "e": 9, "f": 10, "h": [1, [2]]}), names)
+    exec(
+        kernels.with_sizes(source, {"a": 7, "b": 8, "e": 9, "f": 10, "h": [1, [2]], "i": [3]}),
+        names,
+    )
     assert [names[key] for key in ("shape", "c", "d", "g", "h")] == [
         (7, 8, 9, 10),
         2,
@@ -103,6 +107,7 @@ def test_sizes_replace_constants_and_what_follows_from_them():
         6,
         (1, (2,)),
     ]
+    assert names["i"] == [3]
 
 
 def test_a_problem_becomes_its_own_first_solution(tmp_path):

@@ -59,15 +59,17 @@ def with_sizes(source: str, sizes: Mapping[str, Any]) -> str:
     lines = source.split("\n")
     for statement in reversed(parse(source).body if sizes else ()):
         names, last = _assigned(statement), statement.end_lineno or statement.lineno
-        changes = [f"{name} = {_literal(sizes[name])!r}" for name in names if name in sizes]
+        kind = list if isinstance(getattr(statement, "value", None), ast.List) else tuple
+        changes = [f"{name} = {_literal(sizes[name], kind)!r}" for name in names if name in sizes]
         alone = len(names) == 1 and ";" not in "".join(lines[statement.lineno - 1 : last])
         if changes:
             lines[statement.lineno - 1 if alone else last : last] = changes
     return "\n".join(lines)
 
 
-def _literal(value: Any) -> Any:
-    return tuple(map(_literal, value)) if isinstance(value, list | tuple) else value
+def _literal(value: Any, kind: type) -> Any:
+    """YAML has only lists, where a problem may need a tuple."""
+    return kind(_literal(x, kind) for x in value) if isinstance(value, list | tuple) else value
 
 
 def first_program(problem: str) -> str:

@@ -42,6 +42,7 @@ class _Desk:
         self._requests: queue.Queue[tuple[str, Any, Future[Any]]] = queue.Queue()
         self._waiting: list[tuple[str, Any, Future[Any]]] = []
         self._served: list[Future[Any]] = []
+        self._learnt = False
         parts = {"advisor": ROLLOUT, "implementer": IMPLEMENT}
         local = {part: _Asker(self, call) for part, call in parts.items() if call in calls}
         learn = self._learn if settings.trains else None
@@ -61,12 +62,14 @@ class _Desk:
         return dict(self.request("learn", (step, [s.talk.trace for s in samples], rewards)))
 
     def next_order(self, stop: StopRequest) -> _Order:
-        while not self._waiting and not stop.number:
+        while not self._waiting and (self._learnt or not stop.number):
             with suppress(queue.Empty):
                 self._waiting.append(self._requests.get(timeout=_LOOK_FOR_SIGNALS_S))
-        if stop.number:
+        do = self._waiting[0][0] if self._waiting else ""
+        # A step that is already stored still gets its update and its line.
+        if stop.number and do not in ("learn", "say"):
             return _Order("end", [128 + stop.number])
-        do = self._waiting[0][0]
+        self._learnt = do == "learn"
         if do == "end":
             return _Order(do, [int(self.search.exception() is not None)])
         with suppress(queue.Empty):

@@ -24,7 +24,7 @@ def commands(options):
         *("--peer", f"llm-analysis={data / 'runs-by-llm-analysis.csv'}"),
     ]
     trl = ["--trl-python", options.trl_python] if options.trl_python else []
-    problems = options.kernelbench and ["evolve.py", "kernelbench", *options.kernelbench]
+    problems = options.kernelbench
     return {
         "planner": ["planner.py", *planner],
         "accuracy": accuracy or "--data",
@@ -39,8 +39,10 @@ def commands(options):
         "training": ["training.py"],
         "rl": ["rl.py", *trl],
         "rl-prediction": ["rl.py", "--predict"],
-        "evolve-pool": ["evolve.py", "pool"],
-        "evolve-kernelbench": problems or "--kernelbench",
+        "evolve-pool": ["evolve.py", "pool", problems[0]] if problems else "--kernelbench",
+        "evolve-kernelbench": ["evolve.py", "kernelbench", *problems]
+        if problems
+        else "--kernelbench",
         "evolve-advisor": ["evolve.py", "advisor"],
     }
 

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -24,6 +25,14 @@ def adopt_orphans(name: str = "") -> None:
     if name:
         _libc.prctl(_PR_SET_NAME, f"mw-{name}".encode(), 0, 0, 0)
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def memory_file(name: str) -> int:
+    """Open a file that no disk holds. conda's Python is built without `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(f"cannot make a file in memory for {name}")
+    return descriptor
 
 
 def die_with_parent() -> None:

@@ -10,7 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from meshwright.agent.processes import STOP_SIGNALS, is_alive, process_name, send_signal
+from meshwright.agent.processes import (
+    STOP_SIGNALS,
+    is_alive,
+    memory_file,
+    process_name,
+    send_signal,
+)
 from meshwright.backends.containers import agent_on_node
 from meshwright.backends.interface import JobState, Keeper, Submission
 from meshwright.backends.script import job_script
@@ -33,7 +39,7 @@ def start_here(
 ) -> "subprocess.Popen[bytes]":
     """Start the driver. Unless detached, it stops the job when its standard input closes."""
     # Secrets go past the script in memory, since nothing redacts what its set-up lines print.
-    with os.fdopen(os.memfd_create("secrets"), "w+") as memory:
+    with os.fdopen(memory_file("secrets"), "w+") as memory:
         json.dump(dict(secrets), memory)
         memory.seek(0)
         return subprocess.Popen(

@@ -55,7 +55,7 @@ def _group(pid: int) -> int | None:
 
 class _Kernel:
     def __init__(self, setup: Setup, folder: Path) -> None:
-        self.file = os.memfd_create("tensors")
+        self.file = processes.memory_file("tensors")
         worker = Worker(setup, folder / "program.py", self.file)
         self.sandbox = Sandbox(setup, folder, worker.serve, (self.file,))
         self.sandbox.ask(do="greet")

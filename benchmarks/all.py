@@ -53,7 +53,7 @@ def main():
     parser.add_argument(
         "--data",
         type=Path,
-        help="a folder with runs.csv, runs-by-calculon.csv, runs-by-llm-analysis.csv, tables/, logs/",
+        help="a folder with runs.csv, the peers' runs-by-*.csv, tables/ and logs/",
     )
     parser.add_argument("--scorer", type=Path, help="an independent checker of plans")
     parser.add_argument("--trl-python", help="a Python that has TRL")

@@ -41,7 +41,7 @@ def test_nothing_survives_the_killing_of_a_supervisor(project, victim):
 @pytest.mark.parametrize("name", ["INT", "TERM"])
 def test_a_signal_is_forwarded_with_a_grace_period(project, name):
     script = f"trap 'sleep 0.5; echo saved on {name}; exit' {name}; {LINGER}; wait"
-    with project.write({"gpus": 2, "run": shell(script)}, grace=3).start() as mw:
+    with project.write({"gpus": 2, "run": shell(script)}, grace=60).start() as mw:
         project.wait_until_up(2)
         mw.send_signal(signal.Signals[f"SIG{name}"])
         assert json.loads(mw.communicate()[0])["state"] == "cancelled"

@@ -62,17 +62,24 @@ def test_a_preempted_trainer_is_requeued_and_resumes_to_the_same_losses(project,
     project.run("--detach")
     wait_until(project.losses)
     project.bed.run("sbatch", "-p", "urgent", "-N2", "--exclusive", "--wrap", "true", check=True)
-    wait_until(lambda: len(project.losses(2)) >= 5, 200)
-    project.mw("cancel", check=True)
-    assert attempt_kinds(project) == ["preempted", None]
-    before, after = project.losses(1), project.losses(2)
-    assert min(after) == max(before) + 1
+    # The uninterrupted run fills the seconds for which Slurm holds a requeued job back.
     with alone.start(stderr=subprocess.DEVNULL) as mw:
-        wait_until(lambda: max(after) in alone.losses(), 200)
+        wait_until((project.run_dir / "attempts/1/result.json").exists)
+        before = project.losses(1)
+        last = max(before) + 10
+        wait_until(lambda: last in alone.losses(), 200)
         mw.terminate()
         mw.communicate()
-    expected = {step: loss for step, loss in alone.losses().items() if step <= max(after)}
-    assert before | after == pytest.approx(expected, rel=1e-5)
+    wait_until(lambda: last in project.losses(2), 200)
+    project.mw("cancel", check=True)
+    assert attempt_kinds(project) == ["preempted", None]
+    after = project.losses(2)
+    assert min(after) == max(before) + 1
+    resumed, expected = (
+        {step: loss for step, loss in losses.items() if step <= last}
+        for losses in (before | after, alone.losses())
+    )
+    assert resumed == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +93,7 @@ def test_each_rank_gets_one_checkpoint_signal_and_the_job_one_requeue(project, s
     assert "#SBATCH --signal=B:USR2@120\n" in (project.run_dir / "job.sh").read_text()
     project.wait_until_up(2)
     project.bed.run("scancel", *sent.split(), status["job_id"], check=True)
+    project.bed.hasten(status["job_id"])
     assert project.bed.wait_for_end(status["run_dir"])["state"] == "succeeded"
     assert [project.log(rank) for rank in (0, 1)] == ["saved after 1\n"] * 2
     assert attempt_kinds(project) == [kind, None]
@@ -97,6 +105,7 @@ def test_a_job_that_loses_a_node_runs_again(project):
     project.wait_until_up(2)
     for state in ("down", "resume"):
         project.bed.run("scontrol", "update", "node=n2", f"state={state}", "reason=x", check=True)
+    project.bed.hasten(run["job_id"])
     status = project.bed.wait_for_end(run["run_dir"])
     assert (status["state"], status["attempt"]) == ("succeeded", 2)
     assert not project.survivors()
@@ -104,7 +113,7 @@ def test_a_job_that_loses_a_node_runs_again(project):
 
 def test_a_short_job_is_warned_in_its_last_quarter_and_not_requeued_unasked(project):
     role = {"run": CHECKPOINTS_ONCE, "signal": "USR1"}
-    project.write(role, cluster={"walltime": "12s", "warning": "120s"})
+    project.write(role, cluster={"walltime": "8s", "warning": "120s"})
     assert project.run()["failure"]["kind"] == "time_limit"
     assert "--signal" not in (project.run_dir / "job.sh").read_text()
     assert project.log() == "saved after 1\n"

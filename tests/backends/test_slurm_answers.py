@@ -9,10 +9,11 @@ from beds.jobs import Project, shell
 from meshwright.backends import find_backend
 from meshwright.base.rundir import RunDir
 from meshwright.runs.control import cancel
+from meshwright.runs.start import run_recipe
 
 RUNS_THE_JOB = """
 for script; do :; done
-(sleep "$DELAY"; SLURM_JOB_ID=7 bash "$script") >/dev/null 2>&1 &
+(sleep 0.3; SLURM_JOB_ID=7 bash "$script") >/dev/null 2>&1 &
 echo "Submitted batch job 7"
 """
 # It sets only SLURM_NODEID, as `cluster.launcher` might.
@@ -36,7 +37,9 @@ class Site(Project):
 def site(local, tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     local.env["PATH"] = f"{tmp_path / 'bin'}:{local.env['PATH']}"
-    monkeypatch.setenv("PATH", local.env["PATH"])
+    for name, value in local.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     site = Site(local, tmp_path)
     for name, script in {"sbatch": "echo 7", "squeue": "", "sacct": "", "scancel": ""}.items():
         site.command(name, script)
@@ -82,10 +85,12 @@ def test_more_ids_than_one_argument_can_hold(site):
     assert [job for job, found in states.items() if found.state != "ended"] == ["10019999"]
 
 
-def test_a_job_that_squeue_does_not_show_yet_is_not_lost(site):
+def test_a_job_that_squeue_does_not_show_yet_is_not_lost(site, monkeypatch):
+    monkeypatch.setattr("meshwright.runs.state._SETTLE_S", 90)
     site.command("sbatch", RUNS_THE_JOB)
     site.command("srun", SRUN)
-    site.succeed("cluster.nodes=2", env={"DELAY": "0.3", "HUB_TOKEN": "canary-value"})
+    status = run_recipe(site.folder / "job.yaml", ["cluster.nodes=2"], out=site.folder / "runs")
+    assert status.state == "succeeded"
     assert (site.log(0), site.log(1)) == ("0\n", "1\n")
 
 

@@ -79,6 +79,16 @@ class SlurmBed(NamespaceBed):
         """Return the name of every job of the last five minutes."""
         return self.run("squeue", "-h", f"--states={states}", "-o", "%j", check=True).stdout.split()
 
+    def hasten(self, job_id):
+        """Wait until a job has been requeued, and let it start without the usual delay."""
+
+        def shown():
+            return self.run("scontrol", "-o", "show", "job", job_id, check=True).stdout
+
+        wait_until(lambda: "Restarts=1" in (job := shown()) and "=COMPLETING" not in job)
+        # Nodes refuse a job in the very second in which they revoked its credential.
+        self.run("scontrol", "update", f"job={job_id}", "StartTime=now+1")
+
     def clear(self):
         """Cancel what a test left."""
         if self.run("squeue", "-h").stdout:

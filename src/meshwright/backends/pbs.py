@@ -55,7 +55,8 @@ class Pbs(Scheduler):
         queue = choose_queue(launch.target, launch.nodes).name
         lines = batch.directives("#PBS", [f"-N {place.job_name}", *_options(launch, queue)])
         script = job_script(launch, place, lines, private, sources_environment=True)
-        return Submission(place, self.name, ("qsub", "job.sh"), script, queue, private)
+        command = ("qsub", str(place.run.script))
+        return Submission(place, self.name, command, script, queue, private)
 
     def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
         # The script runs on the job's first node, so one node needs no MPI.

@@ -121,6 +121,8 @@ def run_agents(launch: Launch, attempt: Attempt, private: str, spread: Sequence[
     if not address:
         token = {**os.environ, **read_secrets(Path(private) if private else None)}[TOKEN]
         os.environ.update(ray_variables(token, one_node=not spread))
+    elif address.rpartition(":")[2].isdecimal():
+        _await_port(address.removeprefix("ray://"), 0)  # Ray itself would try for many minutes.
     try:
         import ray  # Not before the variables are set: it reads some as it loads.
     except ImportError:
@@ -128,8 +130,6 @@ def run_agents(launch: Launch, attempt: Attempt, private: str, spread: Sequence[
 
     if not address:
         address, starting = start_cluster(launch, spread)
-    elif address.rpartition(":")[2].isdecimal():
-        _await_port(address.removeprefix("ray://"), 0)  # Ray itself would try for many minutes.
     ray.init(address=address, log_to_driver=False, logging_level="ERROR")
     one_machine = bool(starting) and not spread
     _await_nodes(ray, 1 if one_machine else launch.nodes, bundle_of(launch), starting)

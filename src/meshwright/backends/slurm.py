@@ -48,7 +48,8 @@ class Slurm(Scheduler):
         queue = choose_queue(launch.target, launch.nodes).name
         options = [f"--job-name={place.job_name}", *self._options(launch, queue)]
         script = job_script(launch, place, batch.directives("#SBATCH", options), private)
-        command = ("sbatch", "--parsable", f"--output={_literal(place.run.job_log)}", "job.sh")
+        output = f"--output={_literal(place.run.job_log)}"
+        command = ("sbatch", "--parsable", output, str(place.run.script))
         return Submission(place, self.name, command, script, queue, private)
 
     def _options(self, launch: Launch, queue: str) -> list[str]:
@@ -113,7 +114,7 @@ class Slurm(Scheduler):
         for ids in _lists(job_id for job_id in jobs if job_id not in states):
             fields = "--format=JobID,State,ExitCode,JobName"
             with suppress(Outage):
-                done = batch.call(["sacct", "-nPX", ids, fields])
+                done = batch.call(["sacct", "-n", "-P", "-X", ids, fields])
                 known = _states(_rows(done.stdout, 4), jobs)
                 states |= {key: state for key, state in known.items() if state.state == "ended"}
         return {job_id: states.get(job_id, JobState("ended")) for job_id in jobs}
@@ -129,7 +130,7 @@ class Slurm(Scheduler):
     def explain_signal(self, suspected: str) -> Interruption:
         shown = ""
         with suppress(Outage):
-            shown = batch.call(["scontrol", "-o", "show", "job", self.own_job_id()]).stdout
+            shown = batch.call(["scontrol", "show", "job", self.own_job_id()]).stdout
         job = dict(reversed(re.findall(r"\b(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
         state = job.get("JobState")
         if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
@@ -176,7 +177,8 @@ def _lists(job_ids: Iterable[str]) -> list[str]:
 
 
 def _squeue(*options: str, fields: int) -> list[list[str]]:
-    done = batch.call(["squeue", "--noheader", "--all", *options], _client_env())
+    # SQUEUE_ALL shows jobs in hidden partitions too.
+    done = batch.call(["squeue", "--noheader", *options], _client_env() | {"SQUEUE_ALL": "1"})
     if done.returncode and "Invalid job id" not in done.stderr:
         raise Outage(batch.complaint(done))
     rows = _rows(done.stdout, fields)

@@ -170,3 +170,19 @@ def test_the_probe_sets_this_machines_rates(mw, tmp_path):
     rates, profile = json.loads(done.stdout)["probe"], load_profile(tmp_path / "p.json")
     assert rates["flops_per_s"] > 1e8 and rates["link_bytes_per_s"] > 0
     assert profile.factors["device:cpu"].keys() >= {"gemm", "memory", "link", "launch_s"}
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "message"),
+    [("step_s", 1700, "step_s in seconds"), ("reserved_gib", 61440, "h100 has 79.6 GiB")],
+)
+def test_milliseconds_and_mebibytes_do_not_become_a_profile(tmp_path, column, value, message):
+    path = tmp_path / "runs.csv"
+    path.write_text(f"model,gpus,global_batch,{column}\nllama-3-8b,8,32,{value}\n")
+    with pytest.raises(InputError, match=message):
+        calibrate_from([path])
+
+
+def test_a_profile_loads_however_large_its_error(tmp_path):
+    save_profile(Profile(errors={"train": 1e6}), tmp_path / "p.json")
+    assert load_profile(tmp_path / "p.json").errors == {"train": 1e6}

@@ -1,6 +1,9 @@
 import json
 
 import pytest
+from click.testing import CliRunner
+
+from meshwright.cli import main
 
 MODEL = ("--model", "llama-3-70b")
 
@@ -54,3 +57,59 @@ def test_a_flow_gets_an_estimate_for_each_call(mw):
 def test_an_impossible_layout_shows_its_arithmetic(mw, flags, message):
     done = mw("estimate", *MODEL, *flags)
     assert done.returncode == 2 and message in done.stderr
+
+
+def estimated(*flags):
+    """Run in this process, which is many times quicker."""
+    done = CliRunner().invoke(main, ["estimate", *map(str, flags), "--json"])
+    assert done.exit_code == 0, done.output
+    return json.loads(done.stdout) | {"said": done.stderr}
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus"),
+    [
+        (("--tp", 2), 8),
+        (("--pp", 3), 3),
+        (("--tp", 4, "--dp", 6), 24),
+        (("--ep", 64, "--pp", 16), 1024),
+    ],
+)
+def test_without_gpus_a_layout_gets_those_that_it_needs(flags, gpus):
+    assert estimated("--model", "deepseek-v3", *flags)["gpus"] == gpus
+
+
+@pytest.mark.parametrize("size", [3, 8])
+@pytest.mark.parametrize("flow", [("--flow", "sft"), ("--flow", "grpo", "--call", "actor_train")])
+def test_a_batch_that_is_not_stated_suits_the_micro_batch(flow, size):
+    found = estimated("--model", "qwen3-0.6b", *flow, "--micro-batch", size, "--minibatches", 2)
+    assert found["layout"]["micro_batch"] == size and found["global_batch"] % (16 * size) == 0
+
+
+def test_headroom_binds_an_estimate_as_it_does_a_plan():
+    full, spare = (estimated("--model", "llama-3-8b", "--tp", 1, "--headroom", h) for h in (0, 0.4))
+    assert spare["usable_bytes"] == pytest.approx(0.6 * full["usable_bytes"])
+    assert spare["fits"] and full["reserved_bytes"] > spare["usable_bytes"]
+
+
+def test_the_layout_is_planned_for_the_named_framework():
+    job = ("--model", "llama-3-8b", "--framework", "transformers")
+    assert estimated(*job)["fits"] and not estimated(*job)["said"]
+    assert "generic constants" in estimated(*MODEL, "--framework", "megatorn")["said"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--pin", "tp=0"), "pinned to tp 0"),
+        (("--pin", "zero=7"), "pinned to zero 7"),
+        (("--pin", "recompute=x"), "unknown recompute"),
+        (("--headroom", "7"), "headroom is 7"),
+        (("--etp", "2"), "etp 2 cuts experts, and the model has none"),
+        (("--ep", "2"), "ep 2 spreads experts, and the model has none"),
+        (("--fsdp-group", "2", "--zero", "0"), "no meaning with --zero 0"),
+    ],
+)
+def test_no_flag_beside_a_written_layout_goes_unchecked(flags, message):
+    done = CliRunner().invoke(main, ["estimate", *MODEL, "--pp", "2", *flags])
+    assert done.exit_code == 2 and message in done.stderr

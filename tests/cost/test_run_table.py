@@ -98,3 +98,29 @@ def test_the_command_prints_a_csv_whose_ids_stay_text(mw, tmp_path):
     assert [(row[0], row[4]) for row in rows[1:]] == [("a", "1"), ("'=b", "0")]
     document = json.loads(mw("estimate", "--runs", "runs.csv", "--json").stdout)
     assert document["runs"][0]["step_s"] == float(rows[1][1])
+
+
+def test_columns_may_have_the_names_that_engines_use(table):
+    theirs = "model,Nodes,Sequence Length,GBS,tensor-model-parallel-size,gradient_checkpointing"
+    ours = "model,gpus,seq_len,global_batch,tp,recompute\nllama-3-8b,32,8192,512,2,full\n"
+    found = table(f"{theirs}\nllama-3-8b,4,8192,512,2,True\n")
+    assert found.observations == table(ours).observations
+    (row,) = table("model,nodes,gpus,world_size\nllama-3-8b,4,16,16\n").observations
+    assert row.cluster.gpus_per_node == 4
+
+
+def test_a_batch_that_could_be_either_is_asked_about(table):
+    with pytest.raises(InputError, match="Did you mean 'global_batch' or 'micro_batch'"):
+        table("model,batch_size\nllama-3-8b,8\n")
+
+
+def test_the_fewest_columns_do(table):
+    assert "give no gpus" in " ".join(table("model\nllama-3-8b\n").notices)
+    assert table("layers,hidden\n24,1600\n").observations[0].call.model.heads == 25
+    with pytest.raises(InputError, match=":2: it has no model"):
+        table("gpus,tp\n8,2\n")
+
+
+def test_what_stands_beside_an_oom_is_not_read(table):
+    (row,) = table("model,outcome,step_s,reserved_gib\nllama-3-8b,OOM,0,OOM\n").observations
+    assert (row.ran, row.time_s, row.reserved_bytes) == (False, None, None)

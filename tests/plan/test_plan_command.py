@@ -1,7 +1,11 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 from plan.plan_oracle import optimum, small_table
+
+from meshwright.cli import main
+from meshwright.cost.profile import Profile, save_profile
 
 PPO = ("plan", "--model", "llama-3-8b", "--flow", "ppo", "--gpus", "16")
 
@@ -82,3 +86,43 @@ def test_refusals(mw, args, status, words):
     done = mw("plan", *args)
     assert (done.returncode, done.stdout) == (status, "")
     assert words in done.stderr
+
+
+def planned(*flags):
+    """Run in this process, which is many times quicker."""
+    return CliRunner().invoke(main, ["plan", "--model", "llama-3-8b", *map(str, flags)])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--device", "a100", "--dtype", "fp8"), "a100-80gb has no fp8"),
+        (("--network-gbps", "nan"), "not a number"),
+        (("--price", "nan", "--gpus", "8,16"), "not a number"),
+        (("--model", "qwen3-8b"), "both llama-3-8b and qwen3-8b are given as the actor"),
+        (("--offload",), "Did you mean --offload-optimizer?"),
+        (("cluster.nodes=2",), "KEY=VALUE after a recipe"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused(flags, message):
+    done = planned(*flags)
+    assert done.exit_code == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(("device", "calibrated"), [("h100", True), ("b200", False)])
+def test_a_plan_is_calibrated_only_if_the_profile_saw_its_device(tmp_path, device, calibrated):
+    save_profile(Profile({"device:h100": {}}), tmp_path / "p.json")
+    done = planned("--profile", tmp_path / "p.json", "--device", device, "--json")
+    assert json.loads(done.stdout)["calibrated"] is calibrated
+
+
+@pytest.mark.parametrize("output", ["--out", "--html"])
+def test_an_output_never_replaces_an_input(tmp_path, output):
+    path, text = tmp_path / "t.json", json.dumps(small_table(0))
+    path.write_text(text)
+    done = CliRunner().invoke(main, ["plan", "--table", str(path), output, str(path)])
+    assert done.exit_code == 2 and path.read_text() == text
+
+
+def test_an_export_counts_a_last_node_that_is_not_full():
+    assert "on 1 x 8 + 4 GPUs" in planned("--engine", "megatron", "--gpus", 12).stdout

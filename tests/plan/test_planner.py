@@ -70,7 +70,7 @@ def test_pins_hold():
     [
         (Pin(tp=3), "tp 3"),
         (Pin(pp=64), "pp 64"),
-        (Pin(ep=2), "ep 2 does not divide"),
+        (Pin(ep=2), "ep 2 spreads experts"),
         (Pin(dp=16, micro_batch=5), "dp 16 x micro_batch 5"),
         (Pin(first_gpu=12, gpus=8), "only 16"),
         (Pin(first_gpu=6, gpus=4), "neither inside one node"),

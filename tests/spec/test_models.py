@@ -164,5 +164,15 @@ def test_a_vit_has_a_token_for_each_patch_and_one_for_its_class():
 def test_devices_are_found_by_their_usual_names():
     assert find_device(" A100 40GB") is DEVICES["a100-40gb"]
     assert find_device("a100") is DEVICES["a100-80gb"]
+    assert find_device("NVIDIA H100 80GB HBM3") is find_device("H100-SXM5") is DEVICES["h100"]
+    assert find_device("NVIDIA A100-SXM4-40GB") is DEVICES["a100-40gb"]
+    assert find_device("AMD Instinct MI300X OAM") is DEVICES["mi300x"]
+    with pytest.raises(InputError, match="unknown device"):
+        find_device("NVIDIA H100 PCIe")
     with pytest.raises(InputError, match="Did you mean 'h100'"):
         find_device("h1000")
+
+
+def test_a_config_may_have_its_extension_in_capitals(tmp_path):
+    (tmp_path / "MINE.JSON").write_text(json.dumps(config_from_model(resolve_model("gpt2"))))
+    assert resolve_model("MINE.JSON", tmp_path).parameters == resolve_model("gpt2").parameters

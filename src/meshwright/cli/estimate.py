@@ -1,7 +1,6 @@
 """`mw estimate`."""
 
 from dataclasses import fields, replace
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,12 @@ import click
 from meshwright.base.errors import InputError
 from meshwright.cli.job_options import COUNT, job_options, read_request
 from meshwright.cli.output import json_option, notice, print_json
+from meshwright.cost.frameworks import framework_key
 from meshwright.cost.profile import load_profile
 from meshwright.cost.run_table import PREDICTION_COLUMNS, estimate_runs, read_run_table
 from meshwright.report.estimate_text import estimate_text
 from meshwright.report.table import csv_text
-from meshwright.runs.estimating import estimate_request
+from meshwright.runs.estimating import estimate_request, gpus_for
 from meshwright.spec.job import Pin
 
 DEGREE = click.IntRange(1, 2**20)
@@ -64,10 +64,13 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
     written = Pin(**{key: flags.pop(key) for key in keys})
     if "fsdp_group" in switches and written.zero is None:
         written = replace(written, zero=3)
+    if "fsdp_group" in switches and written.zero == 0:
+        raise InputError("--fsdp-group has no meaning with --zero 0", remedy="Leave one out.")
     request = read_request(flags, gpus)
-    product = prod(degree or 1 for degree in (written.dp, written.tp, written.pp, written.cp))
-    if not (gpus or flags["recipe"]) and (written.dp or product > request.job.cluster.gpus):
-        request = read_request(flags, product)
+    if not (gpus or flags["recipe"]):
+        request = read_request(flags, gpus_for(written, request.job.cluster.gpus))
+    if framework and framework.lower() != "generic" and not framework_key(framework):
+        notice(f"The framework {framework!r} is not known, so the generic constants are used.")
     found = estimate_request(request, written, only=only, framework=framework, switches=switches)
     if as_json:
         calls = {each.call.name: each.as_json() for each in found}

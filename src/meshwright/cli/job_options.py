@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
+from math import isnan
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -23,6 +24,14 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 DEFAULT_DEVICE = "h100"
 COUNT = click.IntRange(1, 10**9)
+
+
+class Real(click.FloatRange):
+    """A range that NaN, which compares with nothing, does not slip through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return self.fail("it is not a number", param, ctx) if isnan(number) else number
 
 
 def _completing(names: Callable[[], Iterable[str]]) -> dict[str, Any]:
@@ -55,7 +64,7 @@ _OPTIONS = (
     click.option("--gpus-per-node", type=COUNT, metavar="N", help="[the device's usual node]"),
     click.option(
         "--network-gbps",
-        type=click.FloatRange(0.001, 10**6),
+        type=Real(0.001, 10**6),
         metavar="X",
         help="Per node [the device's usual network].",
     ),
@@ -111,7 +120,7 @@ def job_options(command: Command) -> Command:
 def read_request(flags: dict[str, Any], gpus: int | None = None) -> Request:
     """Return what the recipe, if any, and the flags on top of it ask for."""
     given = {key: value for key, value in flags.items() if value not in (None, (), False)}
-    models = dict(map(_named_model, flags["model"]))
+    models = _models(flags["model"])
     if flags["recipe"]:
         request = _from_recipe(flags["recipe"], flags["overrides"])
         job = request.job
@@ -140,6 +149,11 @@ def read_request(flags: dict[str, Any], gpus: int | None = None) -> Request:
         pins=_pins(dict(job.pins), flags["pin"]),
         **{key: given[key] for key in _JOB_KEYS if key in given},
     )
+    if flags["offload"] and job.flow in ("train", "sft"):
+        raise InputError(
+            f"--offload is for frozen models, and the {job.flow} flow has none",
+            remedy="Did you mean --offload-optimizer?",
+        )
     return replace(request, job=job)
 
 
@@ -147,13 +161,27 @@ def _from_recipe(path: Path, overrides: tuple[str, ...]) -> Request:
     from meshwright.recipe.load import load_recipe
     from meshwright.runs.jobs import main_request
 
+    if not (path.exists() or path.suffix in (".yaml", ".yml")):
+        raise InputError(
+            "no such recipe",
+            file=path,
+            remedy="A model goes after --model, and KEY=VALUE after a recipe.",
+        )
     return main_request(load_recipe(path, overrides))
 
 
-def _named_model(text: str) -> tuple[str, str]:
-    name, equals, model = text.partition("=")
-    named = equals and name.isidentifier() and not Path(text).exists()
-    return (name, model) if named else ("actor", text)
+def _models(texts: tuple[str, ...]) -> dict[str, str]:
+    models: dict[str, str] = {}
+    for text in texts:
+        name, equals, model = text.partition("=")
+        if not (equals and name.isidentifier()) or Path(text).exists():
+            name, model = "actor", text
+        if models.setdefault(name, model) != model:
+            raise InputError(
+                f"both {models[name]} and {model} are given as the {name}",
+                remedy="Say what each other model is for, as in --model critic=llama-3-8b.",
+            )
+    return models
 
 
 def _cluster(cluster: Cluster, given: dict[str, Any], gpus: int | None) -> Cluster:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import click
 
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.files import write_atomic
-from meshwright.cli.job_options import COUNT, job_options, read_request
+from meshwright.cli.job_options import COUNT, Real, job_options, read_request
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.plan.planner import plan_table
 from meshwright.plan.ranking import candidates
@@ -36,7 +37,7 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
 @click.option(
     "--gpus", callback=_counts, metavar="N[,N...]", help="Several counts compare sizes [one node]."
 )
-@click.option("--price", type=click.FloatRange(0, 10**9), metavar="X", help="Of one GPU hour.")
+@click.option("--price", type=Real(0, 10**9), metavar="X", help="Of one GPU hour.")
 @click.option("--table", type=FILE, help="Plan from your own cost table.")
 @click.option("--load", type=FILE, help="Show a stored plan, without searching.")
 @click.option(
@@ -84,6 +85,8 @@ def command(
     # Collecting the objects that numba's import makes would take a fifth of this short process.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    _keep_inputs([table, flags["recipe"], flags["profile"]], [out, html])
+    _keep_inputs([load, out], [html])
     costs: CostTable | None = None
     request: Request | None = None
     if table:
@@ -113,6 +116,13 @@ def _refuse(mode: str, **others: object) -> None:
         if value:
             flag = "a recipe" if name == "recipe" else f"--{name.replace('_', '-')}"
             raise InputError(f"{flag} has no meaning with {mode}", remedy="Leave one of them out.")
+
+
+def _keep_inputs(inputs: list[Path | None], outputs: list[Path | None]) -> None:
+    kept = {path.resolve() for path in inputs if path}
+    for path in outputs:
+        if path and path.resolve() in kept:
+            raise InputError("this command would write over it", file=path, remedy="Name another.")
 
 
 def _show(
@@ -145,7 +155,10 @@ def _show(
             document["candidates"] = {
                 name: list(map(placement_as_json, rows)) for name, rows in candidates(costs).items()
             }
-        print_json(document)
+            # Indenting 100,000s of rows takes longer, and far more memory, than planning did.
+            click.echo(json.dumps(document))
+        else:
+            print_json(document)
         return
     click.echo(plan_text.plan_text(plan, free, price))
     if costs:

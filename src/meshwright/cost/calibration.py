@@ -7,6 +7,7 @@ from math import hypot
 import numpy as np
 
 from meshwright.base.errors import InputError
+from meshwright.base.units import format_bytes
 from meshwright.cost.columns import Floats
 from meshwright.cost.constants import SPREADS, Factors
 from meshwright.cost.fitting import Problem, fit_memory, fit_time, merged
@@ -17,6 +18,8 @@ NOISE = 0.03
 """Repeats of one run differ by about this much."""
 MOST_RUNS = 5000
 FOLDS = 10
+WILDEST_TIME = 200
+"""No cluster is so many times off the estimate, but a time in milliseconds is."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,10 @@ def calibrate(
 ) -> Calibration:
     """Return the profile that best explains these runs, with its error on runs left out."""
     rows = settle(_usable(observations), base)
+    predicted = Stacked(rows, start, base).predict()
+    _check_units(rows, predicted)
     profile = fit_profile(rows, start, base)
-    before = _misses(rows, Stacked(rows, start, base).predict())
+    before = _misses(rows, predicted)
     after = np.full_like(before, np.nan)
     # Repeats of one configuration are left out together, or each would vouch for the other.
     keys = [(row.call, row.cluster, row.layout, row.framework_key, row.switches) for row in rows]
@@ -71,6 +76,28 @@ def _usable(observations: Sequence[Observation]) -> list[Observation]:
     if len(rows) > MOST_RUNS:
         raise InputError(f"{len(rows):,} runs are past the limit of {MOST_RUNS:,}")
     return rows
+
+
+def _check_units(rows: Sequence[Observation], predicted: Predictions) -> None:
+    """Refuse what can only be in other units. A CPU's rates and memory are too little known."""
+    ratios = []
+    for row, expected_s in zip(rows, predicted.time_s, strict=True):
+        device = row.cluster.device
+        if device.vendor == "cpu":
+            continue
+        peak = max(row.allocated_bytes or 0, row.reserved_bytes or 0)
+        if peak > 1.25 * device.memory_bytes:
+            raise InputError(
+                f"run {row.id!r} has a peak of {format_bytes(peak)}, but {device.name} has "
+                f"{format_bytes(device.memory_bytes)}",
+                remedy="Name its device, and give memory in GiB for one device.",
+            )
+        ratios += [row.time_s / expected_s] if row.time_s else []
+    if ratios and not 1 / WILDEST_TIME < (ratio := np.median(ratios)) < WILDEST_TIME:
+        raise InputError(
+            f"the measured times are typically {ratio:.3g} times the estimates",
+            remedy="Give step_s in seconds, with each run's global_batch and seq_len.",
+        )
 
 
 def fit_profile(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from meshwright.base.errors import InputError
 from meshwright.cost.case import Case, Degrees, Hardware, Shape, Work
 from meshwright.cost.columns import Floats, Num, Parts, total
 from meshwright.cost.frameworks import FRAMEWORKS, framework_key
@@ -36,9 +37,11 @@ class Estimates:
     memory_parts: dict[str, Floats]
 
 
-def usable_bytes(cluster: Cluster, profile: Profile | None = None) -> int:
-    """Return what the calls on one device may reserve: its memory less context and margin."""
-    return int(usable(Hardware.of(cluster, "bf16")))
+def usable_bytes(cluster: Cluster, headroom: float = 0.0) -> int:
+    """Return what the calls on one device may reserve: its memory less context and margins."""
+    if not 0 <= headroom < 1:
+        raise InputError(f"headroom is {headroom}", remedy="Give a share, such as 0.1.")
+    return int(int(usable(Hardware.of(cluster, "bf16"))) * (1 - headroom))
 
 
 def estimate(

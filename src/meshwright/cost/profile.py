@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
+from sys import float_info
 from typing import Any
 
 from meshwright.base.errors import InputError, unknown
@@ -77,12 +78,14 @@ def load_profile(path: Path) -> Profile:
         raise InputError("its factors, errors or runs are malformed", file=path, remedy=remedy)
     for table in tables:
         for name, value in table.items():
-            least = 0 if table is errors else 1 / LARGEST_FACTOR
+            least, most = (
+                (0, float_info.max) if table is errors else (1 / LARGEST_FACTOR, LARGEST_FACTOR)
+            )
             if table is not errors and name not in PRIORS:
                 raise unknown("constant", name, PRIORS, file=path)
-            if not (type(value) in (int, float) and least <= value <= LARGEST_FACTOR):
+            if not (type(value) in (int, float) and least <= value <= most):
                 raise InputError(
-                    f"{name} is {value!r}, not a number from {least:g} to {LARGEST_FACTOR:g}",
+                    f"{name} is {value!r}, not a number from {least:g} to {most:g}",
                     file=path,
                     remedy=remedy,
                 )

@@ -4,6 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import gcd
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from meshwright.spec.devices import find_device
 from meshwright.spec.flow import Call, Dtype, Kind
 from meshwright.spec.layout import Layout, Recompute
 from meshwright.spec.model import Model
+from meshwright.spec.rules import explain_experts
 from meshwright.spec.shapes import model_from_shape, reshape
 
 Choice = TypeVar("Choice")
@@ -34,12 +36,33 @@ SHAPE_COLUMNS = (
 _SHAPE_FLAGS = ("gated", "tied_embeddings")
 _SWITCHES = ("sequence_parallel", "tp_overlap", "flash_attention")
 COLUMNS = (
-    *("id", "source", "assumed", "framework", "kind", "device", "gpus", "gpus_per_node"),
+    *("id", "source", "assumed", "framework", "kind", "device", "gpus", "nodes", "gpus_per_node"),
     *("network_gbps", "model", *SHAPE_COLUMNS, *_SHAPE_FLAGS),
     *("seq_len", "response_len", "mean_response_len", "global_batch", "micro_batch"),
     *("dp", "tp", "pp", "vpp", "cp", "ep", "etp", "zero", "fsdp_group", "recompute", *_SWITCHES),
     *("dtype", "lora_rank", "offload", "outcome", "step_s", "allocated_gib", "reserved_gib"),
 )
+# What engines and people call the same things.
+_SYNONYMS = {
+    "gpus": "num_gpus n_gpus ngpus gpu_count world_size",
+    "nodes": "num_nodes nnodes",
+    "seq_len": "seq_length sequence_length",
+    "global_batch": "global_batch_size gbs",
+    "micro_batch": "micro_batch_size mbs",
+    "dp": "data_parallel data_parallel_size",
+    "tp": "tensor_parallel tensor_parallel_size tensor_model_parallel_size",
+    "pp": "pipeline_parallel pipeline_parallel_size pipeline_model_parallel_size",
+    "cp": "context_parallel context_parallel_size",
+    "ep": "expert_parallel expert_parallel_size expert_model_parallel_size",
+    "zero": "zero_stage",
+    "recompute": "gradient_checkpointing activation_checkpointing",
+    "dtype": "precision",
+    "step_s": "step_time_s",
+}
+_TITLES = {title: name for name in COLUMNS for title in (name, *_SYNONYMS.get(name, "").split())}
+# Titles that could mean two things, with the columns that would settle it.
+_AMBIGUOUS = dict.fromkeys(("batch", "batch_size"), ("global_batch", "micro_batch"))
+_AMBIGUOUS |= {"gpu": ("device", "gpus")}
 PREDICTION_COLUMNS = ("id", "step_s", "allocated_gib", "reserved_gib", "fits")
 _YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on"), True)
 _YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "n", "off"), False)
@@ -49,6 +72,7 @@ _DTYPES: dict[str, Dtype] = {
     **{"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32"},
 }
 _RECOMPUTE: dict[str, Recompute] = {"none": "none", "selective": "selective", "full": "full"}
+_RECOMPUTE |= {text: "full" if on else "none" for text, on in _YES_NO.items()}
 
 
 @dataclass(frozen=True)
@@ -81,16 +105,8 @@ def estimate_runs(
 
 def read_run_table(path: Path) -> RunTable:
     """Return the rows of a table of runs, or raise InputError naming the bad ones."""
-    sheet = read_sheet(path, COLUMNS)
-    ignored = [name for name in sheet.header if name and name not in COLUMNS]
-    absent = [name for name in COLUMNS if name not in sheet.header]
-    for name in ignored:
-        if close := difflib.get_close_matches(name, absent, n=1, cutoff=0.8):
-            raise InputError(
-                f"unknown column {name!r}",
-                file=path,
-                remedy=f"Did you mean {close[0]!r}? To have it ignored, name it less like that.",
-            )
+    sheet = read_sheet(path, _TITLES)
+    ignored = _ignored(sheet.header, path)
     table = _Table(sheet, path.parent)
     observations: list[Observation] = []
     errors: list[InputError] = []
@@ -117,6 +133,26 @@ def read_run_table(path: Path) -> RunTable:
         notices.append(f"{sheet.short_rows} rows end early; their last cells are taken as empty")
     notices += [f"ignored columns: {', '.join(ignored)}"] if ignored else []
     return RunTable(observations, notices)
+
+
+def _ignored(header: list[str], path: Path) -> list[str]:
+    """Return the titles that are not ours, refusing one that seems meant for a missing column."""
+    ignored = [name for name in header if name and name not in COLUMNS]
+    # `notes` is no slip for `nodes`.
+    absent = [name for name in COLUMNS if name not in (*header, "nodes")]
+    for name in ignored:
+        if name in _AMBIGUOUS:
+            meant = [column for column in _AMBIGUOUS[name] if column in absent]
+        else:
+            meant = difflib.get_close_matches(name, absent, n=1, cutoff=0.8)
+        if meant:
+            raise InputError(
+                f"unknown column {name!r}",
+                file=path,
+                remedy=f"Did you mean {' or '.join(map(repr, meant))}? To have it ignored, name "
+                "it less like that.",
+            )
+    return ignored
 
 
 @dataclass
@@ -166,9 +202,11 @@ class _Row:
         cells, framework = self.cells, self.cells.get("framework", "")
         kind = self.choice("kind", _KINDS, "train")
         device = find_device(self.assume("device", "h100", lambda: cells["device"]))
-        layout = self.layout(kind, framework)
-        call = self.call(kind, layout, "fp32" if device.vendor == "cpu" else "bf16")
         node = self.count("gpus_per_node", device.gpus_per_node)
+        if {"nodes", "gpus"} <= cells.keys() and "gpus_per_node" not in cells:
+            node = -(-self.count("gpus") // self.count("nodes"))
+        layout = self.layout(kind, framework, node)
+        call = self.call(kind, layout, "fp32" if device.vendor == "cpu" else "bf16")
         cluster = Cluster(device, layout.gpus, node, self.number("network_gbps", 0.001))
         switches = {
             name: int(self.choice(name, _YES_NO, False)) for name in _SWITCHES if name in cells
@@ -184,11 +222,7 @@ class _Row:
         unknown = tuple(name for name in tunable if name not in cells)
         for name in unknown:
             self.table.assumed[f"give no {name}; the fastest that fits is assumed"] += 1
-        time_s = self.number("step_s", 1e-9)
-        sizes = [self.number(name, 1e-9) for name in ("allocated_gib", "reserved_gib")]
-        allocated, reserved = (size and size * GIB for size in sizes)
-        outcomes: dict[str, bool | None] = {"ok": True, "oom": False}
-        ran = self.choice("outcome", outcomes, True if time_s or any(sizes) else None)
+        ran, measured = self.measurements()
         _check(call, cluster, layout)
         return Observation(
             cells.get("id", position),
@@ -199,13 +233,27 @@ class _Row:
             (*switches.items(), ("sizes_cache", 1)),
             unknown,
             ran,
-            *((time_s, allocated, reserved) if ran else (None, None, None)),
+            *measured,
             source=cells.get("source", ""),
         )
 
-    def layout(self, kind: Kind, framework: str) -> Layout:
+    def measurements(self) -> tuple[bool | None, tuple[float | None, float | None, float | None]]:
+        """Return whether it ran, and its time and peaks. Those of a run that died mean nothing."""
+        outcomes: dict[str, bool | None] = {"ok": True, "oom": False}
+        ran = self.choice("outcome", outcomes, None)
+        if ran is False:
+            return False, (None, None, None)
+        names = ("step_s", "allocated_gib", "reserved_gib")
+        time_s, allocated, reserved = (self.number(name, 1e-9) for name in names)
+        ran = True if time_s or allocated or reserved else ran
+        return ran, (time_s, allocated and allocated * GIB, reserved and reserved * GIB)
+
+    def layout(self, kind: Kind, framework: str, node: int) -> Layout:
         tp, pp, cp = self.count("tp", 1), self.count("pp", 1), self.count("cp", 1)
-        gpus = self.count("gpus") or self.count("dp", 1) * tp * pp * cp
+        gpus = self.count("gpus") or self.count("nodes") * node or self.count("dp") * tp * pp * cp
+        if not gpus:
+            self.table.assumed["give no gpus; dp 1 is assumed"] += 1
+            gpus = tp * pp * cp
         dp = self.count("dp", max(1, gpus // (tp * pp * cp)))
         if dp * tp * pp * cp != gpus:
             raise InputError(
@@ -269,22 +317,24 @@ class _Row:
         shape |= {name: self.choice(name, _YES_NO, False) for name in _SHAPE_FLAGS if name in cells}
         if "model" in cells and not {"layers", "hidden"} <= shape.keys():
             return reshape(resolve_model(cells["model"], self.table.folder), shape)
+        if not shape:
+            raise InputError("it has no model", remedy="Give model, or layers and hidden.")
         if shape.get("experts", 0) <= 1:
             shape = {name: value for name, value in shape.items() if name not in ("experts", *_MOE)}
         if "hidden" in shape and "heads" not in shape:
-            shape["heads"] = max(1, shape["hidden"] // (shape.get("head_dim") or 128))
+            width = shape.get("head_dim") or gcd(shape["hidden"], 128)
+            shape["heads"] = max(1, shape["hidden"] // width)
         return model_from_shape({"name": cells.get("model"), **shape})
 
 
 def _check(call: Call, cluster: Cluster, x: Layout) -> None:
     """Refuse only what no framework can run: real runs have uneven batches and empty stages."""
     model = call.model
-    if call.dtype == "fp8" and not cluster.device.fp8_tflops:
-        raise InputError(f"dtype is fp8, which {cluster.device.name} does not have")
+    cluster.device.check_dtype(call.dtype)
     if model.heads % x.tp:
         raise InputError(f"tp {x.tp} does not divide the {model.heads} attention heads")
     if max(model.experts, 1) % x.ep:
-        raise InputError(f"ep {x.ep} does not divide the model's {model.experts} experts")
+        raise InputError(explain_experts(call, x))
     if x.ep > x.dp * x.tp * x.cp:
         raise InputError(
             f"ep {x.ep} is more than dp {x.dp} x tp {x.tp} x cp {x.cp} = {x.dp * x.tp * x.cp}"

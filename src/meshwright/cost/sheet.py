@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -74,15 +74,19 @@ def column_key(title: str) -> str:
     return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
 
 
-def read_sheet(path: Path, columns: Collection[str]) -> Sheet:
-    """Read a table whose header is the early line that names the most of `columns`."""
+def read_sheet(path: Path, columns: Mapping[str, str]) -> Sheet:
+    """Read a table whose header is the early line that names the most of `columns`.
+
+    `columns` maps each accepted title to the name that the rows use. A column that has the
+    name itself comes before one that has a synonym.
+    """
     lines = read_text(path).split("\n")
     named, before, delimiter = max(
         (sum(column_key(cell) in columns for cell in line[:10_000].split(mark)), -index, mark)
         for index, line in enumerate(lines[:HEADER_WITHIN_LINES])
         for mark in ",;\t|"
     )
-    if named < 2:
+    if not named:
         raise InputError(
             "no header row names the columns of a table of runs",
             file=path,
@@ -90,8 +94,9 @@ def read_sheet(path: Path, columns: Collection[str]) -> Sheet:
         )
     records = _records(path, "\n".join(lines[-before:]), delimiter, -before)
     first, titles = next(records)
-    header = [column_key(title) for title in titles]
-    for name in columns:
+    keys = [column_key(title) for title in titles]
+    header = [key if columns.get(key) in keys else columns.get(key, key) for key in keys]
+    for name in columns.values():
         if header.count(name) > 1:
             raise InputError(f"two columns are named {name}", file=path, line=first)
     width = max((index + 1 for index, name in enumerate(header) if name), default=0)

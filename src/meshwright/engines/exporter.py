@@ -98,7 +98,9 @@ class Exporter(Engine, ABC):
         nodes, each = planned.nodes(planned.gpus)
         program = " ".join(self.program(planned.flow)) or "your script"
         processes = {"gpu": "once per GPU", "node": "once per node", "job": "once"}[self.per]
-        notes = [f"For {program}, started {processes}, on {nodes} x {each} GPUs.", *export.notes]
+        rest = planned.gpus % each
+        where = f"{nodes - 1} x {each} + {rest}" if rest else f"{nodes} x {each}"
+        notes = [f"For {program}, started {processes}, on {where} GPUs.", *export.notes]
         notes += [f"Add your own {', '.join(missing)}."] if missing else []
         return replace(export, notes=tuple(notes))
 

@@ -102,7 +102,7 @@ class Candidates:
         """Explain the layout that comes nearest to being allowed."""
         options = self.options
         call, sizes = options.call, options.sizes
-        pins = {k: v for k, v in vars(options.pin).items() if v is not None}
+        pins = options.pin.given
         pinned = ", ".join(f"{key} {value}" for key, value in pins.items())
         if not len(degrees):
             spans = f"{sizes[0]} GPUs" if len(sizes) == 1 else f"any span of up to {sizes[-1]} GPUs"

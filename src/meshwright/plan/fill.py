@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from meshwright.base.errors import InputError, unknown
+from meshwright.base.errors import InputError
 from meshwright.cost.estimate import usable_bytes
 from meshwright.cost.moves import data_seconds, move_rates, moved_bytes
 from meshwright.cost.profile import Profile
@@ -15,11 +15,9 @@ from meshwright.plan.table import CostTable, Rows, TableCall
 from meshwright.plan.thinning import thinned
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.flows import build_flow
-from meshwright.spec.job import Job, Pin
-from meshwright.spec.layout import RECOMPUTE
+from meshwright.spec.job import MAX_PLANNED_GPUS, Job
 from meshwright.spec.space import Space
 
-MAX_PLANNED_GPUS = 131_072
 ITERATIONS = 5
 """Enough to show the overlap between iterations, which one alone would hide."""
 LAYOUT_BUDGET = 240_000
@@ -33,8 +31,6 @@ def fill_table(
     flow, cluster = build_flow(job), job.cluster
     if cluster.gpus > MAX_PLANNED_GPUS:
         raise InputError(f"{cluster.gpus:,} GPUs is past the limit of {MAX_PLANNED_GPUS:,}")
-    if not 0 <= job.headroom < 1:
-        raise InputError(f"headroom is {job.headroom}", remedy="Give a share, such as 0.1.")
     rates = move_rates(cluster, profile)
     rate = rates.within_node_bytes_per_s if cluster.nodes == 1 else rates.across_nodes_bytes_per_s
     several = len(flow.calls) > 1
@@ -42,7 +38,7 @@ def fill_table(
         calls=(),
         gpus=cluster.gpus,
         gpus_per_node=cluster.gpus_per_node,
-        memory_bytes=max(int(usable_bytes(cluster, profile) * (1 - job.headroom)), 1),
+        memory_bytes=max(usable_bytes(cluster, job.headroom), 1),
         iterations=ITERATIONS if several and not (space.barrier or space.sequential) else 1,
         move_latency_us=round(rates.latency_s * 1e6),
         move_bytes_per_us=max(round(rate / 1e6), 1),
@@ -102,7 +98,7 @@ def _weights_may_wait(call: Call, flow: Flow, space: Space) -> bool:
 def _options(
     call: Call, flow: Flow, job: Job, space: Space, filled: dict[str, TableCall]
 ) -> Options:
-    cluster, pin = job.cluster, _pin(call, job)
+    cluster, pin = job.cluster, job.pin(call)
     sizes = span_sizes(cluster)
     if job.all_gpus and len(flow.calls) == 1:
         sizes = sizes[-1:]
@@ -114,28 +110,3 @@ def _options(
     leader = next((filled[name].rows.layouts for name in tied if name in filled), None)
     sizes = pinned_sizes(call.name, pin, cluster, sizes)
     return Options(call, cluster, pin, sizes, leader)
-
-
-def _pin(call: Call, job: Job) -> Pin:
-    """Merge the job's choices for a call. Those for every call bind it where they apply."""
-    values = {"recompute": job.recompute}
-    values |= {k: v for k, v in vars(job.pins.get("*", Pin())).items() if v is not None}
-    if call.kind != "train":
-        values = {k: v for k, v in values.items() if k not in ("recompute", "vpp", "zero")}
-    if call.kind == "generate":
-        values.pop("cp", None)
-    values |= {k: v for k, v in vars(job.pins.get(call.name, Pin())).items() if v is not None}
-    pin = Pin(**values)  # type: ignore[arg-type]
-    if pin.recompute not in (None, *RECOMPUTE):
-        raise unknown("recompute", str(pin.recompute), RECOMPUTE)
-    for key, value in vars(pin).items():
-        least, most = {"first_gpu": (0, MAX_PLANNED_GPUS), "zero": (0, 3)}.get(
-            key, (1, MAX_PLANNED_GPUS)
-        )
-        if isinstance(value, int) and not least <= value <= most:
-            raise InputError(
-                f"{call.name} is pinned to {key} {value}", remedy=f"It is {least} to {most}."
-            )
-    if call.kind != "train" and (pin.recompute not in (None, "none") or pin.zero in (1, 2)):
-        raise InputError(f"{call.name} does not train, so it has no recompute and no ZeRO 1 or 2")
-    return pin

@@ -38,8 +38,9 @@ def plan_job(
         plan = _best(table, time_limit_s, partial(fewest_for_job, job, space, profile))
         if len(flow.calls) == 1:
             plan = replace(plan, runners_up=runners_up(table, flow.calls[0], job.cluster, profile))
+        calibrated = bool(profile and profile.covers(job.cluster.device.name))
         return replace(
-            plan, flow=flow, cluster=job.cluster, engine=space.engine, calibrated=bool(profile)
+            plan, flow=flow, cluster=job.cluster, engine=space.engine, calibrated=calibrated
         )
 
     # Rules are code. An engine's are known by their source files; others cannot be hashed.

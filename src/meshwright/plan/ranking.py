@@ -46,7 +46,7 @@ def best_layouts(
 def candidates(table: CostTable, count: int | None = None) -> dict[str, list[Placement]]:
     """Return each call's fastest layouts among those that would fit if it had its GPUs alone."""
     return {
-        call.name: [call.rows.placed(row, 0) for row in by_time(call.rows)[:count].tolist()]
+        call.name: call.rows.take(by_time(call.rows)[:count]).placements()
         for call in table.fitting().calls
     }
 

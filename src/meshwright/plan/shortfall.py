@@ -21,7 +21,8 @@ class NothingFits(MeshwrightError):
     """No placement fits the cluster. The fewest GPUs that would do are sought only when asked."""
 
     def __init__(self, table: CostTable, fewest_gpus: Callable[[], int | None]) -> None:
-        super().__init__(f"nothing fits on {table.gpus} GPUs: {_cause(table)}")
+        gpus = f"{table.gpus} GPU{'s' * (table.gpus > 1)}"
+        super().__init__(f"nothing fits on {gpus}: {_cause(table)}")
         self.fewest_gpus = cache(fewest_gpus)
         del self.remedy
 

@@ -50,6 +50,11 @@ class Rows:
         costs = (self.time_us, self.static_bytes, self.active_bytes)
         return Placement(first_gpu, self.layouts.row(row), *(int(cost[row]) for cost in costs))
 
+    def placements(self) -> list[Placement]:
+        """Return every row, from GPU 0."""
+        costs = (self.time_us.tolist(), self.static_bytes.tolist(), self.active_bytes.tolist())
+        return [Placement(0, *row) for row in zip(self.layouts.rows(), *costs, strict=True)]
+
 
 def ranked_keys(parts: Sequence[Rows]) -> list[Ints]:
     """Number the ways of cutting weights, by GPU count first, alike across all the parts."""

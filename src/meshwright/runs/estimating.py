@@ -1,8 +1,9 @@
 """One layout's estimate, broken down, for a job as users state it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import product
+from math import gcd, lcm
 from typing import Any
 
 from meshwright.base.errors import InputError, unknown
@@ -16,7 +17,7 @@ from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job, Pin
-from meshwright.spec.layout import RECOMPUTE, Layout, Layouts
+from meshwright.spec.layout import LAYOUT_KEYS, RECOMPUTE, Layout, Layouts
 from meshwright.spec.rules import POSSIBLE, allowed, broken
 from meshwright.spec.space import Space
 
@@ -99,11 +100,13 @@ def break_down(
     profile: Profile | None = None,
     framework: str = "",
     switches: Mapping[str, int] | None = None,
+    headroom: float = 0.0,
 ) -> Breakdown:
     """Return one layout's estimate, or raise InputError with why it is impossible."""
+    cluster.device.check_dtype(call.dtype)
     if reasons := [
         *broken(POSSIBLE, call, cluster, layout),
-        *_misfits(call, cluster, layout, switches or {}),
+        *_misfits(call, layout, switches or {}),
     ]:
         raise InputError(f"{call.name} cannot run as {layout}: {'; '.join(reasons)}")
     one = Layouts.of([layout])
@@ -119,17 +122,17 @@ def break_down(
         layout,
         ranked(found.time_parts, float),
         ranked(found.memory_parts, int),
-        usable_bytes(cluster, profile),
+        usable_bytes(cluster, headroom),
         bool(profile and profile.covers(cluster.device.name)),
         likely_error(call.kind, cluster.device, profile),
         likely_error("memory", cluster.device, profile),
     )
 
 
-def _misfits(call: Call, cluster: Cluster, x: Layout, switches: Mapping[str, int]) -> Iterator[str]:
-    if call.dtype == "fp8" and not cluster.device.fp8_tflops:
-        yield f"{cluster.device.name} has no fp8"
+def _misfits(call: Call, x: Layout, switches: Mapping[str, int]) -> Iterator[str]:
     group, etp = switches.get("fsdp_group", 1), switches.get("etp", 1)
+    if etp > 1 and not call.model.experts:
+        yield f"etp {etp} cuts experts, and the model has none"
     if x.zero and (x.dp * x.cp) % group:
         yield f"the FSDP group of {group} does not divide dp {x.dp} x cp {x.cp} = {x.dp * x.cp}"
     if etp > 1 and (x.gpus // x.pp) % (x.ep * etp):
@@ -150,6 +153,8 @@ def estimate_request(
     the other GPUs, and the remaining settings are the fastest that fit.
     """
     job, space = request.prepared()
+    if written and written.micro_batch:
+        job = _batch_for(job, written)
     flow = build_flow(job)
     if only is not None and only not in (names := [call.name for call in flow.calls]):
         raise unknown("call", only, names)
@@ -157,7 +162,7 @@ def estimate_request(
     planned: dict[str, Layout] = {}
     if written in (None, Pin()):
         try:
-            plan = replace(request, job=replace(request.job, all_gpus=True)).plan()
+            plan = request.plan_in(replace(job, all_gpus=True), space)
             planned = {name: placement.layout for name, placement in plan.calls.items()}
         except NothingFits:
             pass  # The plainest layout then shows what takes the memory.
@@ -168,6 +173,7 @@ def estimate_request(
             call,
             job.cluster,
             planned.get(call.name) or _completed(call, job, space, written or Pin(), options),
+            headroom=job.headroom,
             **options,
         )
         for call in flow.calls
@@ -175,18 +181,40 @@ def estimate_request(
     ]
 
 
+def _batch_for(job: Job, written: Pin) -> Job:
+    """Return the job with a batch that the written micro-batch divides, unless it states one."""
+    if job.batch.global_batch or job.batch.per_gpu:
+        return job
+    dp = written.dp or max(1, job.cluster.gpus // _replica_gpus(written))
+    step = dp * (written.micro_batch or 1) * (job.batch.minibatches or 1)
+    flow = build_flow(job)
+    prompts = step // gcd(step, flow.samples_per_prompt)
+    batch = replace(job.batch, global_batch=-(-flow.prompts // prompts) * prompts)
+    return replace(job, batch=batch)
+
+
+def _replica_gpus(written: Pin) -> int:
+    return (written.tp or 1) * (written.pp or 1) * (written.cp or 1)
+
+
+def gpus_for(written: Pin, node: int) -> int:
+    """Return the GPUs of a layout written without them: one node, or else the fewest that do."""
+    replica = _replica_gpus(written)
+    if written.dp:
+        return written.dp * replica
+    fewest = (written.pp or 1) * lcm((written.tp or 1) * (written.cp or 1), written.ep or 1)
+    return node if node % fewest == 0 else fewest
+
+
 def _completed(call: Call, job: Job, space: Space, written: Pin, options: Any) -> Layout:
-    given: dict[str, Any] = {"recompute": job.recompute}
-    for pin in (job.pins.get("*"), job.pins.get(call.name), written):
-        given |= {key: value for key, value in vars(pin or Pin()).items() if value is not None}
+    given = job.pin(call).given | written.given
     if call.kind != "train":
         # As in a plan, what only training has does not bind the flow's other calls.
         unused = {"recompute", "vpp"} | ({"cp"} if call.kind == "generate" else set())
         unused |= {"zero"} if call.kind == "generate" or given.get("zero") in (1, 2) else set()
         given = {key: value for key, value in given.items() if key not in unused}
     gpus = given.get("gpus", job.cluster.gpus)
-    keys = [field.name for field in fields(Layout)]
-    layout = Layout(**{key: given[key] for key in keys if given.get(key) is not None})
+    layout = Layout(**{key: given[key] for key in LAYOUT_KEYS if key in given})
     if "dp" not in given:
         layout = replace(layout, dp=max(1, gpus // layout.gpus))
     if layout.gpus != gpus:
@@ -206,7 +234,8 @@ def _completed(call: Call, job: Job, space: Space, written: Pin, options: Any) -
         reasons = "; ".join(broken(rules, call, job.cluster, _choices(call, layout, given).row(0)))
         raise InputError(f"{call.name} cannot run as {layout}: {reasons}")
     found = estimate(call, job.cluster, choices, **options)
-    return choices.row(int(preference(found.fits, found.time_s, found.reserved_bytes).argmin()))
+    fits = found.reserved_bytes <= usable_bytes(job.cluster, job.headroom)
+    return choices.row(int(preference(fits, found.time_s, found.reserved_bytes).argmin()))
 
 
 def _choices(call: Call, layout: Layout, given: Mapping[str, Any]) -> Layouts:
@@ -218,7 +247,7 @@ def _choices(call: Call, layout: Layout, given: Mapping[str, Any]) -> Layouts:
         "micro_batch": sorted({-(-sequences // count) for count in counts}),
         "recompute": list(RECOMPUTE) if trains else ["none"],
     }
-    values = [usual[key] if given.get(key) is None else [given[key]] for key in usual]
+    values = [usual[key] if key not in given else [given[key]] for key in usual]
     return Layouts.of(
         [replace(layout, **dict(zip(usual, choice, strict=True))) for choice in product(*values)]
     )

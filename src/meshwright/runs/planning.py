@@ -46,17 +46,17 @@ class Request:
         return fill_table(*self.prepared(), self.profile, thin=False)
 
     def plan(self) -> Plan:
-        return self._plan(*self.prepared())
+        return self.plan_in(*self.prepared())
 
     def unrestricted_plan(self) -> Plan | None:
         """Return the best plan for an engine as fast as this one that could execute any plan."""
         job, space = self.prepared()
         try:
-            return self._plan(job, Space(framework=space.framework))
+            return self.plan_in(job, Space(framework=space.framework))
         except MeshwrightError:
             return None
 
-    def _plan(self, job: Job, space: Space) -> Plan:
+    def plan_in(self, job: Job, space: Space) -> Plan:
         return plan_job(
             job,
             space=space,

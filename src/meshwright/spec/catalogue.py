@@ -44,7 +44,7 @@ def resolve_model(value: str | Mapping[str, Any], base: Path | None = None) -> M
     path = (base or Path()) / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for ~unknown)
     if name and (path / "config.json").is_file():
         return _read(path / "config.json", path.resolve().name, str(path.resolve()))
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         source = str(path.resolve().parent) if path.name == "config.json" else ""
         return _read(path, Path(source).name or path.stem, source)
     if model := _listed(name) or sized_model(name.lower()):

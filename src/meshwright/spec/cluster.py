@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from meshwright.base.errors import InputError
+
 
 @dataclass(frozen=True)
 class Device:
@@ -33,6 +35,10 @@ class Device:
     """The share of `bf16_tflops` that the best matrix product reaches."""
     chip: str = ""
     """Devices built on one chip run the same kernels, and share fitted constants."""
+
+    def check_dtype(self, dtype: str | None) -> None:
+        if dtype == "fp8" and not self.fp8_tflops:
+            raise InputError(f"{self.name} has no fp8", remedy="Use bf16, or another device.")
 
 
 @dataclass(frozen=True)

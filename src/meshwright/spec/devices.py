@@ -166,11 +166,14 @@ _ALIASES = {
     "910b": "ascend-910b",
     "ascend-910b2": "ascend-910b",
 }
+# Not PCIe or NVL: those are other products, with other rates.
+_FILLER = re.compile(r"nvidia|amd|instinct|huawei|oam|sxm\d?|hbm\de?")
 
 
 def find_device(name: str) -> Device:
-    """Return the catalogue's device of this name, in any case."""
-    key = re.sub(r"[ _]+", "-", name.strip().lower())
+    """Return the catalogue's device of this name, or of its driver's: `NVIDIA A100-SXM4-40GB`."""
+    words = re.split(r"[-_ ]+", name.strip().lower())
+    key = "-".join(word for word in words if not _FILLER.fullmatch(word))
     if device := DEVICES.get(_ALIASES.get(key, key)):
         return device
     raise unknown("device", name, DEVICES)

@@ -85,6 +85,7 @@ def build_flow(job: Job) -> Flow:
     name = job.flow.lower() if isinstance(job.flow, str) else "custom"
     if isinstance(job.flow, str) and name not in FLOWS:
         raise unknown("flow", job.flow, FLOWS)
+    job.cluster.device.check_dtype(job.dtype)
     written = _without(FLOWS[name] if isinstance(job.flow, str) else job.flow, job.without)
     _check_names(written, job)
     writers = _writers(written)

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from meshwright.base.errors import InputError, unknown
 from meshwright.spec.cluster import Cluster
-from meshwright.spec.flow import Dtype, Kind
-from meshwright.spec.layout import Recompute
+from meshwright.spec.flow import Call, Dtype, Kind
+from meshwright.spec.layout import RECOMPUTE, Recompute
 from meshwright.spec.model import Model
+
+MAX_PLANNED_GPUS = 131_072
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Pin:
     micro_batch: int | None = None
     recompute: Recompute | None = None
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
 
 @dataclass(frozen=True)
 class Job:
@@ -84,3 +92,28 @@ class Job:
     """By call name; `*` pins every call."""
     all_gpus: bool = False
     """Whether a flow of one call must take every GPU, as a role's ranks do."""
+
+    def pin(self, call: Call) -> Pin:
+        """Merge the job's choices for a call. Those for every call bind it where they apply."""
+        values = Pin(recompute=self.recompute).given | self.pins.get("*", Pin()).given
+        if call.kind != "train":
+            values = {k: v for k, v in values.items() if k not in ("recompute", "vpp", "zero")}
+        if call.kind == "generate":
+            values.pop("cp", None)
+        pin = Pin(**values | self.pins.get(call.name, Pin()).given)
+        _check_pin(pin, call)
+        return pin
+
+
+def _check_pin(pin: Pin, call: Call) -> None:
+    if pin.recompute not in (None, *RECOMPUTE):
+        raise unknown("recompute", str(pin.recompute), RECOMPUTE)
+    for key, value in pin.given.items():
+        least = 0 if key in ("first_gpu", "zero") else 1
+        most = 3 if key == "zero" else MAX_PLANNED_GPUS
+        if isinstance(value, int) and not least <= value <= most:
+            raise InputError(
+                f"{call.name} is pinned to {key} {value}", remedy=f"It is {least} to {most}."
+            )
+    if call.kind != "train" and (pin.recompute not in (None, "none") or pin.zero in (1, 2)):
+        raise InputError(f"{call.name} does not train, so it has no recompute and no ZeRO 1 or 2")

@@ -90,7 +90,10 @@ class Layouts:
     def take(self, rows: Ints | Mask) -> "Layouts":
         return Layouts(**{key: getattr(self, key)[rows] for key in LAYOUT_KEYS})
 
+    def rows(self) -> list[Layout]:
+        columns = {key: getattr(self, key).tolist() for key in LAYOUT_KEYS}
+        columns["recompute"] = [RECOMPUTE[index] for index in columns["recompute"]]
+        return list(map(Layout, *columns.values()))
+
     def row(self, index: int) -> Layout:
-        values = {key: int(getattr(self, key)[index]) for key in LAYOUT_KEYS}
-        recompute = RECOMPUTE[values.pop("recompute")]
-        return Layout(recompute=recompute, **values)
+        return self.take(np.array([index])).rows()[0]

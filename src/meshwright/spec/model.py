@@ -167,9 +167,3 @@ class Model:
             + (0 if self.tied_embeddings else self.head_parameters)
             + (self.vision.parameters if self.vision else 0)
         )
-
-    @property
-    def active_parameters(self) -> int:
-        """Those that one token passes through."""
-        idle = (self.experts - self.top_k) * self.mlp_parameters(self.expert_ffn)
-        return self.parameters - self.moe_layers * idle

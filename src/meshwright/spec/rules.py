@@ -39,6 +39,12 @@ def _experts_divide(call: Call, _: Cluster, x: Layouts) -> Mask:
     return np.equal(max(call.model.experts, 1) % x.ep, 0)
 
 
+def explain_experts(call: Call, x: Layout) -> str:
+    if not call.model.experts:
+        return f"ep {x.ep} spreads experts, and the model has none"
+    return f"ep {x.ep} does not divide the model's {call.model.experts} experts"
+
+
 def _batch_divides(call: Call, _: Cluster, x: Layouts) -> Mask:
     if call.kind != "train":
         return x.dp <= call.global_batch
@@ -68,7 +74,7 @@ POSSIBLE = (
     ),
     Rule(
         _experts_divide,
-        lambda call, _, x: f"ep {x.ep} does not divide the model's {call.model.experts} experts",
+        lambda call, _, x: explain_experts(call, x),
     ),
     Rule(
         lambda _, __, x: (x.dp * x.tp * x.cp) % x.ep == 0,

@@ -13,7 +13,11 @@ def test_version(mw):
 
 
 def test_help_imports_no_command():
-    probe = "import sys; from meshwright.cli import main\ntry: main(['--help'])\nfinally: print(*sys.modules)"
+    probe = (
+        "import sys; from meshwright.cli import main\n"
+        "try: main(['--help'])\n"
+        "finally: print(*sys.modules)"
+    )
     words = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
     assert set(COMMANDS) <= set(words)
     assert not {"numpy", "pydantic", "meshwright.cli.plan"} & set(words)

@@ -1,4 +1,4 @@
-"""The manual's commands work. Those fenced as `sh` need a cluster or minutes, and are only parsed."""
+"""The manual's commands work. Those fenced as `sh` need a cluster or time, so are only parsed."""
 
 import ast
 import os

@@ -113,3 +113,13 @@ def test_the_layout_is_planned_for_the_named_framework():
 def test_no_flag_beside_a_written_layout_goes_unchecked(flags, message):
     done = CliRunner().invoke(main, ["estimate", *MODEL, "--pp", "2", *flags])
     assert done.exit_code == 2 and message in done.stderr
+
+
+def test_like_the_planner_it_leaves_out_gpus_that_the_engine_cannot_use():
+    assert estimated("--model", "llama-3-8b", "--engine", "maxtext", "--gpus", 12)["gpus"] == 8
+
+
+def test_a_shortfall_is_not_blamed_on_a_layout_that_nobody_wrote():
+    flags = ["--model", "llama-3.1-405b", "--engine", "maxtext", "--gpus", "12"]
+    done = CliRunner().invoke(main, ["estimate", *flags])
+    assert done.exit_code == 1 and "nothing fits on 12 GPUs" in done.stderr

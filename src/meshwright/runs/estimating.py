@@ -159,25 +159,24 @@ def estimate_request(
     if only is not None and only not in (names := [call.name for call in flow.calls]):
         raise unknown("call", only, names)
     space = space if framework is None else replace(space, framework=framework)
-    planned: dict[str, Layout] = {}
-    if written in (None, Pin()):
-        try:
-            plan = request.plan_in(replace(job, all_gpus=True), space)
-            planned = {name: placement.layout for name, placement in plan.calls.items()}
-        except NothingFits:
-            pass  # The plainest layout then shows what takes the memory.
     options: dict[str, Any] = {"profile": request.profile, "framework": space.framework}
     options["switches"] = switches
+    calls = [call for call in flow.calls if only in (None, call.name)]
+    if written and written.given:
+        layouts = [_completed(call, job, space, written, options) for call in calls]
+    else:
+        try:
+            plan = request.plan_in(job, space)
+            layouts = [plan.calls[call.name].layout for call in calls]
+        except NothingFits as shortfall:
+            # The plainest layout then shows what takes the memory, if the engine can run it.
+            try:
+                layouts = [_completed(call, job, space, Pin(), options) for call in calls]
+            except InputError:
+                raise shortfall from None
     return [
-        break_down(
-            call,
-            job.cluster,
-            planned.get(call.name) or _completed(call, job, space, written or Pin(), options),
-            headroom=job.headroom,
-            **options,
-        )
-        for call in flow.calls
-        if only in (None, call.name)
+        break_down(call, job.cluster, layout, headroom=job.headroom, **options)
+        for call, layout in zip(calls, layouts, strict=True)
     ]
 
 

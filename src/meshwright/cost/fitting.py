@@ -8,6 +8,7 @@ import numpy as np
 from meshwright.cost.columns import Floats
 from meshwright.cost.constants import MEMORY_CONSTANTS, PRIORS
 from meshwright.cost.observations import Observation, Predictions, Stacked
+from meshwright.spec.layout import Ints
 
 STEP = 1e-4
 """In a factor's logarithm, for derivatives."""
@@ -74,6 +75,7 @@ def _fit(
         s: np.array([row.get(level) == s for row in problem.scopes]) for s, level in levels.items()
     }
     applies = np.array([member[scope] for scope, _ in unknowns], np.float64)
+    blocks = _blocks(problem.scopes, applies)
     moves = np.array([names.index(name) for _, name in unknowns])
     precision = np.array([problem.spread(name, levels[scope]) ** -2 for scope, name in unknowns])
     by_name = np.eye(len(names))[moves].T
@@ -89,13 +91,17 @@ def _fit(
         values = np.nan_to_num(residuals(problem.stacked.predict(replace(base, **varied))))
         errors = values[:, 0]
         slopes = (values[:, 1:] - errors[:, np.newaxis]) / STEP
-        jacobian = np.hstack(list(slopes[:, moves] * applies))
         # Far from the answer every run looks like an outlier, so judge them against each other.
         off = np.abs(errors[(errors != 0) & (weights > 0)])
         scale = max(OUTLIER * problem.noise, float(np.median(off)) if len(off) else 0)
-        trust = (weights / problem.noise**2 / (1 + (errors / scale) ** 2)).ravel()
-        curvature = (jacobian * trust) @ jacobian.T + np.diag(precision)
-        move = -np.linalg.solve(curvature, jacobian @ (trust * errors.ravel()) + precision * logs)
+        trust = weights / problem.noise**2 / (1 + (errors / scale) ** 2)
+        curvature, gradient = np.diag(precision), precision * logs
+        for rows, own in blocks:
+            jacobian = np.hstack(list(slopes[..., rows][:, moves[own]]))
+            weighted = jacobian * trust[:, rows].ravel()
+            curvature[np.ix_(own, own)] += weighted @ jacobian.T
+            gradient[own] += weighted @ errors[:, rows].ravel()
+        move = -np.linalg.solve(curvature, gradient)
         longest = np.abs(move).max()
         logs += move * min(1, LONGEST_MOVE / max(longest, 1e-12)) / (1 + iteration // 15)
         if longest < 2e-3:
@@ -105,6 +111,14 @@ def _fit(
         if abs(log) > 1e-3:
             factors.setdefault(scope, {})[name] = float(f"{np.exp(log):.4g}")
     return factors
+
+
+def _blocks(scopes: Sequence[Mapping[str, str]], applies: Floats) -> list[tuple[list[int], Ints]]:
+    """Group the runs that share their scopes, each group with the few unknowns that bear on it."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for index, row in enumerate(scopes):
+        groups.setdefault(tuple(row.values()), []).append(index)
+    return [(rows, np.flatnonzero(applies[:, rows[0]])) for rows in groups.values()]
 
 
 def merged(*all_factors: Mapping[str, Mapping[str, float]]) -> dict[str, dict[str, float]]:

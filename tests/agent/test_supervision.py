@@ -141,7 +141,7 @@ def test_the_time_limit_holds_on_this_machine(project):
 
 
 def test_a_run_resumes_in_place_and_on_another_rank_count(project):
-    keep = 'mkdir -p "$MESHWRIGHT_CHECKPOINT_DIR"; cd "$MESHWRIGHT_CHECKPOINT_DIR"'
+    keep = 'cd "$MESHWRIGHT_CHECKPOINT_DIR"'
     script = f"[ $RANK = 0 ] || exit 0; {keep}; echo $WORLD_SIZE >>sizes; [ $WORLD_SIZE = 3 ]"
     run = Path(project.write({"gpus": 2, "run": shell(script)}).run()["run_dir"])
     (project.folder / "job.yaml").unlink()
@@ -172,3 +172,17 @@ def test_a_job_can_be_stopped_during_a_set_up_line(project, how):
         mw.send_signal(signal.SIGINT) if how == "ctrl-c" else project.mw("cancel", check=True)
         assert json.loads(mw.communicate()[0])["state"] == "cancelled"
     assert not marked_processes(f"SET_UP_IN={project.folder}")
+
+
+def test_what_a_sourced_script_starts_neither_holds_up_the_job_nor_outlives_it(project):
+    (project.folder / "vendor.sh").write_text("export SOURCED_IN=$PWD; sleep 3000 &")
+    project.write({"run": ["printenv", "SOURCED_IN"]}, source="vendor.sh").succeed()
+    assert project.log() == f"{project.folder}\n"
+    assert not marked_processes(f"SOURCED_IN={project.folder}")
+
+
+def test_a_set_up_line_reads_no_input_and_the_job_still_ends_with_mw(project):
+    with project.write({"run": shell(STUBBORN)}, cluster={"setup": ["cat"]}).start() as mw:
+        project.wait_until_up(1)
+        mw.kill()
+    wait_until(lambda: not project.survivors())

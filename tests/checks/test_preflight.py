@@ -168,3 +168,14 @@ def test_a_pool_on_a_node_without_ranks_gets_a_warning(gpus, warned):
         "pools": {"eval": {"gpus": 2}},
     }
     assert any("where no rank runs" in text for text in compiled(recipe).notices) == warned
+
+
+@pytest.mark.parametrize(
+    "override", ["source=job.sh", "roles.work.run=./job.sh", "roles.work.run=[bash, job.sh]"]
+)
+def test_a_shell_script_with_windows_line_ends_is_refused(override):
+    script = write("#!/bin/sh\nexport A=1\n", "job.sh")
+    script.chmod(0o755)
+    compiled(ROLE, override)
+    script.write_bytes(b"#!/bin/sh\r\nexport A=1\r\n")
+    assert "job.sh has Windows line ends" in refusal(compiled, ROLE, override)

@@ -116,3 +116,10 @@ def test_the_manuals_examples_are_recipes(page):
     assert blocks
     for block in blocks:
         assert load(block).recipe.model_fields_set > {"name"}
+
+
+def test_text_that_the_locale_cannot_pass_on_is_refused_with_the_remedy(mw):
+    write({"roles": {"work": {"run": ["echo", "✓"]}}})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = mw("run", "job.yaml", env=ascii_only)
+    assert (done.returncode, "LC_ALL=C.UTF-8" in done.stderr) == (2, True)

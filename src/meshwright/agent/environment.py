@@ -1,11 +1,9 @@
 """A rank's environment: what it inherits, what the launch sets, and where it stands in the job."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import Launch, Pool, Rank, Role, late, resolve_late, role_variable
@@ -103,29 +101,6 @@ def node_devices(launch: Launch, node: int, env: Mapping[str, str]) -> Devices:
 def inherit(env: Mapping[str, str]) -> dict[str, str]:
     """Return the part of our own environment that ranks start from."""
     return {name: value for name, value in env.items() if not _NOT_INHERITED.fullmatch(name)}
-
-
-def source_scripts(scripts: Sequence[str], env: Mapping[str, str], cwd: str) -> dict[str, str]:
-    """Return `env` as bash leaves it after sourcing each script."""
-    import subprocess
-
-    for script in scripts:
-        code = '__script=$1; shift; . "$__script" >&2 && exec /usr/bin/env -0'
-        done = subprocess.run(
-            ["/bin/bash", "-c", code, "bash", Path(cwd, script)],
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        if done.returncode or not done.stdout:
-            said = os.fsdecode(done.stderr[-2000:]).strip()
-            raise MeshwrightError(
-                f"sourcing it ended with status {done.returncode}", file=script, remedy=said
-            )
-        entries = os.fsdecode(done.stdout).split("\0")[:-1]
-        env = dict(entry.split("=", 1) for entry in entries)
-    return dict(env)
 
 
 def placement_variables(

@@ -18,6 +18,7 @@ from meshwright.agent.capture import Capture
 from meshwright.agent.environment import Endpoint
 from meshwright.agent.guard import ORPHAN_GRACE_S, Command, Guarded
 from meshwright.agent.journal import Reader, Record, Writer
+from meshwright.agent.sourcing import source_scripts
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import Launch, Rank, Role, load_launch, resolve_from
 from meshwright.base.private import read_secrets
@@ -90,6 +91,8 @@ class NodeAgent:
             self._events.write("error", host=socket.gethostname(), message=message)
         else:
             self._serve()
+        if self._launch.source:  # No guard stands over what these scripts started.
+            processes.kill_descendants()
         self._events.write("end")
         return 0
 
@@ -100,7 +103,7 @@ class NodeAgent:
         base = environment.inherit(inherited)
         if "LD_PRELOAD" in inherited and launch.target.setup + launch.target.modules:
             base["LD_PRELOAD"] = inherited["LD_PRELOAD"]  # They set it; `submit` drops the user's.
-        base = environment.source_scripts(launch.source, base, launch.cwd)
+        base = source_scripts(launch.source, base, launch.cwd)
         self._base = base | {"PWD": launch.cwd}
         self._redactor = Redactor(self._base, launch.secrets)
         self._devices = environment.node_devices(launch, self._node, inherited)

@@ -142,6 +142,7 @@ class Driver:
         launch, private = self._launch, self._record.private
         attempt = self._run.attempt(max((a.number for a in self._run.attempts()), default=0) + 1)
         attempt.path.mkdir(parents=True)
+        self._run.checkpoints.mkdir(exist_ok=True)
         save_launch(launch, attempt.launch)
         crew: Crew
         if launchers := find_backend(launch.target.backend).launchers(launch, attempt, private):

@@ -42,7 +42,10 @@ def job_script(
         lines.append(f". {quote(private / ENVIRONMENT)}")
     lines += [f"module load {quote_words(name.split())} || exit" for name in target.modules]
     if target.setup:
+        # On this machine standard input tells the driver of our death, so no line may read it.
+        lines += [] if directives else ["exec {mw_input}<&0 </dev/null"]
         lines += [f"cd {quote(launch.cwd)}", "set -e", *target.setup]
+        lines += [] if directives else ["exec <&$mw_input {mw_input}<&-"]
     driver = [sys.executable, "-P", "-m", "meshwright.backends.driver", place.path]
     return "\n".join([*lines, f"exec {quote_words(driver)}", ""])
 

@@ -7,9 +7,16 @@ from glob import escape
 from os.path import isfile
 from pathlib import Path
 
-from meshwright.agent.environment import inherit, source_scripts
+from meshwright.agent.environment import inherit
+from meshwright.agent.sourcing import source_scripts
 from meshwright.base.launch import Launch, Role, resolve_from
-from meshwright.checks.programs import check_launcher, is_known, missing_programs, shell_operator
+from meshwright.checks.programs import (
+    check_launcher,
+    check_line_ends,
+    is_known,
+    missing_programs,
+    shell_operator,
+)
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.references import marks
@@ -34,7 +41,7 @@ def layered(base: Mapping[str, str], *layers: Mapping[str, str]) -> dict[str, st
 def _sourced(
     scripts: tuple[str, ...], env: tuple[tuple[str, str], ...], cwd: str
 ) -> dict[str, str]:
-    return source_scripts(scripts, dict(env), cwd)
+    return source_scripts(scripts, dict(env), cwd, trial=True)
 
 
 def base_environment(resolved: Resolved, scripts: tuple[str, ...] = ()) -> dict[str, str]:
@@ -62,6 +69,9 @@ def check_launch(
         if is_known(script) and script not in scripts:
             error = resolved.origin("source", index).error(f"the script {script} does not exist")
             findings.add(error, fatal=here)
+        elif script in scripts:
+            for error in check_line_ends(Path(script), resolved.origin("source", index)):
+                findings.add(error)
     base = base_environment(resolved)
     if here and scripts:
         with findings.at():

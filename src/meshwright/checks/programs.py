@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -81,7 +82,7 @@ def _launcher(argv: Sequence[str]) -> str | None:
 def missing_programs(
     argv: Sequence[str], folder: Path, search_path: str | None, origin: Origin
 ) -> Iterator[tuple[str, InputError]]:
-    """Yield each word that names nothing, and why. Without a `search_path`, only paths count."""
+    """Yield each word that cannot be run, and why. Without a `search_path`, only paths count."""
     program = argv[0]
     if "/" in program and is_known(program):
         path = folder / program
@@ -90,6 +91,8 @@ def missing_programs(
         elif not os.access(path, os.X_OK):
             remedy = "Use chmod +x, or put its interpreter before it."
             yield program, origin.error(f"{path} is not executable", remedy)
+        else:
+            yield from ((program, error) for error in check_line_ends(path, origin, b"#!"))
     elif search_path is not None and is_known(program) and not _which(program, search_path, folder):
         remedy = "Activate its environment, or extend PATH in `env`."
         if os.path.isfile(folder / program):  # noqa: PTH113
@@ -100,6 +103,18 @@ def missing_programs(
     script = argv[script_position(argv) or 0]
     if script_position(argv) and is_known(script) and not os.path.exists(folder / script):  # noqa: PTH110
         yield script, _missing("script", folder / script, origin)
+    elif script_position(argv) and is_known(script) and program.endswith("sh"):
+        yield from ((script, error) for error in check_line_ends(folder / script, origin))
+
+
+def check_line_ends(script: Path, origin: Origin, start: bytes = b"") -> Iterator[InputError]:
+    """A shell, and the kernel after `#!`, take a carriage return for part of the last word."""
+    line = b""
+    if script.is_file():
+        with suppress(OSError), script.open("rb") as file:
+            line = file.readline(4096)
+    if line.startswith(start) and line.endswith(b"\r\n"):
+        yield origin.error(f"{script} has Windows line ends", "Save it with Unix ones (LF).")
 
 
 def shell_operator(argv: Sequence[str]) -> str | None:

@@ -1,5 +1,6 @@
 """YAML to a tree of text, within limits that are checked as the file is read."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -75,9 +76,14 @@ def _unescaped(text: str, origin: Origin) -> str:
     if "\0" in text:
         raise origin.error("a NUL character, which no argument or variable can hold")
     try:
-        return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
+        text = text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
+        os.fsencode(text)
     except UnicodeDecodeError:
         raise origin.error("a \\u escape that is half of a character") from None
+    except UnicodeEncodeError as error:
+        message = f"a character that this shell's locale, {error.encoding}, cannot pass on"
+        raise origin.error(message, "Export LC_ALL=C.UTF-8.") from None
+    return text
 
 
 class _Reader:

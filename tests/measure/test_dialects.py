@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from measure.sample_logs import (
     START,
     STEP_LINES,
+    areal,
     maxtext,
     megatron,
     megatron_log,
@@ -175,6 +176,33 @@ def test_real_trainer_logs(name, steps, last_step, step_s):
     found = summarise(Reader().read(LOGS / f"trainer_{name}.log"))
     assert (found.dialect, found.steps, found.last_step) == ("hf-trainer", steps, last_step)
     assert found.mean_step_s == pytest.approx(step_s, rel=0.01)
+
+
+@pytest.mark.parametrize(("every", "last_step"), [(10, 40), (20, None)])
+def test_the_trainer_without_a_bar_takes_its_times_from_deepspeed(every, last_step):
+    text = ""
+    for step in (10, 20, 30, 40):
+        text += STEP_LINES["deepspeed"](step) * (step % every == 0)
+        text += f"{{'loss': 0.{step}, 'learning_rate': 0.001, 'epoch': 0.{step}}}\n"
+    found = summary(text)
+    assert (found.dialect, found.steps, found.last_step) == ("hf-trainer", 4, last_step)
+    assert (found.mean_step_s, found.peak_bytes, found.last_loss) == (2, 2 * GIB, 0.4)
+
+
+def test_figures_that_only_some_releases_print():
+    nemo = STEP_LINES["nemo"](1).replace(
+        "| global_step", "| max_memory_allocated: 77 | global_step"
+    )
+    assert summary(nemo).peak_bytes == 77
+    assert (
+        summary(areal(1, 2).replace("ppo_actor/task_reward/avg", "rollout/reward")).last_reward
+        == 0.5
+    )
+
+
+def test_a_torchtitan_line_that_is_cut_before_its_rate_counts():
+    found = summary(torchtitan(1, 10) + torchtitan(2, 12).partition("tps")[0])
+    assert (found.steps, found.mean_step_s) == (2, 2)
 
 
 def test_a_bar_alone_is_no_training():

@@ -37,6 +37,11 @@ MESSAGES = {
         "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 171.96GiB",
         "XlaRuntimeError: RESOURCE_EXHAUSTED: Error allocating device buffer: Attempting to allocate 1.00G.",
         "EL0004: [PID: 1] Failed to allocate memory.",
+        "Memory_Allocation_Failure(EL0004): Failed to allocate memory.",
+        "RuntimeError: ACL stream synchronize failed, error code:207001",
+        "RuntimeError: EI0007: Failed to allocate resource[qp]. Reason: Memory resources are exhausted.",
+        "XlaRuntimeError: INTERNAL: Failed to allocate 1024 bytes for new constant",
+        "RuntimeError: UR backend returns:40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)",
     ],
     "host_oom": [
         "RuntimeError: [enforce fail at alloc_cpu.cpp:1] DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes. Error code 12 (Cannot allocate memory)",
@@ -46,6 +51,9 @@ MESSAGES = {
         "=>> PBS: job killed: mem 9000kb exceeded limit 8000kb",
         "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
         traceback("MemoryError"),
+        traceback(
+            "RuntimeError: killed by signal: Bus error. Its workers are out of shared memory."
+        ),
         "OSError: [Errno 12] Cannot allocate memory",
     ],
     "collective_timeout": [
@@ -53,11 +61,19 @@ MESSAGES = {
         "RuntimeError: [gloo/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete",
         "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 clients joined.",
         "EI0006: [PID: 1] Getting socket times out.",
+        "Communication_Error_Get_Socket(EI0006): Getting socket times out.",
+        "RuntimeError: NPU function error: synchronize, error code is 507048",
+        traceback("RuntimeError: ACL stream synchronize failed.")
+        + "EI9999: hccl fftsplus task timeout",
+        traceback("RuntimeError: [ERROR] HCCL error in: a.cpp:64")
+        + "EI0006: Getting socket times out.",
+        "XlaRuntimeError: DEADLINE_EXCEEDED: Connect() timed out after 300 with 1 attempts.",
         "XlaRuntimeError: DEADLINE_EXCEEDED: Barrier timed out. Id: 1",
     ],
     "nan_loss": [
         "RuntimeError: Rank 0, node n1, device 0, iteration 9: Unexpected result nan (message='found NaN in local forward loss calculation')",
         "Aborting training due to NaN loss.",
+        "RuntimeError: The total norm for gradients is non-finite, so it cannot be clipped.",
         "Exception: Current loss scale already at minimum - cannot decrease scale anymore. Exiting run.",
     ],
     "hardware": [
@@ -65,6 +81,8 @@ MESSAGES = {
         "kernel: NVRM: Xid (PCI:0000:01:00): 79, pid=1, GPU has fallen off the bus.",
         "HW Exception by GPU node-2 (Agent handle: 0x1) reason :GPU Hang",
         "RuntimeError: HBM MULTI BIT ECC ERROR, error code is 507054",
+        "RuntimeError: ACL stream synchronize failed, error code:507054",
+        "nvidia-nvswitch0: SXid (PCI:0000:01:00.0): 20034, Fatal, Link 3 LTSSM Fault Up",
         "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T10:00:00 DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ***",
     ],
     "address_in_use": [
@@ -82,6 +100,16 @@ MESSAGES = {
         CHILD,
         CANCEL,
         traceback("AssertionError"),
+        CANCEL.replace(":00 ***", ":00 DUE to SIGNAL Terminated ***"),
+        "Killed",
+        "srun: error: n1: task 0: Killed",
+        "srun: error: Unable to create step for job 1: Requested node configuration is not available",
+        "mpirun noticed that process rank 3 with PID 0 on node n1 exited on signal 9 (Killed).",
+        "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES",
+        "F0101 10:00:00.1 1 shape.cc:80] Check failed: a == b",
+        "[Rank 1] HCCL watchdog thread terminated with exception: aicore exception",
+        "/usr/bin/python: No module named train",
+        "run.sh: line 1: torchrun: command not found",
         "ModuleNotFoundError: No module named 'apex'",
         "run.sh: line 3: 12 Segmentation fault      (core dumped) python t.py",
         "RuntimeError: CUDA error: an illegal memory access was encountered",
@@ -103,6 +131,11 @@ HARMLESS = [
     "Exception ignored in: <function f>\n" + traceback("AttributeError: gone"),
     "#SBATCH --partition=preemptable --time=1:00:00",
     "validation error: 0.25",
+    "INFO graphs take memory on each GPU. If you are running out of memory, use eager mode.",
+    "Allocator (GPU_0_bfc) ran out of memory. The caller indicates that this is not a failure.",
+    "Call returned HSA_STATUS_ERROR_OUT_OF_RESOURCES: The runtime failed to allocate",
+    "INFO flash_attn is left out: No module named 'flash_attn'",
+    "INFO this job may be preempted",
 ]
 
 
@@ -141,6 +174,13 @@ def test_what_only_looks_like_a_failure(text):
         ),
         (NCCL + MESSAGES["hardware"][0], "hardware", "NVLink"),
         (VALUE + LIMIT, "error", "bad shape"),
+        ("job.sh: line 2: module: command not found\n" + NCCL, "collective_timeout", "Watchdog"),
+        (
+            traceback("RuntimeError: ACL stream synchronize failed.")
+            + "EZ9999: there is an aicore error exception\nEI0002: Notify register times out\n",
+            "error",
+            "ACL stream",
+        ),
         (CANCEL + VALUE + CHILD, "error", "bad shape"),
     ],
 )
@@ -165,6 +205,38 @@ def test_a_failure_that_the_job_outlived():
     assert summary(before + LIMIT + START + after).failure is None
     assert summary(before + traceback(OOM) + megatron(6, 100)).failure.kind == "device_oom"
     assert summary(before + LIMIT + after).failure.kind == "time_limit"
+
+
+def test_an_exception_that_is_logged_at_every_step_is_no_failure():
+    logged = traceback("ZeroDivisionError: division by zero", "(Reward pid=7) ")
+    text = "".join(megatron(step, 100) + logged for step in range(1, 6))
+    assert summary(text).failure is None
+    assert summary(text + LIMIT).failure.kind == "time_limit"
+    assert summary(text + CHILD).failure.kind == "error"
+    assert "bad shape" in summary(text + VALUE).failure.evidence
+    assert summary(megatron_log([100] * 3) + logged + START + text).failure.kind == "error"
+
+
+def test_an_exception_before_the_very_last_step_is_no_failure():
+    step = '[meshwright] {"step": %d, "steps": %d, "step_s": 1.0}\n'
+    assert summary(step % (1, 2) + VALUE + step % (2, 2)).failure is None
+    assert summary(step % (1, 9) + VALUE + step % (2, 9)).failure.kind == "error"
+
+
+def test_a_nan_in_megatron_shows_without_an_earlier_loss_and_beside_other_losses():
+    from_the_start = megatron_log([100] * 20, loss=None)
+    assert summary(from_the_start).failure is None
+    assert summary(from_the_start.replace("norm: 1.000", "norm: nan")).failure.kind == "nan_loss"
+    experts = megatron(2, 100, None).replace("loss scale", "load_balancing_loss: 1.0 | loss scale")
+    found = summary(megatron(1, 100) + experts)
+    assert (found.failure.kind, found.last_loss) == ("nan_loss", 2.5)
+
+
+def test_the_cause_is_found_among_thousands_of_cut_tracebacks():
+    heads = [f"{'x' * (n % 50)} {'y' * (n // 50)}: {VALUE.splitlines()[0]}\n" for n in range(2000)]
+    assert (
+        summary("".join([*heads[:999], traceback(OOM), *heads[999:]])).failure.kind == "device_oom"
+    )
 
 
 def test_megatron_omits_a_nan_loss_and_a_skipped_one():

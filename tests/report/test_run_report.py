@@ -10,13 +10,17 @@ import pytest
 from measure.sample_logs import OOM, STEP_LINES, megatron_log, memory
 
 from meshwright.base.rundir import RunDir
+from meshwright.measure.work import Work
 from meshwright.recipe.load import load_recipe
+from meshwright.report.gating import load_baseline
 from meshwright.report.load import load_report
 from meshwright.report.run_page import report_page
 from meshwright.report.run_text import report_text
 from meshwright.report.svg import Line, line_chart
 from meshwright.runs.progress import Progress
 from meshwright.runs.start import prepare_run
+from meshwright.spec.catalogue import resolve_model
+from meshwright.spec.devices import find_device
 
 GOOD = megatron_log([900] + [100] * 19) + memory(1000)
 SETTINGS = {
@@ -265,3 +269,16 @@ def test_an_rl_runs_timeline_is_drawn_beside_its_plans(tmp_path):
     drawn = report_text(report).partition("Measured\n")[2]
     assert f"|{'a' * 54}{'b' * 18}|" in drawn
     assert "Measured timeline" in report_page([report])
+
+
+def test_figures_that_would_mislead(tmp_path):
+    (tmp_path / "a.log").write_text(GOOD)
+    work = Work(resolve_model("llama-3-70b"), 4096, gpus=1, device=find_device("h100"))
+    report = load_report(tmp_path / "a.log", work=work)
+    assert report.summary.stdev_step_s == 0
+    assert "MFU over 100%" in report_text(report)
+
+
+def test_a_baseline_whose_counts_have_a_point(tmp_path):
+    (tmp_path / "b.json").write_text('{"steps": 20.0, "mean_step_s": 0.1}')
+    assert repr(load_baseline(tmp_path / "b.json").summary.steps) == "20"

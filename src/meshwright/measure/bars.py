@@ -38,11 +38,27 @@ def trainer_records(rows: Mapping[str, Columns]) -> Columns:
             shares = np.arange(1, len(losses) + 1) / len(losses)
             spread = moved.take(np.ceil(shares * len(moved)).astype(np.intp) - 1)
             records = records.with_(bar_s=_rates(spread))
+    if "bar_s" not in records and len(losses) and len(rows["timer"]):
+        records = _by_timer(losses, rows["timer"])
     if len(summary):
         records = records.with_(
             run_s=np.full(len(records), 1 / max(summary["steps_per_s"][-1], 1e-9))
         )
     return records
+
+
+def _by_timer(losses: Columns, timer: Columns) -> Columns:
+    """Take steps and times from DeepSpeed's lines, which have an interval of their own."""
+    before = timer["position"].searchsorted(losses["position"]) - 1
+    if before[0] >= 0 and (np.diff(timer["step"][before]) > 0).all():
+        near = timer.take(before)
+        if len(near) > 1 and timer["step"][0] == near["step"][0] and _regular(near["step"]):
+            return losses.with_(step=near["step"], clock_s=near.get("clock_s"))
+    steps, elapsed_s = np.diff(timer["step"]), np.diff(timer.get("clock_s"))
+    usable = (steps > 0) & (elapsed_s > 0)
+    if not usable.any():
+        return losses
+    return losses.with_(run_s=np.full(len(losses), elapsed_s[usable].sum() / steps[usable].sum()))
 
 
 def _training_bars(bars: Columns, told: Columns, losses: Columns) -> Columns:

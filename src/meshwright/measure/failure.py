@@ -11,6 +11,7 @@ from meshwright.measure.signs import (
     FALLOUT_PATTERN,
     HARMLESS,
     SIGNS,
+    VAGUE_PATTERN,
     Kind,
     Sign,
 )
@@ -31,7 +32,7 @@ _PREFIX = r"(?:\s*(?:\[[^\]]*\]:?|\([^)]*pid=[^)]*\)|[a-z0-9][\w.-]*(?: \d+)?:(?
 _RAISED = rf"{_PREFIX} ?(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\(\w+\))?: "
 _TRACEBACK_END = r"(?:(?:\w+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:\(\w+\))?(?::|$)"
 _HARMLESS = r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|\w+Warning\b|\bDEBUG\b"
-_SIGKILL = r"exitcode\W+-9\b|return code = -9\b|SIGKILL|signal: Killed|exit code 137|\d Killed  "
+_SIGKILL = r"exitcode\W+-9\b|return code = -9\b|SIGKILL|signal 9\b|exit code 137|\bKilled\b"
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,11 @@ def _cause(items: list[Evidence]) -> Evidence:
         faulty = (i for i in items if i.sign.weight == "cause" and i.sign.kind == "hardware")
         return next(faulty, cause)
     before = [item for item in items if ending is None or item.position < ending.position]
-    own = next((item for item in before if item.sign.weight in ("exception", "symptom")), None)
+    errors = [item for item in before if item.sign.weight in ("exception", "symptom")]
+    own = next(iter(errors), None)
+    if own and re.search(VAGUE_PATTERN, own.text):
+        told_more = next((i for i in errors if not re.search(VAGUE_PATTERN, i.text)), own)
+        own = told_more if told_more.sign.weight == "symptom" else own
     # A job whose rank has died may hang until its time is up.
     fatal = own and (own.sign == EXCEPTION or own.sign.weight == "symptom" or _died(before))
     if own is not None and (ending is None or fatal):

@@ -98,7 +98,7 @@ def _steps(new: Summary, old: Summary, least: int | None) -> Check:
     if new.steps and not new.used_steps:
         detail = "none is left after the warm-up"
     enough = new.steps >= least and new.used_steps > 0
-    return Check("steps", enough, f"{new.steps:,}", f"{old.steps:,}", detail)
+    return Check("steps", enough, f"{new.steps:,}", f"{old.steps:,}" if old.steps else "-", detail)
 
 
 def _step_time(new: Summary, old: Summary, tolerance: float) -> Check:

@@ -18,7 +18,7 @@ from meshwright.measure.dialects import built_in_dialects, plugin_dialects
 from meshwright.measure.failure import Diagnosis, Evidence, decide
 from meshwright.measure.records import Records, assemble, step_rows
 from meshwright.measure.scan import Key, Scan, Scanner
-from meshwright.measure.signs import ADVICE
+from meshwright.measure.signs import ADVICE, EXCEPTION
 from meshwright.measure.text import plain
 
 # A scheduler's warning comes up to this long before its kill, and steps go on meanwhile.
@@ -107,7 +107,7 @@ def _with_records(log: Log, dialect: Dialect, records: Records, scan: Scan) -> L
     past: list[Evidence] = []
     for item in scan.evidence:
         (past if _outlived(item, records, usual_s) else live).append(item)
-    failure, survived = decide(live), decide(past)
+    failure, survived = decide(_without_routine(live, past, records)), decide(past)
     nan = _nan_loss(records)
     if nan and (failure is None or np.isinf(records.columns["loss"][-1])):
         # What follows a NaN, be it an assertion or the time limit, is not what went wrong.
@@ -138,7 +138,24 @@ def _outlived(item: Evidence, records: Records, usual_s: float) -> bool:
         return False
     if not before or (records.restart_positions > item.position).any():
         return True
+    steps = records.columns
+    if item.sign == EXCEPTION and steps["step"][-1] == steps.get("total_steps")[-1]:
+        return True
     return after >= 2 and (item.sign.weight != "ending" or after * usual_s > _GRACE_S)
+
+
+def _without_routine(
+    live: list[Evidence], past: list[Evidence], records: Records
+) -> list[Evidence]:
+    """Leave out the exceptions that the job logs as it goes, as a reward function's are."""
+    if len(records.restart_positions):
+        return live  # What came before a restart may be what caused it.
+
+    def shape(item: Evidence) -> str:
+        return re.sub(r"\d+", "0", item.text)
+
+    routine = {shape(item) for item in past if item.sign == EXCEPTION}
+    return [item for item in live if shape(item) not in routine]
 
 
 def _nan_loss(records: Records) -> Diagnosis | None:

@@ -171,7 +171,7 @@ def _with_times(summary: Summary, used: Columns) -> Summary:
         mean_step_s=float(np.average(times, weights=covers)),
         median_step_s=median,
         p95_step_s=p95,
-        stdev_step_s=float(times.std(ddof=1)) if len(times) > 1 else None,
+        stdev_step_s=float((times - median).std(ddof=1)) if len(times) > 1 else None,
         min_step_s=float(times.min()),
         max_step_s=float(times.max()),
     )

@@ -31,6 +31,8 @@ PARALLEL_BYTES = 64 * MIB
 MAX_WORKERS = 4
 HEAD_BYTES = MIB
 KEPT_LINES = 200
+_TRACEBACKS = 32
+"""How many differently prefixed ones are followed, from each end of a block."""
 _ZEROS = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _CUT_NUMBER = re.compile(rb"(?:(?<![\d.])\d+\.?|[eE][-+]?\d?)$")
 
@@ -210,9 +212,13 @@ def _evidence(block: _Block, offset: int) -> list[failure.Evidence]:
     by_shape: dict[bytes, list[int]] = {}
     for number in block.lines_with([0]).tolist():
         by_shape.setdefault(block.raw(number).translate(_ZEROS), []).append(number)
+    head = failure.TRACEBACK.encode().translate(_ZEROS)
+    # Following a traceback is slow. The line that ends one is read by itself too.
+    for shape in [shape for shape in by_shape if head in shape][_TRACEBACKS:-_TRACEBACKS]:
+        del by_shape[shape]
     found = []
     for shape, numbers in by_shape.items():
-        traceback = failure.TRACEBACK.encode().translate(_ZEROS) in shape
+        traceback = head in shape
         # Of a message that thousands of ranks repeat, the first and last few say it all.
         few = 16 if traceback else 4
         for number in numbers if len(numbers) <= 2 * few else numbers[:few] + numbers[-few:]:

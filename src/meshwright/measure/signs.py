@@ -38,6 +38,12 @@ class Sign:
 # Xids 13, 31 and 43 are faults of the program, and 45 is only the clean-up after another.
 _HARDWARE_XIDS = "48|6[1-4]|74|79|9[245]|109|11[09]|12[0-3]|14[03-9]|15[04-9]|17[12]"
 _DEVICES = "cuda|hip|npu|xpu|musa|mps backend|gpu|nccl|rccl|triton|device|mlu"
+# vLLM says at every start what to do "if you are running out of memory".
+_SUPPOSED = (
+    r"\b(?:if|may|might|could|avoid|prevent|risk of) (?:[\w']+ ){0,4}?"
+    r"(?:out of memory|be preempted)"
+)
+_ASCEND_CODE = r"error code(?: is |: ?)"
 
 SIGNS = (
     Sign(
@@ -47,15 +53,23 @@ SIGNS = (
         rf"\b(?:{_DEVICES})\b.{{0,60}}out of memory|out of memory.{{0,40}}\b(?:{_DEVICES}|hbm|vmem)"
         r"|(?:torch|cuda|npu|cupy)[\w.]*\.OutOfMemoryError(?::|$)|^OutOfMemoryError:"
         r"|hipErrorOutOfMemory|CUDA_ERROR_OUT_OF_MEMORY|RESOURCE.?EXHAUSTED"
-        r"|out of memory while trying to allocate",
-        unless=r"ray\.exceptions\.OutOfMemory|out of host memory|device=cpu",
+        r"|out of memory while trying to allocate|OutOfMemoryError: Allocation on device",
+        unless=rf"ray\.exceptions\.OutOfMemory|out of host memory|device=cpu|{_SUPPOSED}"
+        r"|this is not a failure",
     ),
     Sign(
         "device_oom",
         "cause",
         ("resource_exhausted", "resourceexhausted"),
-        r"allocat|\bhbm\b|\boom\b|attempting to reserve",
+        r"allocat|\bhbm\b|\boom\b|attempting to reserve|byte size of input/output",
         unless=r"quota|host memory",
+    ),
+    Sign(
+        "device_oom",
+        "cause",
+        ("207001", "el0004", "ei0007", "for new constant"),
+        rf"{_ASCEND_CODE}207001|\bEL0004\)?:|\bEI0007\)?:.*Memory resources are exhausted"
+        r"|Failed to allocate \d+ bytes for new constant",
     ),
     Sign(
         "device_oom",
@@ -66,13 +80,13 @@ SIGNS = (
             "hsa_status_error_out_of_resources",
             "out_of_device_memory",
             "acl_error_rt_memory_allocation",
-            "error code is 207001",
-            "el0004:",
+            "ur_result_error_out_of_resources",
             "failed to cuda calloc",
             "no available memory for the cache blocks",
             "not enough memory. please try to increase",
             "is less than desired gpu memory utilization",
         ),
+        unless=r"Call returned HSA_",  # rocminfo, where it may not open the device.
     ),
     Sign(
         "host_oom",
@@ -107,9 +121,13 @@ SIGNS = (
             "due to the node running low on memory",
             "killed due to memory pressure",
             "insufficient shared memory (shm)",
+            "workers are out of shared memory",
+            "has exceeded memory allocation",
         ),
     ),
     Sign("hardware", "cause", ("xid (", "xid "), rf"\bXid\b(?: \(.*?\):)? (?:{_HARDWARE_XIDS})\b"),
+    Sign("hardware", "cause", ("sxid (",), r": \d+, Fatal"),
+    Sign("hardware", "cause", ("507053", "507054"), rf"{_ASCEND_CODE}50705[34]"),
     Sign(
         "hardware",
         "cause",
@@ -130,13 +148,11 @@ SIGNS = (
             "invalid access of peer gpu memory over nvlink or a hardware error",
             "hiperroreccnotcorrectable",
             "hw exception by gpu node",
-            "amdgpu: gpu reset begin",
+            "amdgpu: gpu reset",
             "gpu hang",
             "uncorrectable hardware error",
             "uce error",
             "acl_error_rt_device_mem_error",
-            "error code is 507053",
-            "error code is 507054",
             "due to node failure",
             "node failure on",
             "ibv_event_port_err",
@@ -158,6 +174,9 @@ SIGNS = (
             "loss is not finite",
             "non-finite loss",
             "loss became nan",
+            "loss became infinite",
+            "is non-finite, so it cannot be clipped",
+            "minimum loss scale reached",
             "nan detected",
             "nan in loss",
             "returned nan values",
@@ -168,7 +187,7 @@ SIGNS = (
     Sign(
         "address_in_use",
         "cause",
-        ("address already in use", "eaddrinuse", "ej0003:", "have been bound already"),
+        ("address already in use", "eaddrinuse", "ej0003:", "ej0003):", "have been bound already"),
         # Servers that look for a free port say this too.
         unless=r"retry|trying|another port|next port|\[W(?:\d+ [\d:.]+)? socket",
     ),
@@ -190,9 +209,9 @@ SIGNS = (
         ("preempt", "due to job requeue"),
         r"due to preemption|due to job requeue|TERM_PREEMPT|\b(?:job|pod|node|instance)\b.{0,40}"
         r"\bpreempted\b|received (?:a )?preemption (?:notice|signal)",
-        unless=r"sequence group|request",
+        unless=rf"sequence group|request|{_SUPPOSED}",
     ),
-    Sign("error", "ending", ("cancelled at",), r"\*\*\* (?:JOB|STEP) .* CANCELLED AT \S+ \*\*\*"),
+    Sign("error", "ending", ("cancelled at",), r"\*\*\* (?:JOB|STEP) .* CANCELLED AT .*\*\*\*"),
     Sign(
         "stalled",
         "symptom",
@@ -206,7 +225,10 @@ SIGNS = (
             "collective operation timeout",
             "hccl watchdog thread terminated",
             "ei0002:",
+            "ei0002):",
             "ei0006:",
+            "ei0006):",
+            "fftsplus task timeout",
             "notify register times out",
             "watchdog got stuck",
             "heartbeat monitor timed out",
@@ -217,7 +239,9 @@ SIGNS = (
             "collective timeout",
             "may be deadlocked",
         ),
+        unless=r"aicore|aivec",  # The watchdog also reports a kernel's own fault.
     ),
+    Sign("collective_timeout", "symptom", ("507048",), rf"{_ASCEND_CODE}507048"),
     Sign(
         "collective_timeout",
         "symptom",
@@ -227,6 +251,8 @@ SIGNS = (
         r"|wait timeout after \d+|Timed out initializing process group|client socket has timed out"
         r"|Timed out after \d+ seconds waiting for clients|Barrier timed out"
         r"|DEADLINE_EXCEEDED.{0,200}(?:barrier|coordinat|GetKeyValue|RegisterTask)"
+        r"|DEADLINE_EXCEEDED: Connect\(\)|JAX distributed service.*DEADLINE_EXCEEDED"
+        r"|DeepEP error: .{0,20}timeout"
         r"|heartbeat timeout|Termination timeout for .{0,200}exceeded",
         unless=r"NCCL INFO|heartbeat timeout\W+\d",
     ),
@@ -244,17 +270,26 @@ SIGNS = (
             "what(): ",
             "illegal instruction",
             "bus error",
-            ": command not found",
+            "aicore exception",
+            "aicore error exception",
+            "aivec error exception",
+            "] check failed: ",
+            "failed to initialize the hccp process",
             "can't open file",
             "error: unrecognized arguments",
             "error: the following arguments are required",
             "error while loading shared libraries",
-            "no module named",
         ),
         unless=r"warn|fall(?:ing)? ?back|skip|optional|not (?:installed|available)",
     ),
     Sign("hardware", "aftermath", ("previous xid",), rf"previous Xid (?:{_HARDWARE_XIDS})\b"),
-    Sign("device_oom", "aftermath", ("ran out of memory",), r"Allocator \(.*\) ran out of memory"),
+    Sign(
+        "device_oom",
+        "aftermath",
+        ("ran out of memory",),
+        r"Allocator \(.*\) ran out of memory",
+        unless=r"this is not a failure",
+    ),
     Sign("address_in_use", "aftermath", ("address already in use",), r"failed to bind"),
     Sign(
         "error",
@@ -264,7 +299,23 @@ SIGNS = (
         r"|rank \d+ (?:exited with code [1-9]|died from signal)|\(core dumped\)"
         r"|command failed with exit code [1-9]",
     ),
-    Sign("error", "aftermath", (" killed  ",), r"line \d+: +\d+ Killed  "),
+    Sign(
+        "error",
+        "aftermath",
+        ("killed", "srun: error: ", "exited on signal", "bad termination of", "death signal"),
+        r"line \d+: +\d+ Killed\b|^Killed$|exited on signal \d"
+        r"|srun: error: (?:\S+ tasks? [\d,-]+: |Unable to (?:create|allocate))"
+        r"|BAD TERMINATION OF ONE|Received \S+ death signal",
+    ),
+    Sign("error", "aftermath", ("err99999 unknown",)),
+    # Scripts and libraries mostly go on after these, so anything else explains a failure better.
+    Sign(
+        "error",
+        "aftermath",
+        (": command not found", "no module named"),
+        unless=r"warn|\binfo\b|fall(?:ing)? ?back|skip|optional|not (?:installed|available)"
+        r"|Error: ",
+    ),
     Sign("error", "aftermath", ("xid (",), r"NVRM: Xid"),
 )
 
@@ -284,6 +335,9 @@ FALLOUT_PATTERN = (
     r"|RendezvousConnectionError|failed to recv|killed by signal|DistBackendError'|SystemExit"
     r"|instance of '(?:std::runtime_error|c10::\w+)'|Fatal Python error: Aborted"
 )
+
+VAGUE_PATTERN = r"ACL stream synchronize failed(?!, error code)|HCCL error in:|reported as above"
+"""Ascend's exceptions that leave it to the message after them to say what happened."""
 
 ADVICE: dict[Kind, str] = {
     "device_oom": "Lower the micro-batch, recompute activations or shard further; "

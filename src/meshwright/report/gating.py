@@ -118,7 +118,9 @@ def _read_baseline(path: Path) -> Sample:
     try:
         for name, value in figures.items():
             if name.endswith(("_s", "_bytes", "steps", "_step", "_loss", "_batch")):
-                _check_number(name, value)
+                number = _check_number(name, value)
+                whole = name.endswith(("_bytes", "steps", "_step", "_batch"))
+                figures[name] = round(number) if whole else number
         losses = [
             (int(step), _check_number("losses", x)) for step, x in body.get("losses", {}).items()
         ]

@@ -16,7 +16,7 @@ from meshwright.measure.failure import Diagnosis
 from meshwright.measure.log import Log, Reader
 from meshwright.measure.metrics import Steps, Summary, summarise
 from meshwright.measure.printed import printed_work
-from meshwright.measure.work import Work
+from meshwright.measure.work import Work, planned_bytes
 
 if TYPE_CHECKING:
     from meshwright.runs.state import Status
@@ -51,8 +51,7 @@ class Report:
 
     @property
     def predicted_bytes(self) -> int | None:
-        plan = self.plan
-        return max(plan.peak_bytes(span.start) for span in plan.stretches()) if plan else None
+        return planned_bytes(self.plan) if self.plan else None
 
     def as_json(self) -> dict[str, Any]:
         from meshwright.report.evolve import search_json
@@ -135,6 +134,8 @@ def require_content(report: Report) -> None:
     if report.run:
         remedy = "If its output is in no format that we know, set `log.pattern` or --pattern."
         remedy = remedy if report.state in ("succeeded", None) else f"The run is {report.state}."
+    if report.run and (trials := report.run.path / "trials").is_dir():
+        remedy = f"It is a search, whose trials are the runs in {trials}."
     if report.log.wide:
         remedy = "It looks like UTF-16; save it as UTF-8."
     raise InputError("no step and no failure found", file=report.name, remedy=remedy)

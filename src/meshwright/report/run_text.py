@@ -144,6 +144,8 @@ def notes(report: Report) -> list[str]:
         found.append(f"Slower than the median rank: {', '.join(each[:8])}.")
     if s.nan_steps and not (s.failure and s.failure.kind == "nan_loss"):
         found.append(f"{s.nan_steps:,} record(s) had a NaN, after which the loss came back.")
+    if s.mfu and s.mfu > 1:
+        found.append("An MFU over 100% cannot be: check the model, device, GPUs and batch.")
     if log.survived:
         found.append(f"The job went on after {log.survived.kind}: {log.survived.evidence[:200]}")
     if log.damaged:

@@ -24,10 +24,11 @@ DIALECT = Dialect(
         ),
         "table": Line(
             "extra",
-            ("timeperf/", "task_reward/avg", "loss/avg", "n_seqs ", "n_tokens "),
+            ("timeperf/", "task_reward/avg", "rollout/reward ", "loss/avg", "n_seqs ", "n_tokens "),
             (
                 Field("phases_s", rf"timeperf/(?!e2e)\w+{_IS}", total=True),
                 Field("reward", f"task_reward/avg{_IS}"),
+                Field("reward", rf"(?<!\S)rollout/reward{_IS}"),
                 Field("loss", rf"(?:actor_loss|sft/loss|(?<!\S)loss)/avg{_IS}"),
                 Field("global_batch", rf"(?:actor|sft)/n_seqs{_IS}"),
                 Field("tokens", rf"(?:actor|sft)/n_tokens{_IS}"),

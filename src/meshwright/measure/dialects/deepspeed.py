@@ -3,6 +3,20 @@
 from meshwright.base.units import GIB
 from meshwright.measure.dialect import Dialect, Field, Line
 
+TIMER = Line(
+    "step",
+    ("SamplesPerSec=",),
+    (
+        Field("step", r"global_step=#"),
+        Field("step", r"\d/#,"),
+        Field("samples_per_s", r"CurrSamplesPerSec=#"),
+        Field("samples_per_s", r" SamplesPerSec=#"),
+        Field("peak_bytes", r"MaxMemAllocated=#GB", GIB),
+    ),
+    begins=r"epoch=\d+/micro_step|(?<![\d=/])\d+/\d+, \w*SamplesPerSec",
+    requires=("step", "samples_per_s"),
+)
+
 DIALECT = Dialect(
     "deepspeed",
     {
@@ -18,19 +32,7 @@ DIALECT = Dialect(
             begins=r"steps: \d+ loss:",
             requires=("step", "step_s"),
         ),
-        "timer": Line(
-            "step",
-            ("SamplesPerSec=",),
-            (
-                Field("step", r"global_step=#"),
-                Field("step", r"\d/#,"),
-                Field("samples_per_s", r"CurrSamplesPerSec=#"),
-                Field("samples_per_s", r" SamplesPerSec=#"),
-                Field("peak_bytes", r"MaxMemAllocated=#GB", GIB),
-            ),
-            begins=r"epoch=\d+/micro_step|(?<![\d=/])\d+/\d+, \w*SamplesPerSec",
-            requires=("step", "samples_per_s"),
-        ),
+        "timer": TIMER,
         "optimizer": Line(
             "step",
             (", skipped=",),

@@ -1,9 +1,12 @@
 """Hugging Face's Trainer. Its loss dicts hold neither step nor time; its progress bar has both."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from meshwright.base.units import GIB
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.deepspeed import TIMER
 
 if TYPE_CHECKING:
     from meshwright.measure.columns import Columns
@@ -54,6 +57,10 @@ DIALECT = Dialect(
             (Field("steps_per_s", f"train_steps_per_second{_IS}"),),
             ends=_ENDS,
             requires=("steps_per_s",),
+        ),
+        "timer": replace(TIMER, role="aside"),
+        "memory": Line(
+            "extra", ("MaxMemAllocated=",), (Field("peak_bytes", r"MaxMemAllocated=#GB", GIB),)
         ),
         "start": Line("start", ("***** Running training *****",)),
         "batch": Line("fact", ("Total train batch size",), (Field("global_batch", r"\) = #"),)),

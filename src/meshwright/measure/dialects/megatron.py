@@ -29,7 +29,10 @@ _STEP = Line(
         Field("global_batch", rf"global[ _]batch[ _]size{_IS}#"),
         Field("loss", r"\|\s*lm[ _]loss[\s:=]+#"),
         Field("loss", rf"\|\s*loss{_IS}#"),
-        Field("loss", rf"\|\s*[\w /-]*loss{_IS}#"),
+        Field(
+            "loss", rf"\|(?![\w /-]*(?:load_balancing|\bz|aux|mtp_\d+)[ _]loss)[\w /-]*loss{_IS}#"
+        ),
+        Field("bad_norm", rf"grad[ _]norm{_IS}(nan)"),
         Field("skipped", rf"skipped[ _]iterations{_IS}#"),
         Field("scale", rf"loss[ _]scale{_IS}#"),
         Field("nans", rf"nan[ _]iterations{_IS}#"),
@@ -52,13 +55,13 @@ def _records(rows: Mapping[str, "Columns"]) -> "Columns":
     steps = rows["step"]
     loss = steps.get("loss")
     absent = np.isnan(loss)
-    had_loss = np.logical_or.accumulate(~absent)
+    expected = np.logical_or.accumulate(~absent) | np.isinf(steps.get("bad_norm"))
     # Under DeepSpeed a skipped step is not counted, and only its loss scale shows that it is fp16.
-    unexplained = absent & had_loss & (steps.get("skipped") == 0) & ~(steps.get("scale") > 1)
+    unexplained = absent & expected & (steps.get("skipped") == 0) & ~(steps.get("scale") > 1)
     lost = (absent & (steps.get("nans") > 0)) | unexplained
     # fp16 recovers from a NaN by skipping the step. Only one that lasts is a failure.
     lasting = lost & ~np.logical_or.accumulate(~absent[::-1])[::-1]
-    steps = steps.without("skipped", "scale")
+    steps = steps.without("skipped", "scale", "bad_norm")
     if not lost.any():
         return steps
     return steps.with_(

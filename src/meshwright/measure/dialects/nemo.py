@@ -17,6 +17,7 @@ DIALECT = Dialect(
                 Field("global_batch", r"global_batch_size[:=]\s*#"),
                 Field("tflops", r"(?i:tflops)_per_GPU[:=]\s*#"),
                 Field("tokens_per_gpu_s", r"tokens_per_sec_per_gpu[:=]\s*#"),
+                Field("peak_bytes", r"max_memory_allocated[:=]\s*#"),
                 Field("reserved_bytes", r"(?:peak_memory_usage|max_memory_reserved)[:=]\s*#"),
             ),
             begins=r"Training epoch \d|Epoch \d+:|^",

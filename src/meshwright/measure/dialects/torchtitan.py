@@ -8,7 +8,7 @@ DIALECT = Dialect(
     {
         "step": Line(
             "step",
-            ("tps: ", "wps: "),
+            ("GiB(",),
             (
                 Field("step", r"step:\s*#"),
                 # Pipeline stages that have no loss print -1.

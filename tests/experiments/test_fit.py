@@ -47,6 +47,7 @@ def test_only_an_oom_moves_the_boundary(local, tmp_path):
     (found,) = fit(project)
     assert (found["state"], found["largest"], project.done.returncode) == ("inconclusive", None, 1)
     assert (found["fits"], found["too_large"]) == (1, 4)
+    assert "whose trials are the runs in" in project.mw("report", found["run_dir"]).stderr
     assert "2: inconclusive, time_limit" in found["detail"] and "no apex" in found["detail"]
 
 

@@ -146,3 +146,28 @@ def test_efficiency_compares_only_what_differs_in_size():
 
     found = [row(4, 1, 30), row(1, 1, 10), row(1, 2, 5), row(4, 2, 10), row(8, 2, 99, "failed")]
     assert [each.efficiency for each in _with_efficiency(found)] == [0.75, 1, 1, 0.5, None]
+
+
+NAMED = "model: llama-3-8b\ncluster: {device: h100}\nroles: {work: {gpus: 8, run: [echo]}}\n"
+
+
+@pytest.mark.parametrize(
+    ("key", "among", "expected"),
+    [
+        ("vars.a", "[50, 2, 1, 2]", "1 2 50"),
+        ("vars.a", "[1B, 350M]", "350M 1B"),
+        ("vars.a", "[small, large]", "small large"),
+        ("model", "[mixtral-8x7b, llama-3-70b, llama-3-8b]", "llama-3-8b mixtral-8x7b llama-3-70b"),
+    ],
+)
+def test_the_order_of_the_candidates(source, key, among, expected):
+    recipe = source(BASE + f"fit: {{largest: {key}, among: {among}}}")
+    assert plan_fit(recipe, Options(rehearsal=True)).values == expected.split()
+
+
+def test_the_layers_of_a_named_model_can_vary(source):
+    recipe = source(NAMED + "fit: {largest: model.layers, among: {from: 1, to: 512}}")
+    (found,) = predict_fit(plan_fit(recipe, Options(rehearsal=True))).results
+    assert 32 < found.largest < 512
+    found = rows(source(NAMED + "sweep: {grid: {model.layers: [2, 4]}}"))
+    assert [row.values for row in found] == [{"model.layers": 2}, {"model.layers": 4}]

@@ -1,14 +1,20 @@
 """The largest value of a key that runs, at each point of a sweep."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from meshwright.base.errors import InputError
+from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.experiments.boundary import Tried, bracket, predicted_index
-from meshwright.experiments.points import on_command_line, read_points, read_values, size_of
+from meshwright.experiments.points import (
+    by_number,
+    on_command_line,
+    read_points,
+    read_values,
+    resolve_point,
+)
 from meshwright.experiments.prediction import make_guide
 from meshwright.experiments.searching import (
     run_searches,
@@ -19,11 +25,14 @@ from meshwright.experiments.searching import (
 )
 from meshwright.experiments.series import Options, Point, Series
 from meshwright.experiments.trials import Search, Trial
-from meshwright.recipe.load import Source
+from meshwright.recipe.load import Resolved, Source, merged
 from meshwright.recipe.tree import Node, Text, find, typed
+from meshwright.runs.jobs import recipe_model
 from meshwright.runs.state import Status
 
 State = Literal["found", "all_fit", "none_fits", "inconclusive", "predicted", "planned"]
+_CHECKED = 256
+"""Of more values than this, only the ends are checked before the search."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +83,6 @@ class FitPlan:
 
 def plan_fit(source: Source, options: Options | None = None) -> FitPlan:
     """Check the search and compile each point with its smallest value. Nothing is written."""
-    from meshwright.recipe.load import merged
-
     written = merged([*source.files, source.command_line])
     key, among = find(written, ("fit", "largest")), find(written, ("fit", "among"))
     if not isinstance(key, Text) or among is None:
@@ -90,10 +97,8 @@ def plan_fit(source: Source, options: Options | None = None) -> FitPlan:
         raise key.origin.error(f"{key} is what the search varies, so nothing else may set it")
     first = points.values[0] if points else {}
     if "${" in json.dumps(among):
-        among = find(source.resolve(first).tree, ("fit", "among")) or among
-    values = _ascending(read_values(among))
-    for value in values if len(values) <= 256 else (values[0], values[-1]):
-        source.resolve({**first, key: value})
+        among = find(resolve_point(source, first).tree, ("fit", "among")) or among
+    values = _candidates(among, lambda value: resolve_point(source, {**first, key: value}))
     # What is predicted not to fit must still be tried.
     fixed = {str(key): values[0], "plan.check_memory": False}
     return FitPlan(
@@ -101,13 +106,20 @@ def plan_fit(source: Source, options: Options | None = None) -> FitPlan:
     )
 
 
-def _ascending(values: list[Node]) -> list[Node]:
-    sizes = [size_of(value) for value in values]
-    if None in sizes:
+def _candidates(among: Node, resolve: Callable[[Node], Resolved]) -> list[Node]:
+    """Return the values, checked and each once, by their number, their model or as written."""
+    values = list({ascii(typed(value)): value for value in read_values(among)}.values())
+    numbered = by_number(values)
+    values = numbered or values
+    few = len(values) <= _CHECKED
+    recipes = [resolve(value) for value in (values if few else (values[0], values[-1]))]
+    if numbered or not few or not all(each.recipe.model for each in recipes):
         return values
-    return [
-        value for _, value in sorted(zip(sizes, values, strict=True), key=lambda pair: pair[0] or 0)
-    ]
+    try:
+        sizes = [recipe_model(each, "model").parameters for each in recipes]
+    except MeshwrightError:
+        return values  # Only a label, or one that needs a download.
+    return [values[index] for index in sorted(range(len(values)), key=sizes.__getitem__)]
 
 
 def predict_fit(plan: FitPlan) -> FitResult:
@@ -150,7 +162,7 @@ def _result(plan: FitPlan, results: list[Fit]) -> FitResult:
 
 def _prediction(plan: FitPlan, point: Point) -> tuple[Fit, bool]:
     guide = make_guide(
-        plan.values, lambda value: plan.source.resolve({**point.written, plan.key: value})
+        plan.values, lambda value: resolve_point(plan.source, {**point.written, plan.key: value})
     )
     index = guide and predicted_index(len(plan.values), guide)
     fit = Fit(

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, Literal, cast
 
 from meshwright.base.errors import nearest
-from meshwright.recipe.load import Source, merged
+from meshwright.recipe.load import Resolved, Source, merged
 from meshwright.recipe.tree import Map, Node, Seq, Text, find, is_null, split_key
 
 MAX_POINTS = 10_000
@@ -163,6 +163,24 @@ def _range(node: Map) -> list[Node]:
         values.append(Text(f"{first[1]}{value.normalize():f}{first[3]}", node.origin))
         value = value * times + step
     return values
+
+
+def resolve_point(source: Source, values: Values) -> Resolved:
+    """Return the recipe at a point. There, `model.layers` changes the model that it names."""
+    if "model" not in values and any(key.startswith("model.") for key in values):
+        named = merged(source.files).get("model")
+        if isinstance(named, Text) and not is_null(named):
+            values = {"model.base": named, **values}
+    return source.resolve(values)
+
+
+def by_number(values: list[Node]) -> list[Node] | None:
+    """Sort values that differ only in a number. That in `mixtral-8x7b` is no size beside others."""
+    if any(size_of(value) is None for value in values):
+        return None
+    if len({match[1] for value in values if (match := _NUMBERED.fullmatch(str(value)))}) > 1:
+        return None
+    return sorted(values, key=lambda value: size_of(value) or 0)
 
 
 def size_of(value: Node) -> float | None:

@@ -16,7 +16,7 @@ from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.files import read_document, write_document
 from meshwright.base.launch import Launch
 from meshwright.base.rundir import RunDir, runs_root
-from meshwright.experiments.points import Order, Points, Values, on_command_line
+from meshwright.experiments.points import Order, Points, Values, on_command_line, resolve_point
 from meshwright.recipe.findings import Findings, ManyErrors
 from meshwright.recipe.load import Resolved, Source, merged
 from meshwright.recipe.tree import split_key, to_node, typed
@@ -121,7 +121,7 @@ def make_series(
 def _point(
     source: Source, values: Values, fixed: Values, series: Series, kind: str, seen: Counter[str]
 ) -> Point:
-    resolved = source.resolve({**values, **fixed})
+    resolved = resolve_point(source, {**values, **fixed})
     shown = {
         key: typed(
             resolved.secrets.public(

@@ -21,7 +21,7 @@ class Slots:
         self._held: dict[RunDir, tuple[str, Sequence[str]]] = {}
 
     def take(self, point: Point) -> bool:
-        """Give a point its devices, if enough are free, and note them in its run for adoption."""
+        """Give a point its devices, if enough are free."""
         vendor = _vendor(point)
         every = _devices(vendor)
         if vendor == "cpu" and not self._limit_cpus:

@@ -1,13 +1,14 @@
 """A GRPO iteration of the rl engine beside TRL's GRPOTrainer, and the time of PKPO.
 
-Both get the same model, prompts, batch and exact lengths, in fp32 on the same cores, one process
-each. TRL runs without its default recomputation, which would only slow it here.
+Both get the same model, prompts, batch and exact lengths, in fp32, and one process with one
+thread. TRL runs without its default recomputation, which would only slow it here.
 
-    OMP_NUM_THREADS=1 python benchmarks/rl.py --trl-python PATH_OF_A_PYTHON_WITH_TRL
+    python benchmarks/rl.py --trl-python PATH_OF_A_PYTHON_WITH_TRL
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
@@ -147,6 +148,7 @@ def main():
     args = parser.parse_args()
     if args.be_trl:
         return be_trl(args)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     time_pkpo()
     with tempfile.TemporaryDirectory() as folder:
         if args.predict:

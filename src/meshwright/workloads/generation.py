@@ -59,7 +59,7 @@ def _wave(
             kept = running.nonzero()[:, 0]
             rows, token, running = rows[kept], token[kept], running[kept]
             cache.narrow(kept)
-        logits = net.run(token[:, None], cache.advance(), 0, cache)
+        logits = net.run(token[:, None], cache.advance(), None, cache)
     ends = lengths.tolist()
     return (
         [row[:end] for row, end in zip(tokens.tolist(), ends, strict=True)],

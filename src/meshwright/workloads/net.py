@@ -31,14 +31,15 @@ class _Root(nn.Module):
         super().__init__()
         self.model, self._call = model, call
 
-    def forward(self, inputs: Tensor, picks: Tensor | int = 0, **options: Any) -> Tensor:
+    def forward(self, inputs: Tensor, picks: Tensor | None = None, **options: Any) -> Tensor:
         if self._call.model.architecture.encoder:
             result = self.model(inputs).logits
         elif self._call.scalar_head:
             hidden = self.model.base_model(inputs, use_cache=False, **options).last_hidden_state
-            result = self.model.score(hidden[:, picks])
+            result = self.model.score(hidden if picks is None else hidden[:, picks])
         else:
-            result = self.model(inputs, use_cache=False, logits_to_keep=picks, **options).logits
+            keep = 0 if picks is None else picks
+            result = self.model(inputs, use_cache=False, logits_to_keep=keep, **options).logits
         return cast(Tensor, result)
 
 
@@ -141,14 +142,16 @@ class Net:
         if self._offloads and not self.uses_fsdp:
             self.model.to("cpu" if resting else self.device)
 
-    def run(self, ids: Tensor, positions: Tensor, picks: Tensor | int, attend: Attend) -> Tensor:
-        """Return the head's outputs at `picks`, one row each; of logits, this rank's columns."""
+    def run(self, ids: Tensor, positions: Tensor, picks: Tensor | None, attend: Attend) -> Tensor:
+        """Return the head's outputs at `picks`, or everywhere; of logits, this rank's columns."""
         outputs: Tensor = self.root(ids, picks, position_ids=positions, attend=attend)
         return outputs.flatten(0, 1)
 
     def _outputs(self, batch: Sequences, *, last_only: bool = False) -> Tensor:
         packed = Packed(batch, self.device, last_only=last_only)
-        return self.run(packed.ids, packed.positions, packed.picks, Causal(packed))
+        # In plain text every position is wanted, and selecting them would only cost a copy.
+        picks = None if len(packed.picks) == packed.ids.numel() and packed.dense else packed.picks
+        return self.run(packed.ids, packed.positions, picks, Causal(packed))
 
     def token_scores(self, batch: Sequences, temperature: float = 1.0) -> Tensor:
         """Return each response token's log-probability, or a critic's value just before it."""

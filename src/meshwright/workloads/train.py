@@ -40,7 +40,7 @@ class Trainer:
             return {}
         lr = settings.peak_lr(call.model, _FINE_TUNING_LR) * settings.lr_share(step)
         # For dropout: alike within a tensor-parallel group, and alike after a resume.
-        torch.manual_seed(seed_of(settings.seed, "dropout", step, self._team.dp_rank))
+        self._context.world.seed(seed_of(settings.seed, "dropout", step, self._team.dp_rank))
         updates = [self._update(self._learner, part, lr) for part in places.chunk(call.minibatches)]
         self._context.world.synchronize()
         return {

@@ -68,6 +68,13 @@ class World:
         """Wait for this rank's device, so that a clock reading covers its work."""
         torch.get_device_module(self.device).synchronize()
 
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` for our device alone, which spares a millisecond a step."""
+        on_cpu = self.device.type == "cpu"
+        (torch.default_generator if on_cpu else torch.get_device_module(self.device)).manual_seed(
+            seed
+        )
+
     def say(self, text: str) -> None:
         if self.rank == 0:
             print(text, flush=True)

@@ -37,7 +37,22 @@ def commands(options):
         "logs": ["logs.py", *(["--logs", data / "logs"] if data else [])],
         "sweeps": ["sweeps.py"],
         "training": ["training.py"],
+        "training-135m": [
+            "training.py",
+            "--model=HuggingFaceTB/SmolLM2-135M-Instruct",
+            "--steps=3",
+            "--rounds=2",
+        ],
         "rl": ["rl.py", *trl],
+        "rl-same-kernels": ["rl.py", *trl, "--same-kernels"],
+        "rl-long-responses": [
+            "rl.py",
+            *trl,
+            "--no-chat",
+            "--prompts=1",
+            "--prompt-words=4",
+            "--response-len=64",
+        ],
         "rl-prediction": ["rl.py", "--predict"],
         "evolve-pool": ["evolve.py", "pool", problems[0]] if problems else "--kernelbench",
         "evolve-kernelbench": ["evolve.py", "kernelbench", *problems]

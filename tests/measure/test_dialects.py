@@ -205,6 +205,13 @@ def test_a_torchtitan_line_that_is_cut_before_its_rate_counts():
     assert (found.steps, found.mean_step_s) == (2, 2)
 
 
+def test_a_bar_that_loads_the_model_is_no_training_even_where_a_start_is_announced():
+    start = "Loading: 100%|██| 4/4 [00:02<00:00,  2.00it/s]\n***** Running training *****\n"
+    assert summary(start).steps == 0
+    found = summary(start + "".join(map(STEP_LINES["deepspeed"], (1, 2, 3))))
+    assert (found.dialect, found.steps) == ("deepspeed", 3)
+
+
 def test_a_bar_alone_is_no_training():
     assert summary("Loading: 100%|██| 4/4 [00:02<00:00,  2.00it/s]\n").steps == 0
 

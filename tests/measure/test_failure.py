@@ -37,6 +37,7 @@ MESSAGES = {
         "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 171.96GiB",
         "XlaRuntimeError: RESOURCE_EXHAUSTED: Error allocating device buffer: Attempting to allocate 1.00G.",
         "EL0004: [PID: 1] Failed to allocate memory.",
+        traceback("ray.exceptions.RayTaskError(OutOfMemoryError): ray::Worker.update() (pid=1)"),
         "Memory_Allocation_Failure(EL0004): Failed to allocate memory.",
         "RuntimeError: ACL stream synchronize failed, error code:207001",
         "RuntimeError: EI0007: Failed to allocate resource[qp]. Reason: Memory resources are exhausted.",
@@ -51,6 +52,8 @@ MESSAGES = {
         "=>> PBS: job killed: mem 9000kb exceeded limit 8000kb",
         "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
         traceback("MemoryError"),
+        traceback("ray.exceptions.RayTaskError(OutOfMemoryError): ray::f()")
+        + "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
         traceback(
             "RuntimeError: killed by signal: Bus error. Its workers are out of shared memory."
         ),
@@ -102,6 +105,7 @@ MESSAGES = {
         traceback("AssertionError"),
         CANCEL.replace(":00 ***", ":00 DUE to SIGNAL Terminated ***"),
         "Killed",
+        "  exitcode  : -6 (pid: 12)",
         "srun: error: n1: task 0: Killed",
         "srun: error: Unable to create step for job 1: Requested node configuration is not available",
         "mpirun noticed that process rank 3 with PID 0 on node n1 exited on signal 9 (Killed).",

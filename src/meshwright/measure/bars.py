@@ -15,9 +15,12 @@ _MIN_CLOCK_S = 30
 
 
 def trainer_records(rows: Mapping[str, Columns]) -> Columns:
-    losses, summary = rows["loss"], rows["summary"]
-    if not (len(losses) or len(summary) or len(rows["start"])):
-        return Columns()  # Any program can draw a bar.
+    losses, summary, timer, bars = (rows[name] for name in ("loss", "summary", "timer", "bar"))
+    if not (len(losses) or len(summary)):
+        # Any program can draw a bar, and DeepSpeed's examples announce their start in these words.
+        if not len(rows["start"]) or (len(timer) and not len(rows["total"])):
+            return Columns()
+        bars = bars.take(bars.get("position") > rows["start"]["position"][0])
     same = [np.diff(np.nan_to_num(losses.get(key), nan=-1), prepend=-2) == 0 for key in _IDENTITY]
     losses = losses.take(~np.all(same, axis=0))
     # The Trainer prints a NaN loss as zero.
@@ -25,7 +28,7 @@ def trainer_records(rows: Mapping[str, Columns]) -> Columns:
     losses = losses.with_(loss=np.where(hidden, NOT_FINITE, losses.get("loss"))).without(
         "epoch", "lr", "grad_norm"
     )
-    bars = _training_bars(rows["bar"], rows["total"], losses)
+    bars = _training_bars(bars, rows["total"], losses)
     records = losses
     if len(bars):
         moved = bars.take((np.diff(bars["step"], prepend=-1) != 0) & (bars["step"] > 0))
@@ -38,8 +41,12 @@ def trainer_records(rows: Mapping[str, Columns]) -> Columns:
             shares = np.arange(1, len(losses) + 1) / len(losses)
             spread = moved.take(np.ceil(shares * len(moved)).astype(np.intp) - 1)
             records = records.with_(bar_s=_rates(spread))
-    if "bar_s" not in records and len(losses) and len(rows["timer"]):
-        records = _by_timer(losses, rows["timer"])
+    if "bar_s" not in records and len(losses) and len(timer):
+        records = _by_timer(losses, timer)
+    if len(records) and "peak_bytes" in timer:
+        latest = (timer["position"].searchsorted(records["position"]) - 1).clip(0)
+        latest[-1] = len(timer) - 1
+        records = records.with_(peak_bytes=np.fmax.accumulate(timer["peak_bytes"])[latest])
     if len(summary):
         records = records.with_(
             run_s=np.full(len(records), 1 / max(summary["steps_per_s"][-1], 1e-9))

@@ -290,6 +290,7 @@ SIGNS = (
         r"Allocator \(.*\) ran out of memory",
         unless=r"this is not a failure",
     ),
+    Sign("device_oom", "aftermath", ("raytaskerror(outofmemoryerror)",)),
     Sign("address_in_use", "aftermath", ("address already in use",), r"failed to bind"),
     Sign(
         "error",
@@ -297,7 +298,7 @@ SIGNS = (
         ("exitcode", "exit code", "exited with", "return code", "died from signal", "(core dumped"),
         r"failed \(exitcode: -?[1-9]|Exited with exit code [1-9]|exits with return code = -?[1-9]"
         r"|rank \d+ (?:exited with code [1-9]|died from signal)|\(core dumped\)"
-        r"|command failed with exit code [1-9]",
+        r"|command failed with exit code [1-9]|exitcode +: -?[1-9]\d* \(pid",
     ),
     Sign(
         "error",

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from meshwright.base.units import GIB
 from meshwright.measure.dialect import Dialect, Field, Line
 from meshwright.measure.dialects.deepspeed import TIMER
 
@@ -59,9 +58,6 @@ DIALECT = Dialect(
             requires=("steps_per_s",),
         ),
         "timer": replace(TIMER, role="aside"),
-        "memory": Line(
-            "extra", ("MaxMemAllocated=",), (Field("peak_bytes", r"MaxMemAllocated=#GB", GIB),)
-        ),
         "start": Line("start", ("***** Running training *****",)),
         "batch": Line("fact", ("Total train batch size",), (Field("global_batch", r"\) = #"),)),
         "total": Line("fact", ("Total optimization steps",), (Field("total_steps", r"steps = #"),)),

@@ -94,7 +94,8 @@ def test_each_rank_gets_one_checkpoint_signal_and_the_job_one_requeue(project, s
     project.wait_until_up(2)
     project.bed.run("scancel", *sent.split(), status["job_id"], check=True)
     project.bed.hasten(status["job_id"])
-    assert project.bed.wait_for_end(status["run_dir"])["state"] == "succeeded"
+    status = project.bed.wait_for_end(status["run_dir"])
+    assert status["state"] == "succeeded", status
     assert [project.log(rank) for rank in (0, 1)] == ["saved after 1\n"] * 2
     assert attempt_kinds(project) == [kind, None]
 

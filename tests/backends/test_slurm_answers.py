@@ -107,3 +107,11 @@ def test_a_dry_run_shows_how_agents_are_started(site):
     text = site.mw("run", "job.yaml", container, "--dry-run", check=True).stdout
     assert all(word in text.splitlines()[-1] for word in ("srun --nodes=1", "exec", "train.sif"))
     assert json.loads(site.mw("run", "job.yaml", "--dry-run", "--json").stdout)["launchers"]
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_requeue_that_kills_its_own_scontrol_still_counts(site, monkeypatch, restarts):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.delenv("SLURM_RESTART_COUNT", raising=False)
+    site.command("scontrol", f"[ $1 = requeue ] && kill $$; echo Restarts={restarts}")
+    assert find_backend("slurm").requeue() == bool(restarts)

@@ -143,8 +143,10 @@ class Slurm(Scheduler):
 
     def requeue(self) -> bool:
         with suppress(Outage):
-            return batch.call(["scontrol", "requeue", self.own_job_id()]).returncode == 0
-        return False
+            if batch.call(["scontrol", "requeue", self.own_job_id()]).returncode == 0:
+                return True
+        # A requeue signals every process of the job, and may catch scontrol before it has exited.
+        return self.explain_signal("preempted").requeued
 
 
 def _nodes_held(launch: Launch) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -101,7 +102,7 @@ def _check_edges(flow: Flow, a: Algorithm) -> None:
     if not a.sampler and (a.critic or a.greedy):
         raise _refusal("no call samples")
     rewarded = [*a.generations, *a.rewarders.values()]
-    needs: list[tuple[Call | None, list[Call | None]]] = [
+    needs: list[tuple[Call | None, Sequence[Call | None]]] = [
         *((call, []) for call in a.generations),
         *((call, [flow.call(name)]) for name, call in a.rewarders.items()),
         (a.reference, [a.sampler]),

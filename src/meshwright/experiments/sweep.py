@@ -143,7 +143,7 @@ def _planned(point: Point) -> Row:
     )
     if not (plan and plan.flow):
         return row
-    from meshwright.measure.work import Work, planned_bytes
+    from meshwright.measure.work import Work
 
     work = Work.of(plan)
     samples_per_s = (work.global_batch or 0) / plan.iteration_s
@@ -154,7 +154,7 @@ def _planned(point: Point) -> Row:
         predicted_step_s=plan.iteration_s,
         predicted_samples_per_s=samples_per_s,
         predicted_tflops_per_gpu=flops_per_s and flops_per_s / gpus / 1e12,
-        predicted_bytes=planned_bytes(plan),
+        predicted_bytes=plan.fullest_bytes,
     )
 
 

@@ -59,8 +59,3 @@ class Work:
         if not (flops_per_s and self.gpus and self.device) or self.device.vendor == "cpu":
             return None
         return flops_per_s / self.gpus / (self.device.bf16_tflops * 1e12)
-
-
-def planned_bytes(plan: "Plan") -> int:
-    """Return the memory that the fullest GPU is predicted to need."""
-    return max(plan.peak_bytes(span.start) for span in plan.stretches())

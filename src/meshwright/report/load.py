@@ -16,7 +16,7 @@ from meshwright.measure.failure import Diagnosis
 from meshwright.measure.log import Log, Reader
 from meshwright.measure.metrics import Steps, Summary, summarise
 from meshwright.measure.printed import printed_work
-from meshwright.measure.work import Work, planned_bytes
+from meshwright.measure.work import Work
 
 if TYPE_CHECKING:
     from meshwright.runs.state import Status
@@ -51,7 +51,7 @@ class Report:
 
     @property
     def predicted_bytes(self) -> int | None:
-        return planned_bytes(self.plan) if self.plan else None
+        return self.plan.fullest_bytes if self.plan else None
 
     def as_json(self) -> dict[str, Any]:
         from meshwright.report.evolve import search_json

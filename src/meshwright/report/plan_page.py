@@ -19,7 +19,7 @@ _LANES = 10
 def plan_page(
     plan: Plan, unrestricted: Plan | None = None, price: float | None = None, settings: str = ""
 ) -> str:
-    peak = max(plan.peak_bytes(stretch.start) for stretch in plan.stretches())
+    peak = plan.fullest_bytes
     figures = [
         ("Iteration", format_seconds(plan.iteration_s)),
         ("Gap to the bound", "0%, proved" if plan.optimal else f"{plan.gap:.2%}"),

@@ -153,7 +153,7 @@ def verdicts(plan: Plan, unrestricted: Plan | None, price: float | None) -> list
         cost = f"{loss:.1%} more time" if loss >= 0.0005 else "nothing"
         best = format_seconds(min(unrestricted.iteration_s, plan.iteration_s))
         lines.append(f"Keeping to {plan.engine} costs {cost}: the best plan of all takes {best}.")
-    peak = max(plan.peak_bytes(stretch.start) for stretch in plan.stretches())
+    peak = plan.fullest_bytes
     lines.append(
         f"The fullest GPU holds {format_bytes(peak)} of {format_bytes(plan.memory_bytes)}."
     )

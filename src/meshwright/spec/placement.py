@@ -86,6 +86,10 @@ class Plan:
         active = max((call.active_bytes for call in here), default=0)
         return sum(call.static_bytes for call in here) + active
 
+    @property
+    def fullest_bytes(self) -> int:
+        return max(self.peak_bytes(call.first_gpu) for call in self.calls.values())
+
     def stretches(self) -> list[range]:
         """Cut the GPUs into runs that host the same calls."""
         edges = {edge for call in self.calls.values() for edge in (call.span.start, call.span.stop)}

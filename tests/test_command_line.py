@@ -49,3 +49,12 @@ def test_doctor_says_what_is_there_and_what_is_not(mw, tmp_path):
     assert facts["PBS"]["present"] and facts["accelerators"]["present"]
     assert not facts["Slurm"]["present"] and "srun" in facts["Slurm"]["detail"]
     assert not facts["cache"]["present"]
+
+
+@pytest.mark.parametrize(
+    "args", ["status none", "report none.log", "plan --model none", "run none"]
+)
+def test_json_is_one_document_after_an_error_too(mw, args):
+    done = mw(*args.split(), "--json")
+    assert done.returncode == 2
+    assert "none" in json.dumps(json.loads(done.stdout))

@@ -84,7 +84,8 @@ def test_names_stay_text_in_the_page(mw, tmp_path):
 )
 def test_refusals(mw, args, status, words):
     done = mw("plan", *args)
-    assert (done.returncode, done.stdout) == (status, "")
+    assert done.returncode == status
+    assert words in json.loads(done.stdout)["error"] if "--json" in args else not done.stdout
     assert words in done.stderr
 
 

@@ -90,7 +90,8 @@ def test_a_log_from_a_file_or_a_pipe(mw, files):
 def test_bad_input(mw, files, args, message):
     files(a_log=GOOD, empty_log="", chatter_log="hello\n")
     done = mw("report", *args)
-    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+    assert done.returncode == 2 and message in done.stderr
+    assert message in json.loads(done.stdout)["error"] if "--json" in args else not done.stdout
 
 
 def test_several_logs_are_compared_with_their_settings(mw, files):

@@ -7,6 +7,7 @@ import click
 
 from meshwright import __version__
 from meshwright.base.errors import MeshwrightError, nearest
+from meshwright.cli.output import print_error
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -62,13 +63,13 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except MeshwrightError as error:
-            click.echo(f"error: {error}", err=True)
+            print_error(str(error))
             ctx.exit(error.exit_status)
         except BrokenPipeError:
             raise
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
-            click.echo(f"error: {place}{error.strerror or error}", err=True)
+            print_error(f"{place}{error.strerror or error}")
             ctx.exit(1)
 
 

@@ -5,13 +5,34 @@ from typing import Any
 
 import click
 
+_OWES_JSON = "meshwright.owes_json"
+
+
+def _note_json(context: click.Context, _: click.Parameter, asked: bool) -> bool:
+    context.meta[_OWES_JSON] = asked
+    return asked
+
+
 json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON document; all else goes to stderr."
+    "--json",
+    "as_json",
+    is_flag=True,
+    callback=_note_json,
+    help="Print one JSON document; all else goes to stderr.",
 )
 
 
-def print_json(document: Any) -> None:
-    click.echo(json.dumps(document, indent=1, allow_nan=False))
+def print_json(document: Any, indent: int | None = 1) -> None:
+    text = json.dumps(document, indent=indent, allow_nan=False)
+    click.get_current_context().meta[_OWES_JSON] = False
+    click.echo(text)
+
+
+def print_error(text: str) -> None:
+    """Tell of an error; under `--json`, also in the document if none has been printed."""
+    notice(f"error: {text}")
+    if click.get_current_context().meta.get(_OWES_JSON):
+        print_json({"error": text})
 
 
 def notice(text: str) -> None:

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -155,10 +154,8 @@ def _show(
             document["candidates"] = {
                 name: list(map(placement_as_json, rows)) for name, rows in candidates(costs).items()
             }
-            # Indenting 100,000s of rows takes longer, and far more memory, than planning did.
-            click.echo(json.dumps(document))
-        else:
-            print_json(document)
+        # Indenting 100,000s of rows takes longer, and far more memory, than planning did.
+        print_json(document, indent=None if costs else 1)
         return
     click.echo(plan_text.plan_text(plan, free, price))
     if costs:

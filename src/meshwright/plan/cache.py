@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from pathlib import Path
 
 from meshwright.base.errors import InputError
@@ -12,6 +13,8 @@ from meshwright.spec.placement import Plan
 from meshwright.spec.plan_file import load_plan, save_plan
 
 _PACKAGE = Path(__file__).parent.parent
+# A sweep asks for one plan many times, and an entry's name fixes its content.
+_parsed = lru_cache(maxsize=256)(load_plan)
 
 
 def cached(inputs: Iterable[bytes], make: Callable[[], Plan], *, timed: bool) -> Plan:
@@ -22,7 +25,8 @@ def cached(inputs: Iterable[bytes], make: Callable[[], Plan], *, timed: bool) ->
     for entry in (folder / key).glob("*.json"):
         with suppress(OSError, InputError):
             if _digest([entry.read_bytes()]) == entry.stem:
-                return load_plan(entry)
+                plan = _parsed(entry)
+                return replace(plan, calls=dict(plan.calls))
             entry.unlink()
     plan = make()
     if plan.optimal or not timed:

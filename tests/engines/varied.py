@@ -15,6 +15,7 @@ from meshwright.spec.options import CallOptions
 from meshwright.spec.placement import Plan
 
 _DRAWN_WITH_DEGREES = (*DEGREE_KEYS, "vpp", "zero", "micro_batch", "recompute")
+_DRAWN_WITH_PLACEMENTS = ("regime", "rollout_gpus")
 
 
 def _random_value(engine, option, rng):
@@ -31,7 +32,7 @@ def _random_value(engine, option, rng):
 def _with_random_options(engine, job, rng):
     """Return the job with some more options, as far as the engine accepts them."""
     for option in options_of(CallOptions):
-        if rng.random() < 0.25:
+        if option.name not in _DRAWN_WITH_PLACEMENTS and rng.random() < 0.25:
             value = _random_value(engine, option, rng)
             try:
                 changed = engine.prepare(replace(job, **{option.name: value}))

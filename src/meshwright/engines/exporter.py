@@ -37,6 +37,7 @@ from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 from meshwright.spec.options import Dtype
 from meshwright.spec.placement import Plan
+from meshwright.spec.regimes import lacking_regime
 from meshwright.spec.rules import Rule
 from meshwright.spec.space import Space
 
@@ -151,6 +152,8 @@ class Exporter(Engine):
         return self.free_options
 
     def space(self, flow: Flow, cluster: Cluster) -> Space:
+        if self.regimes and flow.regime and flow.regime not in self.regimes:
+            raise lacking_regime(self.name, flow.regime, self.regimes)
         pretraining = [call.kind for call in flow.calls] == ["train"] and "train" in self.flows
         if flow.name not in self.flows and not (pretraining and flow.name == "custom"):
             what = "a flow of your own" if flow.name == "custom" else f"the {flow.name} flow"
@@ -179,7 +182,7 @@ class Exporter(Engine):
         framework = self.framework or space.framework
         if self.generation_framework:
             framework += f"+{self.generation_framework}"
-        return replace(space, engine=self.name, framework=framework)
+        return replace(space, engine=self.name, framework=framework, regimes=self.regimes)
 
     def _check_family(self, model: Model) -> None:
         remedy = "Choose an engine that builds the model from its config.json, such as deepspeed."

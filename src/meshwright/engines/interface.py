@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from meshwright.spec.cluster import Cluster
     from meshwright.spec.flow import Flow
     from meshwright.spec.job import Job
+    from meshwright.spec.options import Regime
     from meshwright.spec.placement import Plan
     from meshwright.spec.space import Space
 
@@ -134,6 +135,8 @@ class Engine:
     """Whether its roles need a model and a plan."""
     flows: tuple[str, ...] = ()
     """The built-in flows that it runs, the usual one first."""
+    regimes: tuple[Regime, ...] = ()
+    """The regimes in which it runs an RL step."""
     dialect: str = ""
     """The log dialect that its program prints. If empty, the one that has its name, if any."""
     framework: str = ""

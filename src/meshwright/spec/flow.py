@@ -1,10 +1,12 @@
 """A job's dataflow graph (a flow) and its nodes (calls): generation, inference and training."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from meshwright.spec.declaration import JobError, Kind
+from meshwright.spec.declaration import JobError, Kind, options_of
 from meshwright.spec.model import Model
-from meshwright.spec.options import CallOptions, CallSizes, Dtype
+from meshwright.spec.options import CallOptions, CallSizes, Dtype, Regime
+from meshwright.spec.regimes import stated_regime
 
 MAX_CALLS = 32
 
@@ -35,6 +37,8 @@ class Call(CallOptions, CallSizes):
     """The training call that holds this call's weights."""
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    in_rl_step: bool = False
+    """Whether its flow both generates and trains."""
 
     @property
     def mean_tokens(self) -> int:
@@ -71,6 +75,20 @@ class Flow:
     def asynchronous(self) -> bool:
         """Whether it is a built-in flow that generates while it trains."""
         return self.name.startswith("async-")
+
+    @property
+    def regime(self) -> Regime | None:
+        """The stated or planned regime. None leaves a synchronous one to the planner."""
+        return stated_regime(self.calls[0], self.asynchronous)
+
+    def with_options(self, **values: Any) -> "Flow":
+        """Return the flow with these options set in each call that they apply to."""
+        kinds = {each.name: each.kinds for each in options_of(CallOptions)}
+        calls = (
+            replace(call, **{name: v for name, v in values.items() if call.kind in kinds[name]})
+            for call in self.calls
+        )
+        return replace(self, calls=tuple(calls))
 
     def call(self, name: str) -> Call:
         return next(call for call in self.calls if call.name == name)

@@ -11,6 +11,7 @@ from meshwright.spec.declaration import JobError, check_options, options_of
 from meshwright.spec.flow import MAX_CALLS, Call, Flow
 from meshwright.spec.job import Batch, Job, WrittenCall
 from meshwright.spec.options import CallOptions, CallSizes
+from meshwright.spec.regimes import ASYNCHRONOUS, check_regime, refuse_rl_options, stated_regime
 
 OUTSIDE_DATA = ("prompts", "data")
 
@@ -90,7 +91,15 @@ def build_flow(job: Job) -> Flow:
     check_options(job, "plan")
     check_options(job.batch, "batch")
     job.cluster.device.check_dtype(job.dtype)
-    written = _without(FLOWS[name] if isinstance(job.flow, str) else job.flow, job.without)
+    as_written = FLOWS[name] if isinstance(job.flow, str) else job.flow
+    is_rl = {"generate", "train"} <= {call.kind for call in as_written}
+    if not is_rl:
+        refuse_rl_options(job, name)
+    check_regime(job, name, job.cluster.gpus)
+    if stated_regime(job, False) in ASYNCHRONOUS and f"async-{name}" in FLOWS:
+        name = f"async-{name}"
+        as_written = FLOWS[name]
+    written = _without(as_written, job.without)
     _check_names(written, job)
     writers = _writers(written)
     trainers = _trainers(written)
@@ -104,6 +113,7 @@ def build_flow(job: Job) -> Flow:
             after=tuple(dict.fromkeys(writers[key] for key in call.reads if key in writers)),
             after_previous=tuple(dict.fromkeys([*previous, trainer] if trainer else previous)),
             weights_from=trainer,
+            in_rl_step=is_rl,
         )
     order = dependency_order({call.name: call.after for call in calls.values()})
     ordered = tuple(calls[name] for name in order)

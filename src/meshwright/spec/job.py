@@ -70,6 +70,11 @@ class Job(JobOptions):
         """Return the job's pins for a call, merged and checked. The call's own pin beats `*`."""
         common = Pin(recompute=self.recompute) | self.pins.get("*", Pin())
         pin = common.for_kind(call.kind) | self.pins.get(call.name, Pin())
+        if self.rollout_gpus and call.kind == "generate":
+            if pin.gpus not in (None, self.rollout_gpus):
+                message = f"{call.name} is pinned to {pin.gpus} GPUs, and rollout_gpus is"
+                raise InputError(f"{message} {self.rollout_gpus}", remedy="Leave one out.")
+            pin |= Pin(gpus=self.rollout_gpus)
         _check_pin(pin, call)
         return pin
 

@@ -16,12 +16,102 @@ StateDtype = Literal["fp32", "bf16"]
 RecomputedModule = Literal["core_attn", "layernorm", "moe_act", "mla_up_proj", "mlp", "moe"]
 Sharding = Literal["fsdp", "deepspeed"]
 Optimizer = Literal["adamw", "adamw_8bit", "muon"]
+Regime = Literal["colocated", "split", "one-step-off", "async"]
 
 # The base classes leave comparing and printing to their subclasses, which shortens every start.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CallOptions:
+class RLOptions:
+    """The keys under a recipe's `plan` that describe an RL step."""
+
+    # An engine's `regimes` say which it accepts, and the plan's placement carries it out.
+    regime: Regime | None = option(
+        None,
+        "How rollout and training share the GPUs and the time. By default the flow's: the faster "
+        "of colocated and split, or one step off in an `async-` flow.",
+        column=False,
+        exported=False,
+    )
+    rollout_gpus: int = option(
+        0,
+        "The GPUs that only generate. By default the planner splits them.",
+        least=0,
+        column=False,
+        exported=False,
+    )
+    staleness: float | None = option(
+        None,
+        "In the async regime, the most steps by which the rollout runs ahead. By default 1.",
+        least=0,
+        most=1000,
+        column=False,
+    )
+    partial_rollout: bool | None = option(
+        None,
+        "Interrupt unfinished responses for new weights, and continue them afterwards. By default "
+        "on in the async regime.",
+        column=False,
+    )
+    recompute_logprobs: bool | None = option(
+        None,
+        "The actor scores the samples in a forward pass of its own before it trains. By default as "
+        "the engine usually runs.",
+        kinds=("train",),
+        column=False,
+    )
+    logprob_micro_batch: int = option(
+        0,
+        "Sequences per pass when the actor scores the samples. By default as in training.",
+        least=0,
+        kinds=("train",),
+        column=False,
+    )
+    offload_trainer: bool | None = option(
+        None,
+        "Keep a trainer's weights and optimizer state in host memory while it is idle. By default "
+        "where the engine always does, or the plan gains by it.",
+        kinds=("train",),
+        column=False,
+    )
+    oversample: float = option(
+        1.0,
+        "Prompts generated for each one that is trained on, as in DAPO's dynamic sampling.",
+        most=100,
+        kinds=("generate",),
+        column=False,
+        exported=False,
+    )
+    reward_s: float = option(
+        0.0,
+        "Seconds that a step waits for its reward function, after the last response ends.",
+        least=0,
+        most=10**6,
+        kinds=("generate",),
+        column=False,
+        exported=False,
+    )
+    turns: float = option(
+        1.0,
+        "The mean turns in a response, with a tool call between each two.",
+        most=10**4,
+        kinds=("generate",),
+        column=False,
+        exported=False,
+    )
+    tool_s: float = option(
+        0.0,
+        "The mean seconds of one tool call.",
+        least=0,
+        most=10**5,
+        kinds=("generate",),
+        column=False,
+        exported=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CallOptions(RLOptions):
     """The keys under a recipe's `plan` that are handed on to the calls."""
 
     dtype: Dtype | None = option(

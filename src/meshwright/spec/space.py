@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from meshwright.spec.options import Regime
 from meshwright.spec.rules import POSSIBLE, Rule
 
 Group = tuple[str, ...]
@@ -30,6 +31,8 @@ class Space:
     """Whether the engine runs one call at a time, in the flow's order, even on separate GPUs."""
     barrier: bool = False
     """Whether an iteration ends on all GPUs before the next begins."""
+    regimes: tuple[Regime, ...] = ()
+    """The regimes in which the engine runs an RL step."""
     partial_recompute: bool = False
     """Whether full recomputation can be limited to some layers."""
     ends_in_split: bool = False

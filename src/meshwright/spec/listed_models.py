@@ -42,6 +42,12 @@ def model_names() -> list[str]:
     return list(_tables())
 
 
+def names_of_size(layers: int, hidden: int) -> list[str]:
+    """Return the entries that state this depth and width, without parsing any."""
+    depth, width = f"layers = {layers}\n", re.compile(rf"hidden(_size)? = {hidden}\n")
+    return [name for name, table in _tables().items() if depth in table and width.search(table)]
+
+
 def hub_ids() -> Iterator[tuple[str, str]]:
     """Yield each listed Hub id, with the name of its entry."""
     for name, table in _tables().items():

@@ -170,29 +170,29 @@ class Facts:
         found = self._add_lengths()
         for call in self.flow.calls:
             degrees = ("layout.dp", "layout.tp", "layout.pp", "layout.cp")
-            found |= self._balance(call, ("layout.gpus",), degrees, "GPUs = dp x tp x pp x cp")
+            found |= self.balance(call, ("layout.gpus",), degrees, "GPUs = dp x tp x pp x cp")
             rule = "GPUs = nodes x GPUs per node"
-            found |= self._balance(call, ("layout.gpus",), ("nodes", "gpus_per_node"), rule)
+            found |= self.balance(call, ("layout.gpus",), ("nodes", "gpus_per_node"), rule)
             if call.kind != "train":
                 continue
             passes = ("micro_batches", "layout.micro_batch", "layout.dp")
             rule = "a step's batch = accumulation steps x micro-batch x dp"
-            found |= self._balance(call, ("step_batch",), passes, rule)
+            found |= self.balance(call, ("step_batch",), passes, rule)
             each = self.sequences_per_sample(call)
             steps = ("step_batch", "call.minibatches")
             samples = ("flow.prompts", "flow.samples_per_prompt")
             rule = "a step's batch x minibatches = global_batch x samples_per_prompt"
-            found |= self._balance(call, steps, samples, rule, each)
+            found |= self.balance(call, steps, samples, rule, each)
             if Slot(call.name, "step_prompts") in self.known:
                 steps = ("step_prompts", "call.minibatches")
                 rule = "a step's prompts x minibatches = global_batch"
-                found |= self._balance(call, steps, ("flow.prompts",), rule)
+                found |= self.balance(call, steps, ("flow.prompts",), rule)
             if Slot(call.name, "micro_batch_pairs") in self.known:
                 pairs, rule = ("micro_batch_pairs",), "a pair is 2 sequences"
-                found |= self._balance(call, ("layout.micro_batch",), pairs, rule, 2)
+                found |= self.balance(call, ("layout.micro_batch",), pairs, rule, 2)
         return found
 
-    def _balance(
+    def balance(
         self, call: Call, left: Sequence[str], right: Sequence[str], rule: str, times: int = 1
     ) -> bool:
         """Solve `product of left = product of right x times` if it has one unknown, or check it."""

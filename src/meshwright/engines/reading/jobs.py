@@ -20,7 +20,7 @@ from meshwright.engines.reading.facts import (
     Slot,
 )
 from meshwright.engines.reading.narrowing import choice_rules, setting_rules
-from meshwright.engines.reading.rows import BadValue, RowReader, entries
+from meshwright.engines.reading.rows import BadValue, Entry, RowReader, entries
 from meshwright.engines.shared.syntax import Values, shown
 from meshwright.engines.shared.table import training_call
 from meshwright.engines.shared.user_settings import UserSettings
@@ -29,7 +29,7 @@ from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Batch, Job, Pin
 from meshwright.spec.layout import DEGREE_KEYS, Layout
 from meshwright.spec.shapes import reshape
-from meshwright.spec.space import Space
+from meshwright.spec.space import Group, Space
 
 if TYPE_CHECKING:
     from meshwright.engines.exporter import Exporter
@@ -45,7 +45,7 @@ def read_job(engine: "Exporter", values: Values, job: Job) -> Job:
     """
     user = UserSettings(own=values)
     with _explained(user):
-        reading = _Reading(engine, job, values, user.decided(engine.auto_values), whole=True)
+        reading = SettingsReading(engine, job, values, user.decided(engine.auto_values), whole=True)
         reading.assume_sizes()
         reading.assume_layouts()
         return engine.prepare(reading.job_with_facts(), values)
@@ -61,7 +61,7 @@ def narrowed(engine: "Exporter", job: Job, user: UserSettings, places: Places) -
     with _explained(user):
         while True:
             try:
-                reading = _Reading(engine, job, user.given, values, places=places)
+                reading = SettingsReading(engine, job, user.given, values, places=places)
                 reading.assume_sizes()
                 reading.suit_open_batch()
                 break
@@ -101,7 +101,7 @@ def _explained(user: UserSettings) -> Iterator[None]:
         raise SettingError(user.key_of(name), message, remedy=remedy) from None
 
 
-class _Reading:
+class SettingsReading:
     """One reading of an engine's settings, `whole` or a user's few, on top of a job."""
 
     def __init__(
@@ -131,11 +131,14 @@ class _Reading:
         return build_flow(self.engine.prepare(bare, self.given))
 
     def _start(self) -> tuple[Facts, RowReader]:
-        facts = Facts(self._outline(), self.job.cluster, self.given)
-        rows = entries(self.engine.table, facts.flow, self.engine.key)
-        of_calls = [entry for entry in rows if not entry.row.quantity.startswith("job.")]
+        flow = self._outline()
+        rows = entries(self.engine.table, flow, self.engine.key)
+        reader = self.new_reader(flow, [e for e in rows if not e.row.quantity.startswith("job.")])
+        return reader.facts, reader
+
+    def new_reader(self, flow: Flow, rows: list[Entry]) -> RowReader:
         defaults = self.engine.engine_defaults if self.whole else None
-        return facts, RowReader(of_calls, facts, self.values, defaults)
+        return RowReader(rows, Facts(flow, self.job.cluster, self.given), self.values, defaults)
 
     def _read_flow(self) -> None:
         """Read the rows for `job.flow` and `job.without`, which decide what calls there are."""
@@ -233,7 +236,7 @@ class _Reading:
 
     def assume_layouts(self) -> None:
         """Complete each layout, from the call whose processes it shares or from the defaults."""
-        groups = self.engine.narrow(self.flow, self.job.cluster).same_degrees
+        groups = self.same_degrees()
         calls = sorted(self.flow.calls, key=lambda c: (c is not self.main, c.kind != "train"))
         for call in calls:
             peers = next((group for group in groups if call.name in group), (call.name,))
@@ -241,6 +244,10 @@ class _Reading:
             leader = call.weights_from if call.weights_from in peers else leader
             for quantity, value in self._usual_layout(call, leader or call.name).items():
                 self._assume(Slot(call.name, quantity), value)
+
+    def same_degrees(self) -> tuple[Group, ...]:
+        """Return the groups of calls that run in the same processes."""
+        return self.engine.narrow(self.flow, self.job.cluster).same_degrees
 
     def _usual_layout(self, call: Call, leader: str) -> dict[str, Any]:
         """Return the values to assume for a call, each only if the earlier ones leave it open."""

@@ -28,9 +28,9 @@ from meshwright.spec.declaration import JobError
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.model import Model
 
-_DIMENSIONS = {each.name for each in fields(Model) if each.type in (int, bool)}
-_COUNTS = {"step_batch", "step_prompts", "micro_batches", "micro_batch_pairs"}
-_COUNTS |= {"nodes", "gpus_per_node", "server_replicas"}
+DIMENSIONS = {each.name for each in fields(Model) if each.type in (int, bool)}
+COUNTS = {"step_batch", "step_prompts", "micro_batches", "micro_batch_pairs"}
+COUNTS |= {"nodes", "gpus_per_node", "server_replicas"}
 _SIZES = ("seq_len", "response_len")
 
 
@@ -110,7 +110,7 @@ class RowReader:
             if doubtful and not self._is_only_meaning(entry):
                 continue
             applies = self.facts.evaluate(entry.call, entry.row.applies)
-            if applies is False or ((applies is True or doubtful) and self._read_row(entry)):
+            if applies is False or ((applies is True or doubtful) and self.read_row(entry)):
                 self._pending = [other for other in self._pending if other is not entry]
                 if doubtful:
                     break
@@ -127,7 +127,7 @@ class RowReader:
             for rival in rivals
         )
 
-    def _read_row(self, entry: Entry) -> bool:
+    def read_row(self, entry: Entry) -> bool:
         """Learn what one row says. Return False if that has to wait for other facts."""
         row, _, name = entry
         if row.kind == "reads":
@@ -139,7 +139,7 @@ class RowReader:
         value = self.values.get(name, (self.defaults or {}).get(name))
         if row.times and value is not None:
             return self._divide(entry, _count(name, value))
-        if values := self._our_values(entry, value):
+        if values := self.our_values(entry, value):
             self._learn(entry, Fact(tuple(values), (name,)))
         return True
 
@@ -168,7 +168,7 @@ class RowReader:
                 return None, ()
             raise BadValue([*used][-1], f"It has to give {entry.row.quantity}.") from None
 
-    def _our_values(self, entry: Entry, value: Any) -> list[Any]:
+    def our_values(self, entry: Entry, value: Any) -> list[Any]:
         """Return the values of a row's quantity for which it would export `value`."""
         row, call, name = entry
         if row.unset_at is not None and same_value(value, None):
@@ -228,7 +228,7 @@ class RowReader:
         if row.kind == "fixed" and self.defaults is None:
             stated = f"the model {call.model.name}, whose {dimension} is {actual}"
             raise Contradiction(fact, Fact((), (), (stated,)))
-        if dimension in _DIMENSIONS and call is training_call(self.facts.flow):
+        if dimension in DIMENSIONS and call is training_call(self.facts.flow):
             self.shape[dimension] = fact.values[0]
 
     def _rule_out_values(self) -> bool:
@@ -261,7 +261,7 @@ def _check(slot: Slot, name: str, value: Any) -> None:
     """Raise `BadValue` unless a slot can hold the value that the setting `name` gives it."""
     option = slot.option
     if option is None:
-        if slot.name in _COUNTS:
+        if slot.name in COUNTS:
             _count(name, value)
         return
     if option.value_type is bool and not isinstance(value, bool):

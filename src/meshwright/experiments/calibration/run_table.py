@@ -2,46 +2,37 @@
 
 import difflib
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from math import gcd
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from meshwright.base.errors import InputError, nearest
+from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
-from meshwright.base.spreadsheet import Sheet, read_sheet
+from meshwright.base.spreadsheet import read_sheet
 from meshwright.base.units import GIB
 from meshwright.cost.frameworks import FRAMEWORKS, framework_key
 from meshwright.cost.switches import Switches
 from meshwright.experiments.calibration.observations import Observation, RunColumns, fill_unknowns
-from meshwright.spec.catalogue import resolve_model
-from meshwright.spec.cluster import Cluster, Device
+from meshwright.experiments.calibration.table_cells import (
+    SHAPE_COLUMNS,
+    SHAPE_FLAGS,
+    RowCells,
+    TableContext,
+)
+from meshwright.spec.cluster import Cluster
 from meshwright.spec.cost_constants import Factors
-from meshwright.spec.declaration import Kind, Option, options_of
-from meshwright.spec.devices import find_device
+from meshwright.spec.declaration import Kind, options_of
 from meshwright.spec.flow import Call
 from meshwright.spec.layout import Layout, Pin
-from meshwright.spec.model import Model
 from meshwright.spec.options import CallOptions, CallSizes, Dtype
 from meshwright.spec.profile import Profile
-from meshwright.spec.shapes import model_from_shape, reshape
 
-Choice = TypeVar("Choice")
-LARGEST_COUNT = 2**31
 MAX_ROWS, MOST_ERRORS = 200_000, 10
-_MOE = ("top_k", "expert_ffn", "shared_experts", "dense_layers")
-SHAPE_COLUMNS = (
-    *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab", "experts", *_MOE),
-    *("mla_q_rank", "mla_kv_rank", "mla_nope_dim", "mla_rope_dim", "mla_v_dim"),
-    *("window", "window_layers", "image_size", "patch_size"),
-)
-_SHAPE_FLAGS = ("gated", "tied_embeddings")
 _CALL_OPTIONS = [o for o in (*options_of(CallOptions), *options_of(CallSizes)) if o.column]
 COLUMNS = (
     *("id", "source", "assumed", "framework", "kind", "device", "gpus", "nodes", "gpus_per_node"),
-    *("network_gbps", "model", *SHAPE_COLUMNS, *_SHAPE_FLAGS),
+    *("network_gbps", "model", *SHAPE_COLUMNS, *SHAPE_FLAGS),
     *("seq_len", "response_len", "global_batch"),
     *(option.name for option in (*options_of(Layout), *options_of(Switches), *_CALL_OPTIONS)),
     *("outcome", "step_s", "allocated_gib", "reserved_gib"),
@@ -68,15 +59,8 @@ _TITLES = {title: name for name in COLUMNS for title in (name, *_SYNONYMS.get(na
 _AMBIGUOUS = dict.fromkeys(("batch", "batch_size"), ("global_batch", "micro_batch"))
 _AMBIGUOUS |= {"gpu": ("device", "gpus")}
 PREDICTION_COLUMNS = ("id", "step_s", "allocated_gib", "reserved_gib", "fits")
-_YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on"), True)
-_YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "n", "off"), False)
 _EMPTY = frozenset(("", "-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null"))
 _KINDS: dict[str, Kind] = {"train": "train", "generate": "generate", "inference": "inference"}
-# What people write for an option's choices, besides our own names for them.
-_SPELLINGS = {
-    "dtype": {"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32"},
-    "recompute": {text: "full" if on else "none" for text, on in _YES_NO.items()},
-}
 
 
 @dataclass(frozen=True)
@@ -121,7 +105,7 @@ def read_run_table(path: Path) -> RunTable:
     header = [key if _TITLES.get(key) in keys else _TITLES.get(key, key) for key in keys]
     sheet.require_distinct([name for name in header if name in COLUMNS])
     ignored = _ignored(header, path)
-    table = _Table(sheet)
+    table = TableContext(sheet)
     observations: list[Observation] = []
     errors: list[InputError] = []
     for line, texts in sheet.rows:
@@ -178,86 +162,9 @@ def _ignored(header: list[str], path: Path) -> list[str]:
     return ignored
 
 
-@dataclass
-class _Table:
-    """What the rows of one table share."""
-
-    sheet: Sheet
-    models: dict[tuple[str | None, ...], Model] = field(default_factory=dict)
-    devices: dict[str, Device] = field(default_factory=dict)
-    values: dict[tuple[str, str], Any] = field(default_factory=dict)
-    """Options already read, by column and text, since rows repeat them."""
-    assumed: Counter[str] = field(default_factory=Counter)
-
-
 @dataclass(frozen=True)
-class _Row:
+class _Row(RowCells):
     """One row's cells that are not empty, read as an `Observation`."""
-
-    table: _Table
-    cells: dict[str, str]
-
-    def number(self, name: str, least: float, *, whole: bool = False) -> float | None:
-        text = self.cells.get(name)
-        if text is None:
-            return None
-        try:
-            value = self.table.sheet.number(text, whole=whole)
-        except ValueError as error:
-            raise InputError(f"{name} is {text!r}, which {error}") from None
-        if not least <= value <= LARGEST_COUNT:
-            raise InputError(f"{name} is {text}, outside {least:g} to {LARGEST_COUNT:,}")
-        return value
-
-    def count(self, name: str, default: int = 0, least: int = 1) -> int:
-        value = self.number(name, least, whole=True)
-        return default if value is None else int(value)
-
-    def choice(self, name: str, choices: Mapping[str, Choice], default: Choice) -> Choice:
-        text = self.cells.get(name)
-        if text is None:
-            return default
-        if text.lower() not in choices:
-            raise InputError(f"{name} is {text!r}", remedy=nearest(text, choices))
-        return choices[text.lower()]
-
-    def options(self, options: Iterable[Option]) -> dict[str, Any]:
-        """Return the values of those declared options that the row has a cell for."""
-        found, known = {}, self.table.values
-        for each in options:
-            if (text := self.cells.get(each.name)) is not None:
-                if (each.name, text) not in known:
-                    known[each.name, text] = self.option(each)
-                found[each.name] = known[each.name, text]
-        return found
-
-    def option(self, option: Option) -> Any:
-        name = option.name
-        value: float | None
-        if option.value_type is bool:
-            return self.choice(name, _YES_NO, False)
-        if option.choices:
-            names = {choice: choice for choice in option.choices} | _SPELLINGS.get(name, {})
-            return self.choice(name, names, option.default)
-        # Published tables write 0 for no interleaving and for no experts.
-        if name in ("vpp", "ep"):
-            value = max(1, self.count(name, least=0))
-        elif option.value_type is int:
-            value = self.count(name, least=int(option.least))
-        else:
-            value = self.number(name, option.least)
-        option.check(value)
-        return value
-
-    def assume(self, name: str, default: Choice) -> Choice:
-        """Return the default for an empty cell, and count that for the notices."""
-        self.table.assumed[f"give no {name}; {default} is assumed"] += 1
-        return default
-
-    def device(self, text: str) -> Device:
-        if text not in self.table.devices:
-            self.table.devices[text] = find_device(text, self.table.sheet.path.parent)
-        return self.table.devices[text]
 
     def observation(self, position: str) -> Observation:
         cells, framework = self.cells, self.cells.get("framework", "")
@@ -347,27 +254,6 @@ class _Row:
             response_len=response,
             **options,
         )
-
-    def model(self) -> Model:
-        key = tuple(map(self.cells.get, ("model", *SHAPE_COLUMNS, *_SHAPE_FLAGS)))
-        if key not in self.table.models:
-            self.table.models[key] = self.new_model()
-        return self.table.models[key]
-
-    def new_model(self) -> Model:
-        cells = self.cells
-        shape = {name: self.count(name, least=0) for name in SHAPE_COLUMNS if name in cells}
-        shape |= {name: self.choice(name, _YES_NO, False) for name in _SHAPE_FLAGS if name in cells}
-        if "model" in cells and not {"layers", "hidden"} <= shape.keys():
-            return reshape(resolve_model(cells["model"], self.table.sheet.path.parent), shape)
-        if not shape:
-            raise InputError("it has no model", remedy="Give model, or layers and hidden.")
-        if shape.get("experts", 0) <= 1:
-            shape = {name: value for name, value in shape.items() if name not in ("experts", *_MOE)}
-        if "hidden" in shape and "heads" not in shape:
-            width = shape.get("head_dim") or gcd(shape["hidden"], 128)
-            shape["heads"] = max(1, shape["hidden"] // width)
-        return model_from_shape({"name": cells.get("model"), **shape})
 
 
 def _check(call: Call, cluster: Cluster, x: Layout) -> None:

@@ -69,7 +69,26 @@ def areal(step, seconds):
     )
 
 
+def nemo_rl(step, seconds, timers="  • generation: 1.50s (75.0%)\n", before="", total=99):
+    return (
+        f"\n{'=' * 25} Step {step}/{total} {'=' * 25}\n{before}\n📊 Training Results:\n"
+        "  • Loss: 3.2500\n  • Avg Reward: 0.5000\n  • Mean Generation Length: 300.0000\n\n"
+        f"⏱️  Timing:\n  • Total step time: {seconds:.2f}s\n{timers}"
+    )
+
+
+def swift(step, seconds, speed=0.5):
+    parts = (seconds // 86400, "d"), (seconds // 3600 % 24, "h"), (seconds // 60 % 60, "m")
+    elapsed = " ".join([*(f"{n}{unit}" for n, unit in parts if n), f"{seconds % 60}s"])
+    return (
+        f"{{'loss': 3.25, 'memory(GiB)': 7.5, 'train_speed(iter/s)': {speed:.6f}, 'epoch': 0.1, "
+        f"'global_step/max_steps': '{step}/99', 'elapsed_time': '{elapsed}', 'remaining_time': '9h 1m 7s'}}\n"
+    )
+
+
 STEP_LINES = {
+    "nemo-rl": lambda n: nemo_rl(n, 2),
+    "swift": lambda n: swift(n, 2 * n),
     "megatron": lambda n: megatron(n, 2000, 3.25),
     "megatron in seconds": lambda n: (
         f"iteration {n}/ 99 | consumed tokens: 4096 | elapsed time per iteration (s): 2.00 | "

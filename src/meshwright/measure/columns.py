@@ -57,6 +57,15 @@ class Columns:
     def with_(self, **columns: Floats) -> "Columns":
         return Columns(**self._columns | columns)
 
+    def filled(self, **columns: Floats) -> "Columns":
+        """Return a copy whose missing values are taken from the finite ones given."""
+        added = {
+            name: np.where(np.isnan(self.get(name)) & finite, values, self.get(name))
+            for name, values in columns.items()
+            if (finite := np.isfinite(values)).any()
+        }
+        return self.with_(**added)
+
     def without(self, *names: str) -> "Columns":
         return Columns(**{k: values for k, values in self._columns.items() if k not in names})
 
@@ -92,6 +101,14 @@ def _joined(parts: Sequence[Floats]) -> Floats:
     if all(part.strides == (0,) and part[0] == parts[0][0] for part in parts):
         return np.broadcast_to(parts[0][0], sum(map(len, parts)))
     return np.concatenate(parts)
+
+
+def timed_rows(steps: Columns) -> Columns:
+    """Return the rows that have a time, if any has. The others were cut, or are no training."""
+    for time in ("step_s", "phases_s"):
+        if len(steps.known(time)):
+            return steps.take(~np.isnan(steps[time]))
+    return steps
 
 
 def changes(values: Floats) -> NDArray[np.intp]:

@@ -21,6 +21,8 @@ NUMBER = r"(?>[-+]?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d*)?(?:[eE][-+]?\d+)?|(?i:nan|in
 SUFFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 CLOCK = r"(?<![\d:.])(\d\d:\d\d:\d\d(?:[.,]\d+)?)"
 
+_COLOUR_CHARS = 64
+
 NOT_FINITE = math.inf
 """What a printed NaN or infinity is read as. NaN itself stands for a value that is absent."""
 
@@ -35,6 +37,16 @@ class Field:
     scale: float = 1.0
     total: bool = False
     """Add up every occurrence."""
+    columns: Mapping[str, str] | None = None
+    """For many values that are printed alike, in place of `column`: the pattern's first group is a
+    key, and this gives the column of each key that matters. Values that share one add up."""
+
+    @property
+    def prefix(self) -> str:
+        """The literal text with which every match begins, as far as that is plain to see."""
+        outside_groups = re.sub(r"\((?:[^()]|\([^()]*\))*\)", "", self.pattern)
+        literal = re.match(r"""[\w/ :='"-]*(?![?*{])""", self.pattern)
+        return literal[0] if literal and "|" not in outside_groups else ""
 
 
 class Span(NamedTuple):
@@ -50,11 +62,12 @@ class Line:
 
     A `step` line is a record. An `extra` adds to the record before it, and a `fact` holds for the
     records after it. A `start` is a fact that also says that the job began, or began again. An
-    `end` says that the job has finished, or leaves early on purpose. An `aside` serves only the
-    dialect's own `records`.
+    `end` says that the job has finished, or leaves early on purpose. A `pause` gives the
+    `validation_s` or `save_s` that passed before the next record or, if it has no fields, says only
+    that a checkpoint was written. An `aside` serves only the dialect's own `records`.
     """
 
-    role: Literal["step", "extra", "fact", "start", "end", "aside"]
+    role: Literal["step", "extra", "fact", "start", "end", "pause", "aside"]
     marks: tuple[str, ...]
     """Literals, of which the line holds one. Choose rare ones: each line with one is parsed."""
     fields: tuple[Field, ...] = ()
@@ -70,17 +83,19 @@ class Line:
     """Whether to keep the text of the last such lines, for `Log.details`."""
 
     @cached_property
-    def _searches(self) -> list[tuple[Field, re.Pattern[str]]]:
+    def _searches(self) -> list[tuple[Field, str, re.Pattern[str]]]:
         def expand(pattern: str) -> str:
             whole = f"({NUMBER}[KMGBT]?)(?={self.ends})" if pattern.endswith("#") else f"({NUMBER})"
             return pattern.replace("#", whole)
 
-        return [(each, re.compile(expand(each.pattern))) for each in self.fields]
+        return [(each, each.prefix, re.compile(expand(each.pattern))) for each in self.fields]
 
     def locate(self, text: str) -> list[Span] | None:
         """Return where the numbers stand in `text`, which includes its line end, if it has one."""
-        if "[" in text:
-            text = COLOUR.sub(lambda match: " " * len(match[0]), text)
+        if (bracket := text.rfind("[")) >= 0:
+            # Colours mostly stand in the prefix, and searching a long line for them is slow.
+            coloured = bracket + _COLOUR_CHARS
+            text = COLOUR.sub(lambda match: " " * len(match[0]), text[:coloured]) + text[coloured:]
         starts = [match.start() for match in re.finditer(self.begins, text)] if self.begins else [0]
         end = len(text)
         # Ranks that write at once leave several records on a line, and some of them cut.
@@ -89,22 +104,28 @@ class Line:
             found = {span.column for span in spans}
             if self.role not in ("step", "aside"):
                 return spans if spans or not self.fields else None
-            if found.issuperset(self.requires):
-                return spans + prefix_spans(text[:start], timed="step_s" in found)
+            if found.issuperset(self.requires) and (spans or not self.fields):
+                return spans + prefix_spans(text[:start])
             end = start
         return None
 
     def _fields(self, text: str, start: int, end: int) -> list[Span]:
         spans: list[Span] = []
         found = set()
-        for each, search in self._searches:
-            if each.column in found:
+        for each, prefix, search in self._searches:
+            # A plain search for the prefix is several times faster than the pattern's own.
+            if each.column in found or (first := text.find(prefix, start, end)) < 0:
                 continue
-            for match in search.finditer(text, start, end):
+            if each.columns:
+                for keyed in search.finditer(text, first, end):
+                    if column := each.columns.get(keyed[1]):
+                        spans.append(Span(column, *keyed.span(2), each.scale))
+                continue
+            match = search.search(text, first, end)
+            while match:
                 spans.append(Span(each.column, *match.span(1), each.scale))
                 found.add(each.column)
-                if not each.total:
-                    break
+                match = search.search(text, match.end(), end) if each.total else None
         return spans
 
     def read(self, text: str) -> dict[str, float] | None:
@@ -118,16 +139,18 @@ class Line:
         return values
 
 
-def prefix_spans(text: str, timed: bool) -> list[Span]:
-    """Return the rank in the text before a record and, unless it is `timed`, the time of day."""
+def prefix_spans(text: str) -> list[Span]:
+    """Return the rank and the time of day in the text before a record."""
     spans = [Span("rank", *span)] if (span := rank_span(text)) else []
-    if not timed and (clocks := list(re.finditer(CLOCK, text))):
+    if ":" in text and (clocks := list(re.finditer(CLOCK, text))):
         spans.append(Span("clock_s", *clocks[-1].span(1)))
     return spans
 
 
 def to_number(text: str) -> float:
     """Return the value of `5,856`, `11.5K` or `1:02:03,5` (in seconds)."""
+    if text[-1].isdigit() and ":" not in text and "," not in text:
+        return value if math.isfinite(value := float(text)) else NOT_FINITE
     if ":" in text:
         parts = reversed(text.replace(",", ".").split(":"))
         return float(sum(float(part) * 60**place for place, part in enumerate(parts)))

@@ -11,6 +11,8 @@ from meshwright.measure.columns import Columns, Floats
 from meshwright.measure.ending import Ending, find_ending
 from meshwright.measure.failure import Diagnosis
 from meshwright.measure.log import Log
+from meshwright.measure.pauses import PAUSES
+from meshwright.measure.phases import combined_lengths, find_bottleneck, mean_phases
 from meshwright.measure.records import Records, tokens_of
 from meshwright.measure.work import Work
 
@@ -55,6 +57,9 @@ class Summary:
     """Those of the used records that have a time."""
     time_source: str | None = None
     mean_step_s: float | None = None
+    """Without validation and saving, like the other step times."""
+    gross_step_s: float | None = None
+    """The mean of the step times as the engine gives them, with any validation and saving."""
     median_step_s: float | None = None
     p95_step_s: float | None = None
     stdev_step_s: float | None = None
@@ -88,6 +93,16 @@ class Summary:
     slow_ranks: Mapping[str, float] = field(default_factory=dict)
     """Their step time over the median rank's."""
     failure: Diagnosis | None = None
+    phases: Mapping[str, float | None] = field(default_factory=dict)
+    """In RL, the mean seconds of each phase of a step."""
+    generate_includes_sync: bool = False
+    logprob_includes_reference: bool = False
+    bottleneck: str | None = None
+    """The phase that holds an RL step back most, such as `generate`."""
+    lengths: Mapping[str, float] = field(default_factory=dict)
+    """In RL, the lengths of prompts and responses in tokens, and the share that hit the cap."""
+    pauses: Mapping[str, float] = field(default_factory=dict)
+    """The total `validation_s` and `save_s` that the log times among the records used."""
 
 
 def used_rows(records: Records, which: Steps) -> NDArray[np.bool_]:
@@ -168,7 +183,21 @@ def summarise(log: Log, which: Steps | None = None, work: Work | None = None) ->
         slow_ranks=_slow_ranks(log.rank_s),
         failure=log.failure,
     )
-    return _with_throughput(_with_times(summary, used), used, work or Work())
+    summary = _with_phases(_with_times(summary, used), used)
+    return _with_throughput(summary, used, work or Work())
+
+
+def _with_phases(summary: Summary, used: Columns) -> Summary:
+    phases = mean_phases(used)
+    return replace(
+        summary,
+        phases=phases,
+        generate_includes_sync="generate_includes_sync" in used,
+        logprob_includes_reference="logprob_includes_reference" in used,
+        bottleneck=find_bottleneck(phases, summary.mean_step_s),
+        lengths=combined_lengths(used),
+        pauses={name: total for name in PAUSES if (total := float(used.known(name).sum()))},
+    )
 
 
 def _incomplete(log: Log, ending: Ending, which: Steps) -> str | None:
@@ -191,11 +220,13 @@ def _with_times(summary: Summary, used: Columns) -> Summary:
     if not len(times):
         return summary
     covers = used["covers"][np.isfinite(used["step_s"])] if "covers" in used else None
+    gross = used.known("gross_step_s")
     median, p95 = np.percentile(times, [50, 95]).tolist()
     return replace(
         summary,
         timed_steps=len(times),
         mean_step_s=float(np.average(times, weights=covers)),
+        gross_step_s=float(np.average(gross if len(gross) else times, weights=covers)),
         median_step_s=median,
         p95_step_s=p95,
         stdev_step_s=float((times - median).std(ddof=1)) if len(times) > 1 else None,

@@ -1,11 +1,11 @@
-"""Step numbers and times for the Trainer's loss dicts, from the tqdm bars drawn between them."""
+"""Step numbers and times for the Trainer's loss dicts, from tqdm's bars or ms-swift's clock."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from meshwright.measure.clock import clock_times
-from meshwright.measure.columns import Columns, Floats
+from meshwright.measure.columns import Columns, Floats, changes
 from meshwright.measure.dialect import NOT_FINITE
 
 _IDENTITY = ("loss", "epoch", "lr", "grad_norm")
@@ -55,6 +55,28 @@ def trainer_records(rows: Mapping[str, Columns]) -> Columns:
         run_s = 1 / max(summary["steps_per_s"][-1], 1e-9)
         records = records.with_(run_s=np.full(len(records), run_s))
     return records
+
+
+def swift_records(steps: Columns) -> Columns:
+    """Return ms-swift's records, timed by the elapsed time that each of them states."""
+    parts = ("days_s", "hours_s", "minutes_s", "seconds_s")
+    if not len(steps):
+        return steps
+    steps = steps.merge(changes(steps["step"]))
+    step = steps["step"]
+    elapsed_s = np.nansum([steps.get(part) for part in parts], axis=0)
+    # That time is in whole seconds. The mean speed since step 0 is finer while the job is young.
+    finer_s = step * np.fmax(steps.get("step_s"), 1 / steps.get("steps_per_s").clip(1e-9))
+    from_start = abs(finer_s - elapsed_s) <= 1
+    if from_start.all() and elapsed_s[-1] < _MIN_CLOCK_S * len(steps):
+        elapsed_s = finer_s
+    gaps = np.diff(step, prepend=0)
+    gaps_s = np.diff(elapsed_s, prepend=0)
+    timed = (gaps > 0) & (gaps_s > 0)
+    # The first record of an excerpt would get the mean of all that went before.
+    timed[0] &= bool(from_start[0]) and (len(step) == 1 or step[0] <= gaps[1:].max())
+    steps = steps.without(*parts, "step_s", "steps_per_s")
+    return steps.with_(elapsed_step_s=np.where(timed, gaps_s / gaps.clip(1), np.nan))
 
 
 def _by_timer(losses: Columns, timer: Columns) -> Columns:

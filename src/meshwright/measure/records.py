@@ -7,9 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.measure.clock import DAY_S, clock_times
-from meshwright.measure.columns import Columns, Floats, changes
-from meshwright.measure.dialect import Dialect
+from meshwright.measure.columns import Columns, Floats, changes, timed_rows
+from meshwright.measure.dialect import Dialect, Line
 from meshwright.measure.divergence import Divergence, find_divergence
+from meshwright.measure.pauses import with_pauses, without_pauses
+from meshwright.measure.phases import with_derived_figures
+
+_BY_CLOCK = ("timestamps", "the progress bar", "the elapsed time")
+"""The sources of step times that measure from one record to the next."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Records:
     divergence: Divergence | None
     clock_jumps: Mapping[int, float]
     """By step, the seconds by which the timestamps jumped. Those records have no time."""
+    history: Columns
+    """One row per step of each attempt, in the order of the log, so with the steps that were lost.
+    It also has each row's `position`, its `attempt` from 0, and any time of day as `clock_s`."""
 
 
 def step_rows(dialect: Dialect, rows: Mapping[str, Columns]) -> Columns:
@@ -41,11 +49,7 @@ def step_rows(dialect: Dialect, rows: Mapping[str, Columns]) -> Columns:
         for name, line in dialect.lines.items()
         if line.role == "step"
     )
-    steps = next((kind for kind in kinds if len(kind)), Columns())
-    for time in ("step_s", "phases_s"):
-        if len(steps.known(time)):
-            return steps.take(~np.isnan(steps[time]))  # The others were cut, or are no training.
-    return steps
+    return timed_rows(next((kind for kind in kinds if len(kind)), Columns()))
 
 
 def assemble(
@@ -66,9 +70,13 @@ def assemble(
         if len(rows[name]) and line.role in ("fact", "start"):
             steps = _with_facts(steps, rows[name])
         elif len(rows[name]) and line.role == "extra":
-            steps = _with_extras(steps, rows[name])
+            steps = _with_extras(steps, rows[name], line)
         if len(rows[name]) and line.role == "start":
             starts = np.concatenate((starts, rows[name]["position"]))
+    for name, line in dialect.lines.items():
+        if len(rows[name]) and line.role == "pause":
+            steps = with_pauses(steps, rows[name], starts)
+    steps = with_derived_figures(steps)
     absent = {name: value for name, value in known.items() if not len(steps.known(name))}
     steps = steps.with_(**{k: np.broadcast_to(float(v), len(steps)) for k, v in absent.items()})
 
@@ -80,14 +88,13 @@ def assemble(
     ends = (rows[name] for name, line in dialect.lines.items() if line.role == "end")
     announced_end = any((told.get("position") > since).any() for told in ends)
     divergence = find_divergence(steps, _attempts(steps, restarts))
-    steps, restarted = _distinct(steps.without("position", "rank"), restarts)
-    steps, source, jumps = _with_time(steps, restarted)
-    if source in ("timestamps", "the progress bar") and numbered:
-        # Such a time is the mean of all the steps since the record before.
-        before = 0 if source == "the progress bar" else steps["step"][0] - 1
-        steps = steps.with_(covers=np.diff(steps["step"], prepend=before).clip(1))
+    distinct, restarted = _distinct(steps.without("rank"), restarts)
+    distinct, source, jumps = _with_net_time(distinct, restarted, numbered)
+    history = distinct.with_(attempt=_attempts(distinct, restarted))
+    if len(restarts):
+        history = _history(steps.without("rank"), restarts, numbered)
     return Records(
-        steps,
+        distinct.without("position", "clock_s"),
         numbered,
         restarted,
         source,
@@ -97,7 +104,30 @@ def assemble(
         announced_end,
         divergence,
         jumps,
+        history,
     )
+
+
+def _history(steps: Columns, restarts: NDArray[np.intp], numbered: bool) -> Columns:
+    """Merge the rows of each step within each attempt, and time them."""
+    attempt, step = _attempts(steps, restarts), steps["step"]
+    key = step + attempt * (np.ptp(step) + 1)
+    order = key.argsort(kind="stable")
+    steps = steps.with_(attempt=attempt).merge(changes(key[order]), order)
+    return _with_net_time(steps, changes(steps["attempt"])[1:], numbered)[0]
+
+
+def _with_net_time(
+    steps: Columns, restarted: NDArray[np.intp], numbered: bool
+) -> tuple[Columns, str, dict[int, float]]:
+    """Time the records, without their validation and saving."""
+    steps, source, jumps = _with_time(steps, restarted)
+    by_clock = source in _BY_CLOCK
+    if by_clock and numbered:
+        # Such a time is the mean of all the steps since the record before.
+        before = steps["step"][0] - 1 if source == "timestamps" else 0
+        steps = steps.with_(covers=np.diff(steps["step"], prepend=before).clip(1))
+    return without_pauses(steps, by_clock), source, jumps
 
 
 def _with_facts(steps: Columns, facts: Columns) -> Columns:
@@ -115,15 +145,18 @@ def _with_facts(steps: Columns, facts: Columns) -> Columns:
     return steps
 
 
-def _with_extras(steps: Columns, extras: Columns) -> Columns:
+def _with_extras(steps: Columns, extras: Columns, line: Line) -> Columns:
+    summed = {each.column for each in line.fields if each.total}
+    summed.update(*(each.columns.values() for each in line.fields if each.columns))
     owners = (steps["position"].searchsorted(extras["position"], "right") - 1).clip(0)
     for name in extras.without("position"):
         told = ~np.isnan(extras[name])
         at, values, column = owners[told], extras[name][told], steps.get(name).copy()
         if name.endswith("_bytes"):
             np.fmax.at(column, at, values)
-        elif name == "phases_s":
-            column[at] = np.bincount(at, values)[at]
+        elif name in summed:
+            once = np.unique(at + 1j * values)  # A line may be printed by several ranks.
+            column[at] = np.bincount(once.real.astype(int), once.imag)[at]
         else:
             column[at] = values
         steps = steps.with_(**{name: column})
@@ -181,7 +214,7 @@ def _with_time(
     steps: Columns, restarted: NDArray[np.intp]
 ) -> tuple[Columns, str, dict[int, float]]:
     """Use the best source of step times that the log has, and only that one."""
-    rest = steps.without("clock_s", "phases_s", "bar_s", "run_s")
+    rest = steps.without("phases_s", "bar_s", "run_s", "elapsed_step_s")
     with np.errstate(divide="ignore", invalid="ignore"):
         for source, times in _TIMES.items():
             step_s, jumps = (times(steps), {}) if times else clock_times(steps, restarted)
@@ -203,6 +236,7 @@ def tokens_of(steps: Columns) -> Floats:
 _TIMES: dict[str, Callable[[Columns], Floats] | None] = {
     "printed": lambda steps: steps.get("step_s"),
     "the progress bar": lambda steps: steps.get("bar_s"),
+    "the elapsed time": lambda steps: steps.get("elapsed_step_s"),
     "the whole run's average": lambda steps: steps.get("run_s"),
     "timestamps": None,
     "the sum of the phases": lambda steps: steps.get("phases_s"),

@@ -10,6 +10,7 @@ from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report.load import Report
 from meshwright.views import run_text as text
 from meshwright.views.page import PageSection, Quote, render_page
+from meshwright.views.phases_page import length_sections, phase_sections
 from meshwright.views.search_report import search_sections
 from meshwright.views.svg import Box, Curve, box_chart, line_chart
 from meshwright.views.table import Table
@@ -33,9 +34,13 @@ def report_page(reports: Sequence[Report]) -> str:
         sections.append(PageSection("Figures", [text.comparison_table(reports), *used]))
         if (settings := text.differences_table(reports)).rows:
             sections.append(PageSection("Settings", [settings]))
-        return render_page(f"{len(reports)} runs compared", [*sections, *_charts(reports)])
+        return render_page(
+            f"{len(reports)} runs compared",
+            [*sections, *phase_sections(reports), *_charts(reports)],
+        )
     sections += search_sections(alone.run) if alone.run else []
-    sections += [*_charts(reports), *_against_plan(alone), *_ranks(alone)]
+    sections += [*phase_sections(reports), *_charts(reports), *length_sections(alone)]
+    sections += [*_against_plan(alone), *_ranks(alone)]
     if figures := text.figures(alone.summary):
         sections.append(PageSection("Figures", [Table(("", ""), figures), *text.notes(alone)]))
     headlines = list(text.formatted(alone.summary, text.HEADLINES).items())
@@ -50,7 +55,7 @@ def _charts(reports: Sequence[Report]) -> Iterator[PageSection]:
     axis = "step" if numbered else "record"
 
     def lines(column: str, label: str, scale: float = 1) -> list[Curve]:
-        if not any(len(steps.known(column)) for _, steps in logged):
+        if sum(len(steps.known(column)) for _, steps in logged) < 2:
             return []
         return [
             Curve(label if alone else report.name, steps["step"], steps.get(column) / scale)

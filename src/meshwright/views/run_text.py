@@ -15,6 +15,7 @@ from meshwright.measure.failure_signatures import ADVICE
 from meshwright.measure.metrics import Summary
 from meshwright.measure.text import plain
 from meshwright.report.load import Report
+from meshwright.views import phases_text
 from meshwright.views.table import Table, counted, csv_text, number
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ def report_text(report: Report) -> str:
     if rows := figures(report.summary):
         width = max(len(name) for name, _ in rows)
         parts.append("\n".join(f"{name:{width}}  {value}" for name, value in rows))
+    parts += phases_text.phases_text(report.summary)
     if report.plan and report.summary.used_steps:
         parts.append(predicted_table(report).text())
     if report.plan and (measured := measured_plan(report)):
@@ -140,7 +142,7 @@ def figures(summary: Summary) -> list[tuple[str, str]]:
     for name, first in (("loss", summary.first_loss), ("reward", summary.first_reward)):
         if last := shown.pop(f"last {name}", None):
             shown[name] = f"{first:.4g} to {last}" if summary.steps > 1 else last
-    return list(shown.items())
+    return [*shown.items(), *phases_text.length_rows(summary)]
 
 
 def caveats(report: Report) -> list[str]:
@@ -172,6 +174,10 @@ def notes(report: Report) -> list[str]:
     if s.steps and s.time_source != "printed":
         told = f"Step times come from {s.time_source}." if s.time_source else ""
         found.append(told or "The log gives no step time, nor anything to derive it from.")
+    if s.pauses:
+        names = {"validation_s": "validation", "save_s": "saving"}
+        each = [f"{format_seconds(total)} of {names[name]}" for name, total in s.pauses.items()]
+        found.append(f"The step time leaves out {' and '.join(each)}.")
     if s.restarts:
         found.append(
             f"The job restarted {s.restarts} time(s); of a repeated step, the last counts."
@@ -283,6 +289,7 @@ def comparison_table(reports: Sequence[Report]) -> Table:
             ]
         if any(value is not None for value in values):
             rows.append([name, *cells])
+    rows += phases_text.comparison_rows(summaries)
     return Table(("", *(report.name for report in reports)), rows)
 
 
@@ -325,5 +332,7 @@ def summaries_csv(reports: Sequence[Report]) -> str:
         del row["format"]
         failure = report.summary.failure
         row |= {"failure": failure and failure.kind, "evidence": failure and failure.evidence}
+        row |= {**report.summary.phases, **report.summary.lengths}
         rows.append(row | {f"setting {key}": values[index] for key, values in differing.items()})
-    return csv_text(list(rows[0]), [[row.get(key) for key in rows[0]] for row in rows])
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    return csv_text(header, [[row.get(key) for key in header] for row in rows])

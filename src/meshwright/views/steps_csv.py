@@ -5,10 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshwright.measure.metrics import used_rows
+from meshwright.measure.pauses import PAUSES
+from meshwright.measure.phases import LENGTHS, PHASES
 from meshwright.report.load import Report
 
 _MEMORY = ("peak_bytes", "reserved_bytes")
-_COLUMNS = ("step", "step_s", "loss", "reward", "global_batch", "tokens", *_MEMORY)
+_COLUMNS: tuple[str, ...] = ("step", "step_s", "loss", "reward", "global_batch", "tokens", *_MEMORY)
+_COLUMNS += (*PHASES, "wait_s", *PAUSES, *LENGTHS)
 _ROWS_AT_ONCE = 50_000
 
 

@@ -17,10 +17,12 @@ BUILT_IN = (
     "verl",
     "slime",
     "areal",
+    "nemo-rl",
+    "swift",
     "hf-trainer",
     "deepspeed",
 )
-_ALIASES = {"mindspeed": "megatron"}
+_ALIASES = {"mindspeed": "megatron", "miles": "slime", "ms-swift": "swift", "trl": "hf-trainer"}
 _DIALECTS = Plugins("dialect", Dialect, {n: f"{__name__}.{n.replace('-', '_')}" for n in BUILT_IN})
 
 

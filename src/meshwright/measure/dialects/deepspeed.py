@@ -2,6 +2,7 @@
 
 from meshwright.base.units import GIB
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.common import SAVING
 
 TIMER = Line(
     "step",
@@ -45,6 +46,7 @@ DIALECT = Dialect(
             (" train_batch_size ..",),
             (Field("global_batch", r" train_batch_size \.+ #"),),
         ),
+        "saving": SAVING,
         "world": Line("fact", (" world_size ..",), (Field("gpus", r" world_size \.+ #"),)),
     },
     settings=r" (\w+) \.{3,} (.*)",

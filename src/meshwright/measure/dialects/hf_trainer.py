@@ -5,13 +5,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.common import (
+    DICT_VALUE,
+    DICT_VALUE_ENDS,
+    SAVING,
+    TRAINER_EVALUATION,
+    TRL_FIELDS,
+)
 from meshwright.measure.dialects.deepspeed import TIMER
 
 if TYPE_CHECKING:
     from meshwright.measure.columns import Columns
-
-_IS = r"""['"]:\s*['"]?#"""
-_ENDS = r"""[,}'"]"""
 
 
 def _records(rows: Mapping[str, "Columns"]) -> "Columns":
@@ -27,14 +31,14 @@ DIALECT = Dialect(
             "step",
             ("{'loss': ", '{"loss": '),
             (
-                Field("loss", f"\\{{.loss{_IS}"),
-                Field("epoch", f"epoch{_IS}"),
-                Field("lr", f"learning_rate{_IS}"),
-                Field("grad_norm", f"grad_norm{_IS}"),
-                Field("reward", f"""['"]reward{_IS}"""),
+                Field("loss", f"\\{{.loss{DICT_VALUE}"),
+                Field("epoch", f"epoch{DICT_VALUE}"),
+                Field("lr", f"learning_rate{DICT_VALUE}"),
+                Field("grad_norm", f"grad_norm{DICT_VALUE}"),
+                *TRL_FIELDS,
             ),
             begins=r"\{.loss.: ",
-            ends=_ENDS,
+            ends=DICT_VALUE_ENDS,
             requires=("loss", "epoch"),
         ),
         "bar": Line(
@@ -53,11 +57,13 @@ DIALECT = Dialect(
         "summary": Line(
             "aside",
             ("train_steps_per_second'",),
-            (Field("steps_per_s", f"train_steps_per_second{_IS}"),),
-            ends=_ENDS,
+            (Field("steps_per_s", f"train_steps_per_second{DICT_VALUE}"),),
+            ends=DICT_VALUE_ENDS,
             requires=("steps_per_s",),
         ),
         "timer": replace(TIMER, role="aside"),
+        "evaluation": TRAINER_EVALUATION,
+        "saving": SAVING,
         "start": Line("start", ("***** Running training *****",)),
         "end": Line("end", ("'train_runtime'", '"train_runtime"', "Training completed. Do not")),
         "batch": Line("fact", ("Total train batch size",), (Field("global_batch", r"\) = #"),)),

@@ -1,6 +1,7 @@
 """MaxText. Steps start at 0."""
 
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.common import SAVING
 
 DIALECT = Dialect(
     "maxtext",
@@ -36,6 +37,7 @@ DIALECT = Dialect(
                 Field("total_steps", r"Config param steps: #"),
             ),
         ),
+        "saving": SAVING,
         "end": Line(
             "end", ("Early stop and exit loop after reaching", "Training stopped: Target loss")
         ),

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from meshwright.base.units import GIB, MIB
 from meshwright.measure.dialect import NOT_FINITE, Dialect, Field, Line
+from meshwright.measure.dialects.common import SAVING
 
 if TYPE_CHECKING:
     from meshwright.measure.columns import Columns
@@ -93,6 +94,17 @@ DIALECT = Dialect(
                 Field("gpus", r"^(?!.*config\.py).* world_size \.+ #"),
                 Field("global_batch", r" global_batch_size \.+ #"),
                 Field("exit_interval", r" exit_interval \.+ #"),
+            ),
+        ),
+        "saving": SAVING,
+        # Its timers print `name ....: (min, max)` over the ranks or, in forks, `name: time`.
+        "timers": Line(
+            "pause",
+            ("save-checkpoint ..", "save-checkpoint: ", " evaluate .."),
+            (
+                Field("save_s", r"save-checkpoint \.+: \([\d.]+, #\)", 1e-3),
+                Field("save_s", r"save-checkpoint(?: \.+)?: #", 1e-3),
+                Field("validation_s", r" evaluate \.+: \([\d.]+, #\)", 1e-3),
             ),
         ),
         "start": Line("start", ("[before the start of training step]",)),

@@ -1,9 +1,18 @@
 """Our own engines: `[meshwright] {"step": 1, "step_s": 0.1, ...}`, which any script may print."""
 
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.common import SAVING
 
 MARK = "[meshwright] {"
 _KEYS = ("step", "step_s", "global_batch", "tokens", "reward", "best", "reserved_bytes")
+_RL_KEYS = (
+    "generate_s", "logprob_s", "reference_s", "train_s", "sync_s", "wait_s", "reward_s",
+    "critic_score_s", "critic_train_s", "max_response_len", "clip_ratio",
+)  # fmt: skip
+_COLUMNS = {key: key for key in (*_RL_KEYS, "validation_s", "save_s")} | {
+    "prompt_len": "mean_prompt_len",
+    "response_len": "mean_response_len",
+}
 # Nested objects are skipped: each call has a peak of its own, and an evaluation its own loss.
 _OUTERMOST = r"\] \{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?"
 
@@ -18,10 +27,17 @@ DIALECT = Dialect(
                 *(Field(key, rf'{_OUTERMOST}"{key}":\s*#') for key in ("loss", "peak_bytes")),
                 Field("loss", r'"(?:train|metrics)":\s*\{[^{}]*?"loss":\s*#'),
                 Field("total_steps", r'"steps":\s*#'),
+                Field("", r'"(\w+)":\s*#', columns=_COLUMNS),
             ),
             begins=r"\[meshwright\] \{",
             ends=r"\s*[,}]",
             keep=True,
+        ),
+        "saving": SAVING,
+        "saved": Line(
+            "pause",
+            ("checkpoint of step ", "trained model: "),
+            (Field("save_s", r" \(written in # s\)"),),
         ),
         "end": Line("end", ("the search ends early: ",)),
     },

@@ -2,6 +2,7 @@
 
 from meshwright.base.units import MIB
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.common import SAVING
 
 DIALECT = Dialect(
     "nanotron",
@@ -33,6 +34,7 @@ DIALECT = Dialect(
                 Field("reserved_bytes", r"Peak reserved: #MiB", MIB),
             ),
         ),
+        "saving": SAVING,
         "start": Line("start", ("[Start training]",), (Field("seq_len", r"sequence_length: #"),)),
     },
 )

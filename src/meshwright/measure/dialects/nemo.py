@@ -2,6 +2,7 @@
 
 from meshwright.base.units import GIB
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.common import SAVING
 
 DIALECT = Dialect(
     "nemo",
@@ -38,6 +39,7 @@ DIALECT = Dialect(
             begins=r"step \d+ \| epoch",
             requires=("step", "peak_bytes"),
         ),
+        "saving": SAVING,
         "end": Line("end", ("`Trainer.fit` stopped:", "Signaling Trainer to stop")),
     },
 )

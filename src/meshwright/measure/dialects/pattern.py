@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from meshwright.base.errors import InputError, nearest
 from meshwright.base.units import GIB, MIB
 from meshwright.measure.dialect import NUMBER, Dialect, Line, Span, prefix_spans
+from meshwright.measure.dialects.common import SAVING
 from meshwright.measure.text import COLOUR
 
 GROUPS = {
@@ -43,8 +44,7 @@ class _PatternLine(Line):
         ]
         if not spans:
             return None
-        timed = any(span.column == "step_s" for span in spans)
-        return spans + prefix_spans(text[: min(span.start for span in spans)], timed)
+        return spans + prefix_spans(text[: min(span.start for span in spans)])
 
 
 def pattern_dialect(pattern: str, marks: tuple[str, ...] = ()) -> Dialect:
@@ -59,4 +59,5 @@ def pattern_dialect(pattern: str, marks: tuple[str, ...] = ()) -> Dialect:
     for name in names:
         if name not in GROUPS:
             raise InputError(f"unknown group {name!r} in the pattern", remedy=nearest(name, GROUPS))
-    return Dialect("pattern", {"step": _PatternLine("step", marks, begins=pattern)})
+    step = _PatternLine("step", marks, begins=pattern)
+    return Dialect("pattern", {"step": step, "saving": SAVING})

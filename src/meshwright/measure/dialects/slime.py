@@ -1,4 +1,4 @@
-"""slime: Python dicts, `step N: {...}` for each update and `perf N: {...}` for each rollout."""
+"""slime and miles: Python dicts, `step N: {...}` for an update, `perf N: {...}` for a rollout."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -10,28 +10,31 @@ if TYPE_CHECKING:
 
 _IS = r"':\s*(?:(?:np\.\w+|tensor)\()?#"
 _ENDS = r"[,})]"
+_PERF = r"perf\s+\d+\s*:\s+\{"
+
+# The step is `train_wait` plus `train`. The three passes are inside `train`; all else, with the
+# rollout and evaluation, is inside `train_wait`.
+_TIMERS = {
+    "log_probs": "logprob_s",
+    "ref_log_probs": "reference_s",
+    "actor_train": "train_s",
+    "update_weights": "sync_s",
+    "sleep": "offload_s",
+    "wake_up": "offload_s",
+    "save_model": "save_s",
+    "train_wait": "idle_s",
+}
 
 
 def _records(rows: Mapping[str, "Columns"]) -> "Columns":
-    """Number the updates by their rollout, which is what the times belong to."""
-    from meshwright.measure.columns import Columns
+    from meshwright.measure.rl_records import slime_records
 
-    timed, updates = rows["perf"], rows["step"]
-    if len(timed) and len(updates):
-        following = timed["position"].searchsorted(updates["position"])
-        seen = following < len(timed)
-        if seen.any():
-            last = seen.nonzero()[0][-1]
-            per_rollout = (updates["step"][last] + 1) / (timed["step"][following[last]] + 1)
-            if per_rollout >= 2 and per_rollout % 1 == 0:
-                updates = updates.with_(step=updates["step"] // per_rollout)
-    return Columns.join([timed, updates]).in_order()
+    return slime_records(rows)
 
 
 DIALECT = Dialect(
     "slime",
     {
-        # The rollout manager prints another `perf N:`, which has no step time.
         "perf": Line(
             "step",
             ("'perf/step_time'", "'perf/total_train_time'"),
@@ -40,8 +43,10 @@ DIALECT = Dialect(
                 Field("step_s", f"perf/step_time{_IS}"),
                 Field("step_s", f"perf/total_train_time{_IS}"),
                 Field("tflops", f"perf/actor_train_tflops{_IS}"),
+                Field("train_tokens_per_s", f"perf/actor_train_tok_per_s{_IS}"),
+                Field("", rf"perf/(\w+)_time{_IS}", columns=_TIMERS),
             ),
-            begins=r"perf\s+\d+\s*:\s+\{",
+            begins=_PERF,
             ends=_ENDS,
             requires=("step", "step_s"),
         ),
@@ -52,6 +57,34 @@ DIALECT = Dialect(
             begins=r"(?<!critic-)step\s+\d+\s*:\s+\{",
             ends=_ENDS,
         ),
+        # The rollout manager prints another `perf N:`, a step early if it runs ahead.
+        "generation": Line(
+            "aside",
+            ("'perf/rollout_time'",),
+            (
+                Field("step", r"perf\s+#\s*:"),
+                Field("generate_s", f"perf/rollout_time{_IS}"),
+                Field("mean_response_len", f"rollout/response_len/mean{_IS}"),
+                Field("min_response_len", f"rollout/response_len/min{_IS}"),
+                Field("max_response_len", f"rollout/response_len/max{_IS}"),
+                Field("clip_ratio", f"rollout/truncated_ratio{_IS}"),
+            ),
+            begins=_PERF,
+            ends=_ENDS,
+        ),
+        "samples": Line(
+            "aside",
+            ("'rollout/response_lengths'",),
+            (
+                Field("step", r"rollout\s+#\s*:"),
+                Field("mean_response_len", f"rollout/response_lengths{_IS}"),
+                Field("mean_total_len", f"rollout/total_lengths{_IS}"),
+                Field("clip_ratio", f"rollout/truncated{_IS}"),
+            ),
+            begins=r"rollout\s+\d+\s*:\s+\{",
+            ends=_ENDS,
+        ),
+        "validation": Line("aside", (": {'eval/",), begins=r"eval\s+\d+\s*:", requires=()),
         "rollout": Line(
             "fact", ("'rollout/raw_reward'",), (Field("reward", f"raw_reward{_IS}"),), ends=_ENDS
         ),

@@ -2,6 +2,7 @@
 
 from meshwright.base.units import GIB
 from meshwright.measure.dialect import Dialect, Field, Line
+from meshwright.measure.dialects.common import SAVING
 
 DIALECT = Dialect(
     "torchtitan",
@@ -31,6 +32,10 @@ DIALECT = Dialect(
                 Field("tokens", r"# tokens per train step"),
                 Field("total_steps", r"total steps #"),
             ),
+        ),
+        "saving": SAVING,
+        "saved": Line(
+            "pause", ("Finished saving the checkpoint",), (Field("save_s", r"in # seconds"),)
         ),
         "start": Line("start", ("Training starts at step",)),
         "end": Line("end", ("Training completed",)),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshwright.spec.declaration import JobError, Kind, options_of
+from meshwright.spec.lengths import Lengths, lengths_of
 from meshwright.spec.model import Model
 from meshwright.spec.options import CallOptions, CallSizes, Dtype, Regime
 from meshwright.spec.regimes import stated_regime
@@ -37,22 +38,35 @@ class Call(CallOptions, CallSizes):
     """The training call that holds this call's weights."""
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    samples_per_prompt: int = 1
+    """How many of its sequences have the same prompt."""
+    in_flight: int = 0
+    """In generation, the sequences that are kept going by starting one whenever one ends. With 0
+    the call starts its batch and waits for the last response."""
+
+    @property
+    def prompt_lengths(self) -> Lengths:
+        cap = self.seq_len - self.response_len
+        return lengths_of("prompt", cap, self.mean_prompt_len, self.prompt_quantiles)
+
+    @property
+    def response_lengths(self) -> Lengths:
+        cap = self.response_len
+        return lengths_of("response", cap, self.mean_response_len, self.response_quantiles)
+
     in_rl_step: bool = False
     """Whether its flow both generates and trains."""
 
     @property
     def mean_tokens(self) -> int:
         """The tokens that a sequence is expected to have, without padding."""
-        prompt = self.mean_prompt_len or self.seq_len - self.response_len
-        return self.mean_seq_len or prompt + (self.mean_response_len or self.response_len)
+        return self.mean_seq_len or round(self.prompt_lengths.mean + self.response_lengths.mean)
 
     def check(self) -> None:
         """Raise JobError for options that contradict each other under any engine."""
-        longest = {"prompt_len": self.seq_len - self.response_len, "seq_len": self.seq_len}
-        for name, most in longest.items():
-            if (mean := getattr(self, f"mean_{name}")) > most:
-                message = f"mean_{name} {mean} is above {name} {most}"
-                raise JobError(("batch", f"mean_{name}"), message)
+        if self.mean_tokens > self.seq_len:
+            message = f"mean_seq_len {self.mean_seq_len} is above seq_len {self.seq_len}"
+            raise JobError(("batch", "mean_seq_len"), message)
         if self.qlora and not self.lora_rank:
             message = "qlora freezes the model, and there are no adapters to train"
             raise JobError(("plan", "qlora"), message, remedy="Give lora_rank, such as 16.")

@@ -14,6 +14,12 @@ from meshwright.spec.options import CallOptions, CallSizes
 from meshwright.spec.regimes import ASYNCHRONOUS, check_regime, refuse_rl_options, stated_regime
 
 OUTSIDE_DATA = ("prompts", "data")
+_GENERATED_LENGTHS = (
+    "mean_response_len",
+    "mean_prompt_len",
+    "response_quantiles",
+    "prompt_quantiles",
+)
 
 _GENERATE = WrittenCall("actor_generate", "generate", reads=("prompts",), writes=("samples",))
 
@@ -220,7 +226,7 @@ def _filled_batch(job: Job, flow: str, calls: list[WrittenCall]) -> Batch:
             )
         batch = _response_lengths(batch)
     else:
-        for key in ("mean_response_len", "mean_prompt_len", "samples_per_prompt"):
+        for key in (*_GENERATED_LENGTHS, "samples_per_prompt"):
             if getattr(batch, key):
                 raise JobError(
                     ("batch", key), f"{key} is set, but the {flow} flow generates nothing"
@@ -248,11 +254,6 @@ def _response_lengths(batch: Batch) -> Batch:
                 remedy="Give prompt_len and response_len alone; seq_len is their sum.",
             )
     prompt, response = prompt or 1024, response or 1024
-    if batch.mean_response_len > response:
-        raise JobError(
-            ("batch", "mean_response_len"),
-            f"mean_response_len {batch.mean_response_len} is above response_len {response}",
-        )
     return replace(batch, seq_len=prompt + response, prompt_len=prompt, response_len=response)
 
 
@@ -286,6 +287,7 @@ def _build_call(call: WrittenCall, job: Job, batch: Batch, trained: bool) -> Cal
         scalar_head=call.scalar_head,
         reads=(*call.reads, *call.reads_previous),
         writes=call.writes,
+        samples_per_prompt=each if batch.response_len else 1,
         **_options_for(call, job, trained),
     )
 

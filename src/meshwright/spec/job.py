@@ -69,6 +69,10 @@ class Job(JobOptions):
     def pin(self, call: "Call") -> Pin:
         """Return the job's pins for a call, merged and checked. The call's own pin beats `*`."""
         common = Pin(recompute=self.recompute) | self.pins.get("*", Pin())
+        if call.kind == "generate":
+            share = self.gpu_memory_utilization
+            percent = round(100 * share) if share else None
+            common |= Pin(micro_batch=self.max_num_seqs, memory_percent=percent)
         pin = common.for_kind(call.kind) | self.pins.get(call.name, Pin())
         if self.rollout_gpus and call.kind == "generate":
             if pin.gpus not in (None, self.rollout_gpus):

@@ -61,6 +61,14 @@ class LayoutKeys(Generic[_Count, _Recompute]):
         most=MAX_DEGREE,
         kinds=["train"],
     )
+    memory_percent: _Count = option(
+        0,
+        "The percentage of a GPU's memory that a serving engine takes. 0 is what its running "
+        "sequences need, up to 90.",
+        least=0,
+        most=100,
+        kinds=["generate"],
+    )
 
 
 LAYOUT_KEYS = tuple(each.name for each in fields(LayoutKeys))
@@ -99,6 +107,7 @@ class Layout(LayoutKeys[int, Recompute]):
         degrees += [f"{self.recompute}-recompute"] if self.recompute != "none" else []
         if self.recompute_layers:
             degrees[-1] += f"({self.recompute_layers})"
+        degrees += [f"memory{self.memory_percent}%"] if self.memory_percent else []
         return " ".join(degrees)
 
 

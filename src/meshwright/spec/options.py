@@ -12,6 +12,7 @@ from meshwright.spec.declaration import option
 from meshwright.spec.layout import Recompute
 
 Dtype = Literal["fp32", "fp16", "bf16", "fp8"]
+RolloutDtype = Literal["bf16", "fp8"]
 StateDtype = Literal["fp32", "bf16"]
 RecomputedModule = Literal["core_attn", "layernorm", "moe_act", "mla_up_proj", "mlp", "moe"]
 Sharding = Literal["fsdp", "deepspeed"]
@@ -184,6 +185,29 @@ class CallOptions(RLOptions):
         kinds=("generate",),
         column=False,
     )
+    rollout_dtype: RolloutDtype | None = option(
+        None,
+        "The precision of the weights that generate. By default `dtype`.",
+        kinds=("generate",),
+        numerics=("fp8",),
+    )
+    kv_cache_dtype: RolloutDtype = option(
+        "bf16",
+        "The precision of the KV cache. By default that of the activations.",
+        kinds=("generate",),
+        numerics=("fp8",),
+    )
+    cuda_graphs: bool = option(
+        True, "Replay decoding steps from CUDA graphs, where the engine can.", kinds=("generate",)
+    )
+    prefix_caching: bool = option(
+        True,
+        "Compute and cache a prompt once for all its samples, where the engine can.",
+        kinds=("generate",),
+    )
+    max_num_batched_tokens: int = option(
+        8192, "The most tokens in one pass of chunked prefill.", kinds=("generate",)
+    )
     mtp_layers: int = option(
         0,
         "Train this many multi-token prediction modules after the model's last layer.",
@@ -250,6 +274,18 @@ class JobOptions(CallOptions):
     recompute: Recompute | None = option(
         None, "Which activations to recompute. By default the planner chooses."
     )
+    gpu_memory_utilization: float | None = option(
+        None,
+        "The share of a GPU's memory that vLLM or SGLang takes for its weights and KV cache. By "
+        "default the planner gives it what is free.",
+        least=0.01,
+        most=1,
+    )
+    max_num_seqs: int | None = option(
+        None,
+        "The most sequences that a replica generates at once. By default as many as its KV cache "
+        "holds.",
+    )
     headroom: float | None = option(
         None,
         "The share of usable memory to leave free, such as 0.1. By default the measured error of "
@@ -269,10 +305,19 @@ class CallSizes:
     """The keys under a recipe's `batch` that are handed on to the calls as they are."""
 
     mean_response_len: int = option(
-        0, "The mean tokens in a response. By default all have the full length.", least=0
+        0,
+        "The mean tokens in a response, around which lengths are log-normal. By default all have "
+        "the full length.",
+        least=0,
     )
     mean_prompt_len: int = option(
         0, "The mean tokens in a prompt. By default all have the full length.", least=0
+    )
+    response_quantiles: str = option(
+        "", "Percentiles of the responses' tokens, as p50=800,p99=6000.", column=False
+    )
+    prompt_quantiles: str = option(
+        "", "Percentiles of the prompts' tokens, as p50=120,p99=900.", column=False
     )
     mean_seq_len: int = option(
         0,

@@ -95,6 +95,10 @@ POSSIBLE = (
     ),
     Rule(_batch_divides, _explain_batch),
     Rule(
+        lambda call, _, x: call.kind == "generate" or x.memory_percent == 0,
+        lambda call, _, x: f"memory_percent is for generation, and {call.name} does not generate",
+    ),
+    Rule(
         lambda _, __, x: (x.fsdp_group == 0) | (x.zero > 0),
         lambda _, __, x: f"fsdp_group {x.fsdp_group} has no meaning with zero 0",
     ),

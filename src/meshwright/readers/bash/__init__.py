@@ -1,0 +1,1 @@
+"""Reading bash: its syntax, its expansions and its control flow. Nothing is ever run."""

@@ -1,0 +1,354 @@
+"""Following a command through its wrappers and scripts, down to the program that it starts."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from meshwright.base.errors import InputError
+from meshwright.readers.bash import schedulers, utilities
+from meshwright.readers.bash.state import State, Variable
+from meshwright.readers.bash.wrappers import PYTHON, SHELL, Unwrapped, program_name, unwrap
+from meshwright.readers.bash.written_files import FILE_UTILITIES
+from meshwright.readers.commands import Command, Context, Environment, Wrapper
+from meshwright.readers.values import (
+    UNKNOWN,
+    Source,
+    Unknown,
+    Value,
+    Word,
+    any_words,
+    identity,
+    joined,
+    literal,
+    part,
+    text_of,
+    unknown_in,
+    unknown_value,
+    vanishes,
+)
+
+if TYPE_CHECKING:
+    from meshwright.readers.bash.interpreter import Shell
+
+_SETS_UP_TOOLS = re.compile(
+    r"(^|/)(\.?(ba|z)shrc|\.?(bash_)?profile|(de)?activate(\.sh)?|(conda|mamba|set_?env|setvars)\.sh)$"
+    r"|^/etc/|/modules?/init/|/lmod/|\.(cargo|local/bin)/env$"
+)
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".job")
+_ONE_WORD = {"hostname", "date", "nproc", "mktemp", "whoami", "uuidgen", "wc", "expr", "bc", "id"}
+_PROBES = {"grep", "egrep", "pgrep", "ls", "nvidia-smi", "rocm-smi", "npu-smi", "lspci", "ping"}
+_PROBES |= {"nc", "curl", "diff", "cmp", "stat", "ibstat", "ibv_devinfo", "lsmod", "pip", "ip"}
+_CHORES = {"mkdir", "rm", "date", "hostname", "pkill", "touch", "tput", "logger", *_PROBES}
+
+
+class Programs:
+    """Collects the commands of a script, and enters the scripts that it calls."""
+
+    def __init__(self, shell: "Shell") -> None:
+        self._shell = shell
+        self.commands: list[Command] = []
+        self.comments: list[str] = []
+        self.allocation: Wrapper | None = None
+        self.nodes: int | None = None
+        self.gpus_per_node: int | None = None
+        """What the machine is taken to answer, if a script asks it."""
+        self.muted = False
+        self.intercept: Callable[[list[Word]], bool] = lambda words: False
+        """Sees each command line first, and returns True if it is not to be followed."""
+        self._wrappers: tuple[Wrapper, ...] = ()
+        self._recorded: dict[tuple[object, ...], list[Mapping[str, Value]]] = {}
+        self._open: list[Source] = []
+
+    def has_launched(self, since: int) -> bool:
+        """Return whether any command after the first `since` does more than a chore."""
+        return any(program_name(c.words[0]) not in _CHORES for c in self.commands[since:])
+
+    def start(self, words: list[Word]) -> None:
+        shell = self._shell
+        while words and (vanishes(words[0].value) or _is_unknown_prefix(words)):
+            words = words[1:]
+        if not words or self.intercept(words):
+            return
+        name = program_name(words[0])
+        if unwrapped := unwrap(words):
+            self._wrapped(words, unwrapped)
+        elif SHELL.fullmatch(name):
+            self._shell_command(words)
+        elif PYTHON.fullmatch(name) or (name == UNKNOWN and "-m" in (w.text for w in words[1:3])):
+            self._python(words)
+        elif name in utilities.NAMES or name in FILE_UTILITIES:
+            self._utility(name, [word.value for word in words[1:] if not vanishes(word.value)])
+        elif name == "qsub" and words[1:]:
+            self._script(words[-1], [])
+        elif name.endswith(_SCRIPT_SUFFIXES) or self._is_shell_script(words[0]):
+            self._script(words[0], words[1:])
+        else:
+            self._record(words, "file" if name.endswith(".py") else "")
+            shell.presumed = None if name in _PROBES else shell.presumed
+
+    def _record(self, words: Sequence[Word], kind: str = "") -> None:
+        shell, state = self._shell, self._shell.state
+        file, line = shell.place()
+        shell.spend(len(state.variables) // 256)
+        everything = [*(word for each in self._wrappers for word in each.words), *words]
+        seen = self._recorded.setdefault((file, line, *(identity(w.value) for w in everything)), [])
+        env = state.exported()
+        if not self.muted and env not in seen[-8:]:  # A loop may start the same job again.
+            seen.append(env)
+            condition = shell.conditions[-1] if shell.conditions else None
+            context = Context(
+                *(file, line, shell.written.folder, Environment(env), self._wrappers, condition),
+                *(state.files, state.folder, state.input),
+            )
+            self.commands.append(Command(words, context, self.allocation, kind))
+        name = "python" if kind == "-c" else Word(literal(program_name(words[0]))).text
+        status = shell.unknown(f"whether `{name}` succeeds")
+        shell.print(self._answer(name, [text_of(word.value) for word in words]), status)
+        shell.presumed = None if kind == "-c" else status
+
+    def _answer(self, name: str, texts: list[str]) -> Value:
+        """Return what a program prints, which is unknown unless it counts the nodes or the GPUs."""
+        shell, line = self._shell, " ".join(texts)
+        cause = shell.unknown(
+            f"the output of `{name}`", one_word=name in _ONE_WORD and "-I" not in texts
+        )
+        counts_gpus = name == "python" and "device_count()" in line
+        if counts_gpus or (
+            name == "nvidia-smi" and re.search(r" -L|--list-gpus|query-gpu.*noheader", line)
+        ):
+            count = self._known_count("SLURM_GPUS_ON_NODE") or self.gpus_per_node
+            if not count:
+                cause = cause._replace(about="gpus_per_node", one_word=counts_gpus)
+            elif counts_gpus or "query-gpu=count " in line:
+                return literal(f"{count}\n" * (1 if counts_gpus else count))
+            else:
+                return schedulers.hosts(count, cause)
+        elif name == "scontrol" and re.search(r"show hostnames?( \ufffd)?$", line):
+            count = self._known_count("SLURM_JOB_NUM_NODES") or self.nodes
+            if count:
+                return schedulers.hosts(count, cause)
+            cause = cause._replace(about="nodes")
+        elif name == "python" and (
+            found := re.fullmatch(r"print\(((?:[\d +*()-]|//)+)\)", texts[0])
+        ):
+            return utilities.output_of(
+                "bc", [], literal(found[1].replace("//", "/"))
+            ) or unknown_value(cause)
+        return unknown_value(cause) + utilities.NEWLINE
+
+    def _known_count(self, name: str) -> int | None:
+        text = text_of(self._shell.state.exported().get(name, ()))
+        return int(text) if re.fullmatch("[0-9]{1,6}", text) else None
+
+    def _utility(self, name: str, values: list[Value]) -> None:
+        shell, written = self._shell, self._shell.written
+        given, texts = shell.state.input, [text_of(value) for value in values]
+        in_place = name == "sed" and any(re.match("-i|--in-place", text) for text in texts)
+        names_file = (
+            name in ("sed", "sort", "uniq") and bool(values) and not texts[-1].startswith("-")
+        )
+        if names_file and (
+            name != "sed" or (len(values) > 1 and texts[-2] not in ("-e", "-E", "-r"))
+        ):
+            path, given = values[-1], written.read(values[-1])
+            values = [v for v, text in zip(values[:-1], texts, strict=False) if text[:2] != "-i"]
+        else:
+            in_place = False
+        if name in FILE_UTILITIES:
+            output = written.utility(name, values)
+        else:
+            shell.spend(len(text_of(given or ())) // 512)
+            output = utilities.output_of(name, values, given)
+        status: int | Unknown = 0
+        if output is None:
+            status = unknown_in(joined([*values, given or ()])) or shell.unknown(
+                f"the output of `{name}`"
+            )
+            one_word = name in _ONE_WORD or (name == "head" and "".join(texts) in ("-1", "-n1"))
+            status = status.derived(one_word=one_word or name in ("dirname", "basename"))
+            output = unknown_value(status) + utilities.NEWLINE
+        elif name == "grep":
+            status = int(text_of(output) in ("", "0\n") and ("-c" in texts or not text_of(output)))
+            output = () if any(re.fullmatch(r"-\w*q\w*", text) for text in texts) else output
+        if in_place:
+            written.write(path, output)
+        shell.print(() if in_place else output, status)
+        shell.presumed = status if isinstance(status, Unknown) and name != "grep" else None
+
+    def _python(self, words: list[Word]) -> None:
+        rest, kind = words[1:], "file"
+        while rest and kind == "file" and (vanishes(rest[0].value) or re.match("-.", rest[0].text)):
+            option = rest.pop(0)
+            if found := re.match(r"-[A-VYZabd-ln-z]*([cm])", option.text):
+                kind = f"-{found[1]}"
+                rest[:0] = [option.after(found.end())] if found.end() < len(option.text) else []
+            elif option.text in ("-W", "-X"):
+                del rest[:1]
+        if not rest:
+            self._record([Word(literal("-"))], kind)
+        elif kind != "-c" and (unwrapped := unwrap(rest)):
+            self._wrapped(rest, unwrapped)
+        else:
+            self._record(rest, kind)
+
+    def _wrapped(self, words: list[Word], unwrapped: Unwrapped) -> None:
+        shell, outer = self._shell, self._wrappers
+        wrapper = Wrapper(unwrapped.name, tuple(unwrapped.settings), *shell.place(), tuple(words))
+        rest, text = unwrapped.rest, wrapper.get("--wrap") if wrapper.name == "sbatch" else None
+        if not rest and not text:
+            self._record(words)
+            return
+        state = shell.state.copy()
+        if wrapper.name == "docker":  # A container starts with its image's environment.
+            state.variables = {}
+        for word in unwrapped.variables:
+            name, equals, _ = text_of(word.value).partition("=")
+            value = part(word.value, len(name) + 1) if equals else shell.state.exported().get(name)
+            if value is not None:
+                state.variables[name] = Variable({0: value}, "x")
+        if wrapper.name == "srun":
+            self._export(schedulers.slurm_variables(wrapper, None, None, is_step=True), state)
+        if text or unwrapped.starts == "text":
+            code = joined(word.value for word in (text.words if text else rest))
+            action = partial(self._child, partial(shell.run_text, code), literal("bash"), [])
+        elif wrapper.name == "sbatch":
+            action = partial(self._script, rest[0], rest[1:])
+        elif entry := wrapper.name == "docker" and wrapper.get("--entrypoint"):
+            action = partial(self.start, [*entry.words, *rest])
+        elif wrapper.get("-m", "--module") and wrapper.name != "srun":
+            action = partial(self._record, rest, "-m")
+        elif unwrapped.starts == "python" and not wrapper.get("--no-python"):
+            action = partial(self._record, rest, "file")
+        else:
+            action = partial(self.start, rest)
+        self._wrappers += (wrapper,)
+        try:
+            shell.subshell(action, state)
+        finally:
+            self._wrappers = outer
+
+    def _export(self, values: Mapping[str, Value], state: State) -> None:
+        state.variables |= {name: Variable({0: value}, "x") for name, value in values.items()}
+
+    def _shell_command(self, words: list[Word]) -> None:
+        shell, has_text = self._shell, False
+        rest = [word for word in words[1:] if not vanishes(word.value)]
+        while rest and rest[0].text.startswith(("-", "+")):
+            option = rest[0].text
+            has_text |= re.fullmatch("-[a-z]*c[a-z]*", option) is not None
+            rest = rest[2 if re.fullmatch("[-+][a-z]*[oO]", option) else 1 :]
+        if has_text and rest:
+            name = rest[1].value if rest[1:] else literal("bash")
+            self._child(partial(shell.run_text, rest[0].value), name, rest[2:])
+        elif rest:
+            self._script(rest[0], rest[1:])
+        elif shell.state.input is not None:
+            self._child(partial(shell.run_text, shell.state.input), literal("bash"), [])
+
+    def _is_shell_script(self, word: Word) -> bool:
+        if "/" in word.text and not word.text.endswith(".py") and self._shell.has_file(word.value):
+            with suppress(InputError):
+                first = text_of(self._text_of(word)[0] or ()).partition("\n")[0]
+                return "\0" not in first and bool(not first.startswith("#!") or SHELL.search(first))
+        return False
+
+    def _text_of(self, word: Word) -> tuple[Value | None, Source | None]:
+        content = self._shell.written.content(word.value)
+        source = self._shell.written.find(word) if content is None else None
+        return source.value() if source else content, source
+
+    def _script(self, word: Word, arguments: list[Word]) -> None:
+        shell = self._shell
+        text, source = self._text_of(word)
+        if text is None:
+            shell.gaps.append(shell.unknown(f"the script {_named(word)} was not found"))
+            self._record([word, *arguments])
+            return
+        # A script may submit its own successor, or start itself again under a launcher.
+        is_submitted = any(wrapper.name == "sbatch" for wrapper in self._wrappers[-1:])
+        entries = self._open.count(source) if source else 0
+        if not (entries and (is_submitted or (entries > 1 and shell.conditions))):
+            self._child(partial(self.enter, text, source, word.value), word.value, arguments)
+
+    def _child(self, action: Callable[[], object], name: Value, arguments: list[Word]) -> None:
+        shell = self._shell
+        state = shell.state.copy()
+        state.variables = {}
+        self._export(shell.state.exported(), state)
+        state.name, state.options = name, ""
+        state.arguments = tuple(word.value for word in arguments if not vanishes(word.value))
+        ended = shell.subshell(action, state)
+        if ended and ended.failure and not shell.conditions:
+            shell.stopped = shell.stopped or ended.failure
+
+    def enter(self, text: Value, source: Source | None, name: Value) -> None:
+        """Follow a script from its first line, as its scheduler would start it."""
+        outer = self.allocation
+        submitted = [each for each in self._wrappers[-1:] if each.name == "sbatch"]
+        directives = (
+            schedulers.allocation_of(source) if source and (submitted or not outer) else None
+        )
+        if submitted:
+            earlier = directives[0].settings if directives else ()
+            directives = submitted[0]._replace(settings=earlier + submitted[0].settings), "SBATCH"
+        if directives:
+            self._allocate(*directives)
+        try:
+            self._read(text, source, name)
+        finally:
+            self.allocation = outer or self.allocation
+
+    def _allocate(self, options: Wrapper, kind: str) -> None:
+        shell = self._shell
+        self.allocation = options
+        if kind == "SBATCH":
+            values = schedulers.slurm_variables(options, self.nodes, self.gpus_per_node)
+            values["SLURM_SUBMIT_DIR"] = shell.state.folder
+        else:
+            job = Unknown("$PBS_JOBID is set by PBS", options.file, options.line, one_word=True)
+            values = {"PBS_JOBID": unknown_value(job), "PBS_O_WORKDIR": shell.state.folder}
+            values["PBS_NODEFILE"] = literal(schedulers.NODE_FILE)
+            shell.written.write(
+                values["PBS_NODEFILE"], schedulers.pbs_node_file(options, self.nodes)
+            )
+        self._export(values, shell.state)
+
+    def _read(self, text: Value, source: Source | None, name: Value) -> None:
+        shell = self._shell
+        here, opened = shell.here, len(self._open)
+        self._open += [source] if source else []
+        shell.scripts.append(name)
+        try:
+            shell.run_text(text)
+        finally:
+            shell.scripts.pop()
+            del self._open[opened:]
+        shell.here = here
+
+    def source(self, word: Word, arguments: list[Word] | None) -> None:
+        """Follow `source`. A file that only puts tools on the path is passed over."""
+        shell = self._shell
+        if _SETS_UP_TOOLS.search(word.text):
+            return
+        text, source = self._text_of(word)
+        if text is None or any_words(text[:1]):
+            gap = shell.unknown(f"the sourced file {_named(word)} was not found")
+            shell.gaps.append(gap)
+            shell.missing_source = gap
+            return
+        with shell.with_arguments(arguments), shell.landing("return"):
+            self._read(text, source, word.value)
+
+
+def _named(word: Word) -> str:
+    return word.text.replace(UNKNOWN, "...")[-200:]
+
+
+def _is_unknown_prefix(words: list[Word]) -> bool:
+    """Return whether an unknown word, such as a profiler, stands before a known program."""
+    if not (words[1:] and any_words(words[0].value)):
+        return False
+    name = program_name(words[1])
+    return bool(PYTHON.fullmatch(name) or SHELL.fullmatch(name) or unwrap(words[1:]))

@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 from plan.plan_oracle import checked_rows, optimum, random_table, small_table
 
 from meshwright.plan import anytime, solver
-from meshwright.plan.relax import keep_heaviest, plain_bound_us
+from meshwright.plan.annealer import Annealer
+from meshwright.plan.regions import every_region
+from meshwright.plan.relax import find_stages, plain_bound_us, stage_table
 from meshwright.plan.solver import solve
 from meshwright.plan.table_file import parse_table
+from meshwright.plan.tree import Tree
 from meshwright.spec.space import Space
 
 SEEDS = st.integers(0, 2**32)
@@ -77,15 +80,73 @@ def test_an_engines_arrangements_bind_it(seed):
     assert_optimal(written, table, lambda rows: any(follows(rows, a) for a in arrangements))
 
 
+def staged_table(seed):
+    """Return a small table whose first call feeds the middle ones, which feed the last."""
+    random = Random(seed)
+    written = random_table(random, *random.choice(((4, 4, 3), (5, 3, 2))))
+    calls = sorted(written["calls"], key=lambda call: call["name"])
+    for call in calls[1:-1]:
+        call["after"] = sorted({"c0", *call["after"]})
+    calls[-1]["after"] = [call["name"] for call in calls[1:-1]]
+    return written
+
+
+def least_makespan_us(tree, unplaced):
+    target_us = anytime.NEVER_US
+    for region in every_region(tree.table, unplaced):
+        tree.enter(region, [-1] * len(tree.table.calls), target_us, 0)
+        while not tree.exhausted:
+            tree.advance(10**6)
+        target_us = tree.target_us
+    return target_us + 1
+
+
 @settings(max_examples=60)
 @given(SEEDS)
-def test_no_relaxation_costs_more_than_the_real_problem(seed):
-    written = small_table(seed)
-    table, best = parse_table(written), optimum(written)
-    if best is not None:
-        assert plain_bound_us(table) <= best
-        for count in range(1, len(table.calls)):
-            assert solve(keep_heaviest(table, count)).plan.makespan_us <= best
+def test_stages_change_no_optimum_and_no_relaxation_costs_more(seed):
+    written = staged_table(seed)
+    best = optimum(written)
+    if best is None:
+        return
+    table = parse_table(written).fitting
+    stages = [
+        replace(stage, least_us=solve(stage_table(table, stage)).plan.makespan_us)
+        for stage in find_stages(table)
+    ]
+    assert stages
+    tree = Tree(table, (), stages)
+    assert plain_bound_us(table) <= best == least_makespan_us(tree, 0)
+    for unplaced in range(1, 2 ** len(table.calls) - 1):
+        assert least_makespan_us(tree, unplaced) <= best
+
+
+def annealed(annealer):
+    steps = annealer.run()
+    while True:
+        try:
+            next(steps)
+        except StopIteration as stop:
+            return stop.value
+
+
+def test_annealing_keeps_pins_and_ties_and_usually_finds_the_optimum():
+    reached = []
+    for seed in range(30):
+        random = Random(seed)
+        written = random_table(random, 5, 8, 8) | {"memory_bytes": 250}
+        table = parse_table(written)
+        tied = tuple(call.name for call in random.sample(table.calls, random.choice((1, 2))))
+        calls = (replace(table.calls[0], first_gpu=random.choice((None, 0, 2))), *table.calls[1:])
+        table = replace(table, calls=calls, space=Space(same_degrees=(tied,))).fitting
+        if not (best := solve(table).plan):
+            continue
+        plan = solver.as_plan(table, annealed(Annealer(Tree(table))))
+        rows = checked_rows(written, plan)
+        assert calls[0].first_gpu in (None, min(rows[calls[0].name]["on"]))
+        assert len({(min(rows[n]["on"]), rows[n]["dp"], rows[n]["tp"]) for n in tied}) == 1
+        reached.append(plan.makespan_us == best.makespan_us)
+    assert len(reached) > 20
+    assert sum(reached) >= 0.7 * len(reached)
 
 
 @pytest.mark.parametrize("seed", range(8))

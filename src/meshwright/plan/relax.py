@@ -1,43 +1,58 @@
 """Relaxations of the placement problem, which give lower bounds on the makespan."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import product
 
-from meshwright.plan.table import CostTable, TableCall
-from meshwright.spec.space import Group
+from meshwright.plan.table import CostTable
+from meshwright.spec.flow import MAX_CALLS
+
+_MOST_STAGES = 3
 
 
-def keep_heaviest(table: CostTable, count: int) -> CostTable:
-    """Return the table without its lightest calls. Dependencies through them are kept."""
-    importance = table.importance()
-    light = sorted(range(len(importance)), key=importance.__getitem__)[:-count]
-    calls = {call.name: call for call in table.calls}
-    for index in light:
-        gone = calls.pop(table.calls[index].name)
-        calls = {name: _bypass(call, gone) for name, call in calls.items()}
-    space = replace(
-        table.space, same_degrees=restricted_groups(table.space.same_degrees, set(calls))
+@dataclass(frozen=True)
+class Stage:
+    """Calls that must all run between one call's end and another's start, such as the scoring.
+
+    They compete for the GPUs, so the stage lasts longer than its longest call. The first three
+    fields are bit masks of calls.
+    """
+
+    members: int
+    after: int
+    before: int
+    least_us: int = 0
+
+
+def find_stages(table: CostTable) -> list[Stage]:
+    """Return the largest stages of a flow that hold several calls."""
+    calls, ancestors, descendants = range(len(table.calls)), table.ancestors, table.descendants
+    between = {descendants[first] & ancestors[last] for first, last in product(calls, calls)}
+    largest = sorted(between, key=lambda members: (-members.bit_count(), members))
+    return [
+        Stage(
+            members,
+            after=sum(1 << call for call in calls if not members & ~descendants[call]),
+            before=sum(1 << call for call in calls if not members & ~ancestors[call]),
+        )
+        for members in largest[: min(_MOST_STAGES, MAX_CALLS - len(calls))]
+        if members.bit_count() > 1
+    ]
+
+
+def stage_table(table: CostTable, stage: Stage) -> CostTable:
+    """Return the problem of running a stage once, with the cluster to itself."""
+    members = [call for at, call in enumerate(table.calls) if stage.members >> at & 1]
+    names = {call.name for call in members}
+    calls = tuple(
+        replace(
+            call,
+            after=tuple(name for name in call.after if name in names),
+            after_previous=(),
+            weights_from=None,
+        )
+        for call in members
     )
-    return replace(table, calls=tuple(calls.values()), space=space)
-
-
-def restricted_groups(groups: tuple[Group, ...], names: set[str]) -> tuple[Group, ...]:
-    return tuple(kept for group in groups if (kept := tuple(n for n in group if n in names)))
-
-
-def _bypass(call: TableCall, gone: TableCall) -> TableCall:
-    after, previous = call.after, call.after_previous
-    if gone.name in call.after:
-        after, previous = after + gone.after, previous + gone.after_previous
-    if gone.name in call.after_previous:
-        previous += gone.after
-    # Without one of its targets, a trainer's other moves would shift in the order, so all go.
-    moves = call.weights_from not in (gone.name, gone.weights_from)
-    return replace(
-        call,
-        after=tuple(dict.fromkeys(name for name in after if name != gone.name)),
-        after_previous=tuple(dict.fromkeys(name for name in previous if name != gone.name)),
-        weights_from=call.weights_from if moves else None,
-    )
+    return replace(table, calls=calls, iterations=1, space=replace(table.space, same_degrees=()))
 
 
 def plain_bound_us(table: CostTable) -> int:

@@ -30,20 +30,57 @@ class Choice:
     order: tuple[int, ...]
 
 
-def list_tasks(table: CostTable, order: Sequence[int]) -> Ints:
-    """Return an iteration's tasks. A trainer's moves come just before the first call they serve."""
+def list_tasks(table: CostTable, order: Sequence[int], unplaced: int = 0) -> list[list[int]]:
+    """Return an iteration's tasks. `unplaced` is a bit mask of calls that have no GPUs."""
+    tasks = [[0] * TASK_COLUMNS for _ in range(2 * len(order))]
+    return tasks[: fill_tasks(flow_rows(table), order, len(order), unplaced, tasks)]
+
+
+def flow_rows(table: CostTable) -> list[list[int]]:
+    """Describe each call in a task's columns. SOURCE is its trainer, or -1."""
     position = table.positions
-    tasks = []
-    moved: set[str | None] = {None}
-    for index in order:
-        call = table.calls[index]
-        if call.weights_from and call.weights_from not in moved:
-            moved.add(call.weights_from)
-            targets = [i for i in order if table.calls[i].weights_from == call.weights_from]
-            tasks += [(i, position[call.weights_from], call.weight_bytes, 0, 0) for i in targets]
-        previous = sum({1 << position[name] for name in call.after_previous})
-        tasks.append((index, index, 0, table.after_masks[index], previous))
-    return np.array(tasks, np.int64)
+    return [
+        [
+            index,
+            position[call.weights_from] if call.weights_from else -1,
+            call.weight_bytes,
+            table.after_masks[index],
+            sum({1 << position[name] for name in call.after_previous}),
+        ]
+        for index, call in enumerate(table.calls)
+    ]
+
+
+def fill_tasks(
+    flow: list[list[int]], order: Sequence[int], calls: int, unplaced: int, tasks: list[list[int]]
+) -> int:
+    """Kernel. Write an iteration's tasks, and return their number.
+
+    A trainer's moves come just before the first call that they serve. An unplaced call has no
+    place in the order, so it cancels all of its trainer's moves.
+    """
+    moved = unplaced
+    for call in range(calls):
+        if unplaced >> call & 1 and flow[call][SOURCE] >= 0:
+            moved |= 1 << flow[call][SOURCE]
+    count = 0
+    for at in range(calls):
+        call = order[at]
+        trainer = flow[call][SOURCE]
+        if trainer >= 0 and not moved >> trainer & 1:
+            moved |= 1 << trainer
+            for later in range(at, calls):
+                if flow[order[later]][SOURCE] == trainer:
+                    task = tasks[count]
+                    task[CALL], task[SOURCE] = order[later], trainer
+                    task[WEIGHT_BYTES] = flow[call][WEIGHT_BYTES]
+                    task[AFTER] = task[AFTER_PREVIOUS] = 0
+                    count += 1
+        task = tasks[count]
+        task[CALL] = task[SOURCE] = call
+        task[AFTER], task[AFTER_PREVIOUS] = flow[call][AFTER], flow[call][AFTER_PREVIOUS]
+        count += 1
+    return count
 
 
 def link_tasks(tasks: Ints, count: int, meets: Ints, waits: Ints) -> None:
@@ -99,7 +136,7 @@ def overlaps(table: CostTable, choice: Choice) -> list[int]:
 
 def timeline(table: CostTable, choice: Choice) -> list[Event]:
     """Return every task of every iteration with its start and end."""
-    tasks = list_tasks(table, choice.order)
+    tasks = np.array(list_tasks(table, choice.order))
     count = len(tasks)
     rows = [
         call.rows.take(np.array([row])) for call, row in zip(table.calls, choice.rows, strict=True)

@@ -7,7 +7,8 @@ from itertools import accumulate
 import numpy as np
 
 from meshwright.base.errors import InputError
-from meshwright.plan.anytime import NEVER_US, AnytimeSearch
+from meshwright.plan.annealer import load_annealing
+from meshwright.plan.anytime import NEVER_US, AnytimeSearch, anneals
 from meshwright.plan.schedule import Choice, as_plan
 from meshwright.plan.table import CostTable
 from meshwright.plan.tree import load_kernels
@@ -34,6 +35,8 @@ def solve(
 ) -> Solution:
     """Search a table. The time limit leaves out loading and compiling the search's code."""
     load_kernels()
+    if anneals(table):
+        load_annealing()
     began = time.perf_counter()
     table = table.fitting
     searches = []

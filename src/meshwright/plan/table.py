@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
 import numpy as np
 
@@ -106,6 +107,20 @@ class CostTable:
     def after_masks(self) -> list[int]:
         """For each call, a bit mask of the calls in its `after`."""
         return [sum({1 << self.positions[name] for name in call.after}) for call in self.calls]
+
+    @cached_property
+    def ancestors(self) -> list[int]:
+        """For each call, a bit mask of the calls that it follows, directly or through others."""
+        masks: list[int] = []
+        for call, direct in zip(self.calls, self.after_masks, strict=True):
+            masks.append(reduce(or_, (masks[self.positions[name]] for name in call.after), direct))
+        return masks
+
+    @cached_property
+    def descendants(self) -> list[int]:
+        """For each call, a bit mask of the calls that follow it, directly or through others."""
+        calls = range(len(self.calls))
+        return [sum((self.ancestors[b] >> a & 1) << b for b in calls) for a in calls]
 
     @cached_property
     def fitting(self) -> "CostTable":

@@ -12,9 +12,10 @@ from meshwright.plan.kernel import state
 from meshwright.plan.kernel.compiled import load_entries
 from meshwright.plan.kernel.dominance import USELESS, mark_dominated
 from meshwright.plan.kernel.search import search
-from meshwright.plan.kernel.state import GPUS, HUGE, KEY, SPARE, TIME
+from meshwright.plan.kernel.state import ALIGN, AREA, GPUS, HUGE, KEY, SPARE, TIME
 from meshwright.plan.regions import Region
-from meshwright.plan.schedule import Choice, list_tasks
+from meshwright.plan.relax import Stage
+from meshwright.plan.schedule import AFTER, CALL, SOURCE, Choice, list_tasks
 from meshwright.plan.table import CostTable, ranked_keys
 from meshwright.spec.space import Group
 
@@ -32,30 +33,57 @@ def load_kernels() -> None:
     )
 
 
+def _without_gpus(time_us: int, area_us: int) -> Ints:
+    """Return the row of a call that is not placed, and so takes only time."""
+    row = np.zeros((1, state.COLUMNS), np.int64)
+    row[0, [TIME, AREA, ALIGN]] = time_us, area_us, 1
+    return row
+
+
 class Tree:
-    def __init__(self, table: CostTable, groups: tuple[Group, ...] = ()) -> None:
-        """`groups` each share one span, apart from the others."""
+    def __init__(
+        self, table: CostTable, groups: tuple[Group, ...] = (), stages: Sequence[Stage] = ()
+    ) -> None:
+        """`groups` each share one span, apart from the others.
+
+        Each of `stages` joins the calls as a delay that is never placed. That changes no plan's
+        makespan, but raises the bounds of plans that are only partly decided.
+        """
         self.table = table
-        self._searches = np.zeros(1, state.SEARCH)
+        self._stages = stages
+        self.searches = np.zeros(1, state.SEARCH)
         self._nodes = np.zeros(state.MAX_DEPTH, state.NODE)
         self._root = np.zeros((), state.NODE)
-        self._s = s = self._searches[0]
+        self._s = s = self.searches[0]
         self._order: tuple[int, ...] = ()
-        s["calls"], s["gpus"], s["memory"] = len(table.calls), table.gpus, table.memory_bytes
+        self._unplaced = -1
+        s["calls"] = len(table.calls) + len(stages)
+        s["gpus"], s["memory"] = table.gpus, table.memory_bytes
         s["iterations"] = table.iterations
         s["latency_us"], s["bytes_per_us"] = table.move_latency_us, table.move_bytes_per_us
-        links = self._load_links(groups)
-        self._load_rows(links)
+        self._links = self._load_links(groups)
+        self._load_rows(self._links)
         self._load_pairs()
 
     def fork(self) -> "Tree":
         """Return a tree over the same rows, for a second search beside this one."""
         other = copy(self)
-        other._searches, other._live = self._searches.copy(), self._live.copy()
+        other.searches, other._live = self.searches.copy(), self._live.copy()
         other._nodes = np.zeros(state.MAX_DEPTH, state.NODE)
-        other._s = other._searches[0]
+        other._s = other.searches[0]
         other._s["work"] = 0
         return other
+
+    def rows_of(self, call: int) -> tuple[Ints, Ints]:
+        """Return a call's useful rows in the kernels' columns, and their places in the table."""
+        first, end = self._s["first_row"][call : call + 2]
+        # The last is the row without GPUs.
+        return self._rows[first : end - 1], self._origins[call][:-1]
+
+    @property
+    def ties(self) -> int:
+        """A bit for each link that every plan must hold."""
+        return int(self._root["tied"])
 
     def _load_links(self, groups: tuple[Group, ...]) -> list[tuple[int, int, int]]:
         table, position = self.table, self.table.positions
@@ -94,9 +122,11 @@ class Tree:
                 kept |= (block[:, SPARE] < USELESS) & np.isin(block[:, column], theirs)
             origin = np.flatnonzero(kept)
             origin = origin[np.lexsort((block[origin, GPUS], block[origin, TIME]))]
-            blocks.append(block[origin])
-            self._origins.append(origin)
+            least = _without_gpus(block[:, TIME].min(), block[:, AREA].min())
+            blocks.append(np.concatenate((block[origin], least)))
+            self._origins.append(np.append(origin, -1))
             self._s["pinned"][index] = -1 if call.first_gpu is None else call.first_gpu
+        blocks += [_without_gpus(stage.least_us, 0) for stage in self._stages]
         count = len(blocks)
         self._rows = np.concatenate(blocks)
         self._live = np.arange(len(self._rows))
@@ -140,18 +170,55 @@ class Tree:
             return not in_turn, sorted((importance[a], importance[b]))
 
         pairs = sorted(combinations(range(count), 2), key=merit, reverse=True)
+        self._s["pair_count"] = len(pairs)
         self._s["pairs"][: len(pairs)] = np.reshape(pairs, (-1, 2))
+
+    def _load_tasks(self, region: Region) -> None:
+        self._order = region.order
+        tasks = list_tasks(self.table, region.order, region.unplaced)
+        for delay, stage in enumerate(self._stages, len(self.table.calls)):
+            followers = [
+                at
+                for at, task in enumerate(tasks)
+                if task[CALL] == task[SOURCE] and stage.before >> task[CALL] & 1
+            ]
+            for at in followers:
+                tasks[at][AFTER] |= 1 << delay
+            tasks.insert(followers[0], [delay, delay, 0, stage.after, 0])
+        self._s["task_count"] = len(tasks)
+        self._s["tasks"][: len(tasks)] = tasks
+        # The simulation starts from one iteration of zeros, whose length has just changed.
+        self._s["ends"][: len(tasks)] = 0
+        self._s["work"] += 2 * _PYTHON_WORK
+
+    def _load_unplaced(self, unplaced: int) -> None:
+        """Make the first node, in which unplaced calls have their row without GPUs, and no tie."""
+        self._unplaced = unplaced
+        count = int(self._s["calls"])
+        everyone = (1 << count) - 1
+        unplaced |= everyone >> len(self.table.calls) << len(self.table.calls)
+        self._s["unplaced"] = unplaced
+        self._start = start = self._root.copy()
+        for call in range(count):
+            if unplaced >> call & 1:
+                start["hi"][call, GPUS] = 0
+                start["apart"][call] = everyone ^ 1 << call
+            else:
+                start["lo"][call, GPUS] = 1
+        for link, (a, b, _) in enumerate(self._links):
+            if (unplaced >> a | unplaced >> b) & 1:
+                start["tied"] &= ~(1 << link)
+                start["untied"] |= 1 << link
+        self._s["work"] += _PYTHON_WORK
 
     def enter(self, region: Region, hint: Sequence[int], target_us: int, tolerance: float) -> None:
         """Begin to search for plans within `target_us`, each `tolerance` better than the last."""
         s, count = self._s, len(self.table.calls)
-        if region.order != self._order:
-            self._order = region.order
-            tasks = list_tasks(self.table, region.order)
-            s["task_count"] = len(tasks)
-            s["tasks"][: len(tasks)] = tasks
-            s["work"] += 2 * _PYTHON_WORK
-        self._nodes[0] = self._root
+        if (region.order, region.unplaced) != (self._order, self._unplaced):
+            self._load_tasks(region)
+        if region.unplaced != self._unplaced:
+            self._load_unplaced(region.unplaced)
+        self._nodes[0] = self._start
         self._nodes["meets"][0, :count] |= region.meets
         self._nodes["apart"][0, :count] |= region.apart
         s["hint"][:count] = hint
@@ -162,7 +229,7 @@ class Tree:
         """Do about so much work, and return the best plan that it found, if any."""
         s, count = self._s, len(self.table.calls)
         s["best_us"] = -1
-        search(self._searches, self._nodes, self._rows, self._live, work)
+        search(self.searches, self._nodes, self._rows, self._live, work)
         s["work"] += _PYTHON_WORK
         if s["best_us"] < 0:
             return None

@@ -103,6 +103,7 @@ def pack(s: Record, node: Record) -> int:
                     return IMPOSSIBLE
                 s.pins[a] = s.pins[b] = max(s.pins[a], s.pins[b])
     calls, apart, sequence = s.calls, node.apart, s.sequence
+    wanted = (1 << calls) - 1 & ~s.unplaced
     placed = depth = 0
     sequence[0] = -1
     for _ in range(MAX_PACKING_STEPS):
@@ -116,7 +117,7 @@ def pack(s: Record, node: Record) -> int:
             placed ^= 1 << sequence[depth]
             continue
         left = apart[call] & placed
-        valid = placed >> call & 1 == 0
+        valid = (wanted & ~placed) >> call & 1 == 1
         if depth:
             # Calls with the same spans to their left can swap, so only one order of them is tried.
             last = sequence[depth - 1]
@@ -136,7 +137,7 @@ def pack(s: Record, node: Record) -> int:
             s.starts[call] = start
             placed |= 1 << call
             depth += 1
-            if depth == calls:
+            if placed == wanted:
                 return PACKED
             sequence[depth] = -1
     return GAVE_UP

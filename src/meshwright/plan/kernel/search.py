@@ -24,7 +24,7 @@ from meshwright.plan.schedule import CALL, SOURCE, WEIGHT_BYTES
 @kernel
 def split_relation(s: Record, first: Record, second: Record) -> bool:
     """Let two copies of a node differ in an open relation. Return False if none is open."""
-    for pair in range(s.calls * (s.calls - 1) // 2):
+    for pair in range(s.pair_count):
         a, b = s.pairs[pair, 0], s.pairs[pair, 1]
         if not (first.meets[a] | first.apart[a]) >> b & 1:
             meet = s.hint[a] >> b & 1

@@ -1,4 +1,4 @@
-"""The search's state, as two numpy record types that the kernels take by reference."""
+"""The search's state, as numpy record types that the kernels take by reference."""
 
 from typing import Any
 
@@ -41,6 +41,15 @@ NODE = _record(
     untied=(),  # ... or known not to
 )
 
+# A whole plan, for the annealing. A call holds the GPUs from `start` up to `end`.
+PLAN = np.dtype(
+    [
+        *((name, np.int64, (CALLS,)) for name in ("row", "start", "end", "order")),
+        ("makespan_us", np.int64),
+        ("energy", np.float64),
+    ]
+)
+
 SEARCH = _record(
     # The problem
     calls=(),
@@ -53,14 +62,18 @@ SEARCH = _record(
     pinned=(CALLS,),  # A first GPU, or -1
     link_count=(),
     links=(2 * CALLS, 3),
+    flow=(CALLS, TASK_COLUMNS),
     move_link=(CALLS,),  # The link that makes the move to this call free
     task_count=(),
     tasks=(_TASKS, TASK_COLUMNS),
+    pair_count=(),
     pairs=(CALLS * CALLS, 2),  # In the order in which to decide whether they meet
+    unplaced=(),  # A bit for each call that takes time but no GPUs, in a relaxation
     hint=(CALLS,),  # The `meets` to try first
     # Progress
     depth=(),
     work=(),  # Steps taken, weighted to about a nanosecond each: a clock that always repeats
+    random=(),  # The state of the annealing's random numbers
     inexact=(),  # Set when a limit cut off a part of the tree, which voids the proof
     target_us=(),  # Only plans that take at most this long are of interest
     tolerance=(),  # In millionths: how much better than the best the next plan must be

@@ -11,6 +11,7 @@ from meshwright.cli.documents import FILE, refuse_flags
 from meshwright.cli.job_options import declared_flags, given_options, job_options, read_request
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.cost.frameworks import framework_key
+from meshwright.cost.rl.engines import RL_ENGINES
 from meshwright.cost.switches import Switches
 from meshwright.spec.declaration import options_of
 from meshwright.spec.layout import LAYOUT_KEYS, MAX_DEGREE, Pin
@@ -63,7 +64,11 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
     request = read_request(flags, gpus)
     if not (gpus or flags["recipe"]):
         request = read_request(flags, gpus_for(written, request.job.cluster.gpus))
-    if framework and framework.lower() != "generic" and not framework_key(framework):
+    if (
+        framework
+        and framework.lower() not in ("generic", *RL_ENGINES)
+        and not framework_key(framework)
+    ):
         notice(f"The framework {framework!r} is not known, so the generic constants are used.")
     found = estimate_request(request, written, only=only, framework=framework, switches=switches)
     if as_json:
@@ -74,17 +79,19 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
 
 def _table(path: Path, flags: dict[str, Any], as_json: bool) -> None:
     from meshwright.experiments.calibration import run_table
+    from meshwright.experiments.calibration.rl_runs import PHASE_COLUMNS
 
     profile = flags.pop("profile")
     refuse_flags("--runs", "Give it as a column.", **flags)
     profile = profile and load_profile(profile)
     table = run_table.read_run_table(path)
-    rows = run_table.estimate_runs(table.observations, profile)
+    rows = run_table.estimate_table(table, profile)
     for text in table.notices:
         notice(text)
     notice(f"{sum(row['calibrated'] for row in rows)} of {len(rows)} estimates are calibrated")
     if as_json:
         print_json({"runs": rows})
     else:
-        cells = ([row[name] for name in run_table.PREDICTION_COLUMNS] for row in rows)
-        click.echo(csv_text(run_table.PREDICTION_COLUMNS, cells), nl=False)
+        columns = (*run_table.PREDICTION_COLUMNS, *(PHASE_COLUMNS if table.rl_runs else ()))
+        cells = ([row.get(name, "") for name in columns] for row in rows)
+        click.echo(csv_text(columns, cells), nl=False)

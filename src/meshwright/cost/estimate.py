@@ -1,9 +1,9 @@
 """One call's time and memory under many layouts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from meshwright.cost.columns import Floats, Num, Parts, take, total
 from meshwright.cost.constants import constants_for
 from meshwright.cost.frameworks import FRAMEWORKS, key_for_call
 from meshwright.cost.generation import generation
-from meshwright.cost.layouts import Ints, Layouts, Mask
+from meshwright.cost.layouts import Ints, Layouts
 from meshwright.cost.memory import PeakMemory, training_memory, usable
+from meshwright.cost.results import Estimates as Estimates
+from meshwright.cost.rl.calls import estimate_rl_call
+from meshwright.cost.rl.engines import rl_traits
 from meshwright.cost.stages import Stage, critical_stages, model_parts, stacked_stages
 from meshwright.cost.training import training_time
 from meshwright.cost.tuning import tuned_traits
@@ -26,29 +29,6 @@ from meshwright.spec.profile import Profile
 
 # Columns of this many rows stay in the processor's cache.
 CHUNK_ROWS = 8192
-
-
-@dataclass(frozen=True)
-class Estimates:
-    """One entry per layout. Memory is that of the fullest rank."""
-
-    time_s: Floats
-    static_bytes: Floats
-    """Held between calls."""
-    active_bytes: Floats
-    """Reserved in addition while the call runs."""
-    allocated_bytes: Floats
-    reserved_bytes: Floats
-    fits: Mask
-    """The best guess. `cost.margin` gives the verdict that allows for its error."""
-    time_parts: dict[str, Floats]
-    memory_parts: dict[str, Floats]
-    host_parts: dict[str, Floats]
-    """What the fullest rank offloads to host memory."""
-
-    @property
-    def host_bytes(self) -> Floats:
-        return np.zeros(len(self.time_s)) + total(self.host_parts)
 
 
 def ranked_parts(parts: Mapping[str, Floats], kind: type) -> dict[str, Any]:
@@ -75,6 +55,22 @@ def estimate(
 
     `switches` override the framework's `Traits`, such as `etp`.
     """
+    plain = partial(_estimate_alone, cluster=cluster, profile=profile, switches=switches)
+    if engine := rl_traits(framework, call, cluster):
+        return estimate_rl_call(call, cluster, layouts, engine, profile, plain)
+    return plain(call, layouts, framework)
+
+
+def _estimate_alone(
+    call: Call,
+    layouts: Layouts,
+    framework: str,
+    *,
+    cluster: Cluster,
+    profile: Profile | None,
+    switches: Mapping[str, Any] | None,
+) -> Estimates:
+    """Return the cost of the call's own passes, without what an RL engine does around them."""
     key = key_for_call(framework, call)
     model = model_parts(model_with_mtp(call), call.scalar_head)
     hardware, work = Hardware.of(cluster, call.dtype), CallWork.of(call)
@@ -90,6 +86,8 @@ def estimate(
         rows = slice(start, start + CHUNK_ROWS)
         layout = FloatLayouts(*(_column(getattr(layouts, name)[rows]) for name in LAYOUT_KEYS))
         stages = _stages(call, layouts.pp[rows], bool(traits.balanced_stages))
+        if call.micro_batch_in_tokens:
+            work = replace(work, token_budget=cast(int, layout.micro_batch))
         setup = CallSetup(model, stages, hardware, work, layout, traits, constants)
         parts, memory = evaluate(setup, call.kind == "generate")
         static[rows] = memory.static

@@ -71,6 +71,15 @@ class Layouts(LayoutKeys[Ints, Ints]):
     def take(self, rows: Ints | Mask) -> "Layouts":
         return Layouts(**{key: getattr(self, key)[rows] for key in LAYOUT_KEYS})
 
+    def distinct(self) -> tuple["Layouts", Ints]:
+        """Return each layout once, and where each of these rows stands among those."""
+        columns = np.stack([getattr(self, key) for key in LAYOUT_KEYS])
+        order = np.lexsort(columns)
+        is_first = np.diff(columns[:, order], prepend=-1).any(axis=0)
+        position = np.empty(len(self), np.int64)
+        position[order] = np.cumsum(is_first) - 1
+        return self.take(order[is_first]), position
+
     def rows(self) -> list[Layout]:
         columns = {key: getattr(self, key).tolist() for key in LAYOUT_KEYS}
         for key, choices in _CHOICES.items():

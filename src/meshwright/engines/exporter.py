@@ -182,6 +182,7 @@ class Exporter(Engine):
         framework = self.framework or space.framework
         if self.generation_framework:
             framework += f"+{self.generation_framework}"
+        space = replace(space, may_offload_trainer=self._has_row("offload_trainer"))
         return replace(space, engine=self.name, framework=framework, regimes=self.regimes)
 
     def _check_family(self, model: Model) -> None:

@@ -10,10 +10,13 @@ from meshwright.base.errors import InputError
 from meshwright.base.rundir import RunDir, find_run
 from meshwright.cost.layouts import Layouts
 from meshwright.cost.moves import move_rates, moved_bytes
+from meshwright.cost.rl.engines import rl_traits
 from meshwright.engines import find_engine
 from meshwright.experiments.calibration.least_squares import merged
 from meshwright.experiments.calibration.observations import Observation
 from meshwright.experiments.calibration.profile_fitting import Calibration, calibrate
+from meshwright.experiments.calibration.rl_fitting import calibrate_rl
+from meshwright.experiments.calibration.rl_runs import RLRun
 from meshwright.experiments.calibration.run_table import read_run_table
 from meshwright.report.load import Report, load_report
 from meshwright.spec.cluster import Cluster
@@ -29,6 +32,8 @@ class Measurements:
     observations: list[Observation]
     moves: list[tuple[Cluster, int, int, float]] = field(default_factory=list)
     """Each weight move's cluster, bytes, lanes and measured seconds."""
+    rl_runs: list[RLRun] = field(default_factory=list)
+    """Whole RL steps, each with the phases that were timed."""
 
 
 class UnusableRun(InputError):
@@ -45,7 +50,7 @@ def calibrate_from(
     for source in sources:
         if not isinstance(source, RunDir) and (Path(source).exists() and not Path(source).is_dir()):
             table = read_run_table(Path(source))
-            measured.append(Measurements(table.observations))
+            measured.append(Measurements(table.observations, rl_runs=table.rl_runs))
             for text in table.notices:
                 notice(f"{source}: {text}")
             continue
@@ -61,7 +66,13 @@ def calibrate_from(
         raise skipped[0]
     for unusable in skipped:
         notice(f"Skipped {unusable.file}: {unusable.message}")
-    found = calibrate([row for each in measured for row in each.observations], start)
+    observations = [row for each in measured for row in each.observations]
+    steps = [run for each in measured for run in each.rl_runs if run.measured]
+    if steps and not observations:
+        found = Calibration(start or Profile(), {}, {})
+    else:
+        found = calibrate(observations, start)
+    found = calibrate_rl(steps, found) if steps else found
     moves = [move for each in measured for move in each.moves]
     return replace(found, profile=_with_moves(found.profile, moves))
 
@@ -77,6 +88,11 @@ def measurements_of(run: RunDir) -> Measurements:
         )
     flow, cluster = plan.flow, plan.cluster
     framework = find_engine(plan.engine).space(flow, cluster).framework if plan.engine else ""
+    if summary.median_step_s and rl_traits(framework, flow.calls[0], cluster):
+        timed = {"step_s": summary.median_step_s}
+        return Measurements(
+            [], rl_runs=[RLRun(run.id, flow, cluster, plan.calls, framework, timed)]
+        )
     planned = {
         call.name: Observation(run.id, call, cluster, plan.calls[call.name].layout, framework)
         for call in flow.calls

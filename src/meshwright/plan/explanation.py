@@ -5,6 +5,9 @@ from math import prod
 
 from meshwright.cost.estimate import estimate, ranked_parts
 from meshwright.cost.layouts import Layouts
+from meshwright.cost.rl.engines import rl_traits
+from meshwright.cost.rl_range import step_range
+from meshwright.cost.rl_step import estimate_step
 from meshwright.cost.time_range import time_range
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -17,6 +20,10 @@ def explained(
 ) -> Plan:
     """Return the plan with its likely range and, if it has one call, the parts of that."""
     plan = replace(plan, time_range=_flow_range(plan, flow, cluster, framework, profile))
+    if rl_traits(framework, flow.calls[0], cluster):
+        step = estimate_step(flow, cluster, plan.calls, framework=framework, profile=profile)
+        likely = step_range(step.flow, cluster.device, framework, profile)
+        return replace(plan, time_range=likely, phases=step.phases)
     if len(flow.calls) > 1:
         return plan
     call = flow.calls[0]

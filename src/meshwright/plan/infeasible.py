@@ -77,11 +77,17 @@ def fewest_for_table(table: CostTable) -> int | None:
 
 
 def fewest_for_job(job: Job, space: Space, profile: Profile | None) -> int | None:
+    return fewest_gpus(job, lambda larger: _has_plan(table_for_job(larger, space, profile)))
+
+
+def fewest_gpus(job: Job, has_plan: Callable[[Job], bool]) -> int | None:
+    """Return the fewest GPUs, more than the job has, on which it has a plan."""
+
     def fits(gpus: int) -> bool:
         # A smaller span would fit a larger cluster too, which makes the answer monotone.
         larger = replace(job, cluster=replace(job.cluster, gpus=gpus), all_gpus=False)
         try:
-            return _has_plan(table_for_job(larger, space, profile))
+            return has_plan(larger)
         except InputError:
             return False
 

@@ -15,6 +15,8 @@ from meshwright.plan.infeasible import NothingFits, fewest_for_job, fewest_for_t
 from meshwright.plan.job_table import table_for_job
 from meshwright.plan.memory_tradeoff import with_less_memory
 from meshwright.plan.ranking import by_time, preferred_row, runners_up
+from meshwright.plan.rl.arrangements import arranged, has_own_search
+from meshwright.plan.rl.planner import plan_rl
 from meshwright.plan.schedule import Choice, as_plan
 from meshwright.plan.table import CostTable
 from meshwright.plan.working_layout import offer_layout
@@ -50,25 +52,17 @@ def plan_job(
     space = space or Space()
 
     def make() -> Plan:
-        flow, limit = build_flow(job), memory_limit(job.cluster, job.headroom, profile)
+        flow = build_flow(job)
+        narrowed = arranged(job, flow, space)
+        if has_own_search(job, flow, narrowed):
+            return plan_rl(job, flow, narrowed, profile)
         try:
-            fastest, table = _fastest_safe(job, flow, space, profile, limit, time_limit_s)
-        except NothingFits as error:
-            if len(flow.calls) == 1:
-                call, most = flow.calls[0], limit.most_fitting_bytes
-                error.offer = partial(offer_layout, call, job, space, job.pin(call), profile, most)
-            raise
-        plan = _traded_for_memory(fastest, table.fitting).judged_by(limit)
-        if len(flow.calls) == 1:
-            others = runners_up(table, flow.calls[0], job.cluster, profile, limit)
-            plan = replace(plan, runners_up=others)
-        host_bytes = checked_host_bytes(plan, flow, job.cluster, space.framework, profile)
-        plan = replace(plan, host_bytes=host_bytes)
-        plan = explained(plan, flow, job.cluster, space.framework, profile)
-        calibrated = bool(profile and profile.covers(job.cluster.device.name))
-        return replace(
-            plan, flow=flow, cluster=job.cluster, engine=space.engine, calibrated=calibrated
-        )
+            return _plan_of_table(job, flow, narrowed, profile, time_limit_s)
+        except NothingFits:
+            if not (job.offload and job.offload_trainer is None and narrowed.may_offload_trainer):
+                raise
+        asleep = flow.with_options(offload_trainer=True)
+        return _plan_of_table(job, asleep, narrowed, profile, time_limit_s)
 
     # Rules are code. An engine's are known by their source files; others cannot be hashed.
     sources = sorted({Path(rule.holds.__code__.co_filename) for rule in space.rules})
@@ -77,6 +71,29 @@ def plan_job(
     key = job, job.cluster.speed_scale, replace(space, rules=()), profile, time_limit_s
     inputs = repr(key).encode()
     return cached([inputs, *map(Path.read_bytes, sources)], make, timed=time_limit_s is not None)
+
+
+def _plan_of_table(
+    job: Job, flow: Flow, space: Space, profile: Profile | None, time_limit_s: float | None
+) -> Plan:
+    """Return the best plan from a table of every call's layouts, which the solver places freely."""
+    limit = memory_limit(job.cluster, job.headroom, profile)
+    try:
+        fastest, table = _fastest_safe(job, flow, space, profile, limit, time_limit_s)
+    except NothingFits as error:
+        if len(flow.calls) == 1:
+            call, most = flow.calls[0], limit.most_fitting_bytes
+            error.offer = partial(offer_layout, call, job, space, job.pin(call), profile, most)
+        raise
+    plan = _traded_for_memory(fastest, table.fitting).judged_by(limit)
+    if len(flow.calls) == 1:
+        others = runners_up(table, flow.calls[0], job.cluster, profile, limit)
+        plan = replace(plan, runners_up=others)
+    host_bytes = checked_host_bytes(plan, flow, job.cluster, space.framework, profile)
+    plan = replace(plan, host_bytes=host_bytes)
+    plan = explained(plan, flow, job.cluster, space.framework, profile)
+    calibrated = bool(profile and profile.covers(job.cluster.device.name))
+    return replace(plan, flow=flow, cluster=job.cluster, engine=space.engine, calibrated=calibrated)
 
 
 def plan_oversized(

@@ -43,6 +43,12 @@ class Call(CallOptions, CallSizes):
     in_flight: int = 0
     """In generation, the sequences that are kept going by starting one whenever one ends. With 0
     the call starts its batch and waits for the last response."""
+    in_rl_step: bool = False
+    """Whether its flow both generates and trains."""
+    actor_has_adapters: bool = False
+    """For a frozen model, whether the flow trains LoRA adapters on the actor."""
+    micro_batch_in_tokens: bool = False
+    """Whether a layout's `micro_batch` is the token budget, so that one estimate tries many."""
 
     @property
     def prompt_lengths(self) -> Lengths:
@@ -53,9 +59,6 @@ class Call(CallOptions, CallSizes):
     def response_lengths(self) -> Lengths:
         cap = self.response_len
         return lengths_of("response", cap, self.mean_response_len, self.response_quantiles)
-
-    in_rl_step: bool = False
-    """Whether its flow both generates and trains."""
 
     @property
     def mean_tokens(self) -> int:

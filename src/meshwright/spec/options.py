@@ -75,6 +75,13 @@ class RLOptions:
         kinds=("train",),
         column=False,
     )
+    frozen_dtype: StateDtype | None = option(
+        None,
+        "The precision in which an RL engine's FSDP stores frozen weights: the reference's, and "
+        "those under LoRA. By default bf16.",
+        kinds=("train", "inference"),
+        column=False,
+    )
     oversample: float = option(
         1.0,
         "Prompts generated for each one that is trained on, as in DAPO's dynamic sampling.",

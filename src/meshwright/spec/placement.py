@@ -111,6 +111,8 @@ class Plan:
     """For a flow of one call, the seconds that each part of it takes, the largest first."""
     memory_parts: dict[str, int] = field(default_factory=dict)
     """For a flow of one call, the bytes of each part on the fullest GPU, the largest first."""
+    phases: dict[str, float] = field(default_factory=dict)
+    """For an RL job, the seconds of each phase of a step. Some overlap, if it is asynchronous."""
     numerics_options: tuple[NumericsOption, ...] = ()
     """What `runs.tuning.numerics_options` found, in a plan that `mw plan` made."""
 

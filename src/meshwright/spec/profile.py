@@ -11,6 +11,7 @@ from meshwright.spec.cluster import Device
 from meshwright.spec.cost_constants import PRIORS
 from meshwright.spec.device_description import check_device
 from meshwright.spec.devices import DEVICES
+from meshwright.spec.rl_constants import RL_CONSTANTS
 
 FORMAT = "profile/1"
 LARGEST_FACTOR = 1e4
@@ -45,10 +46,11 @@ def load_profile(path: Path) -> Profile:
             message = f"{name} is {value!r}, not a number from {least:g} to {most:g}"
             raise InputError(message, file=path, remedy=_REMEDY)
 
-    for factors in profile.factors.values():
+    for scope, factors in profile.factors.items():
+        known = RL_CONSTANTS.keys() if scope.partition(":")[0] == "rl" else PRIORS.keys()
         for name, factor in factors.items():
-            if name not in PRIORS:
-                raise unknown("constant", name, PRIORS, file=path)
+            if name not in known:
+                raise unknown("constant", name, known, file=path)
             check(name, factor, 1 / LARGEST_FACTOR, LARGEST_FACTOR)
     for name, error in profile.errors.items():
         check(name, error, 0, float_info.max)

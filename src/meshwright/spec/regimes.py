@@ -8,6 +8,7 @@ from meshwright.spec.options import CallOptions, Regime, RLOptions
 
 SYNCHRONOUS: tuple[Regime, ...] = ("colocated", "split")
 ASYNCHRONOUS: tuple[Regime, ...] = ("one-step-off", "async")
+REGIMES = (*SYNCHRONOUS, *ASYNCHRONOUS)
 
 
 def stated_regime(options: CallOptions, asynchronous_flow: bool) -> Regime | None:

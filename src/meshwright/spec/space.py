@@ -33,6 +33,10 @@ class Space:
     """Whether an iteration ends on all GPUs before the next begins."""
     regimes: tuple[Regime, ...] = ()
     """The regimes in which the engine runs an RL step."""
+    plans_token_budget: bool = False
+    """Whether an RL job that gives no token budget and pins no micro-batch gets the best budget."""
+    may_offload_trainer: bool = False
+    """Whether the planner may let an RL job's trainers wait in host memory."""
     partial_recompute: bool = False
     """Whether full recomputation can be limited to some layers."""
     ends_in_split: bool = False

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from meshwright.base.units import GIB
 from meshwright.cost.frameworks import FRAMEWORKS, framework_key
 from meshwright.cost.switches import Switches
 from meshwright.experiments.calibration.observations import Observation, RunColumns, fill_unknowns
+from meshwright.experiments.calibration.rl_runs import RLRun, estimate_rl_run
+from meshwright.experiments.calibration.rl_table import RL_COLUMNS, RLRow
 from meshwright.experiments.calibration.table_cells import (
     SHAPE_COLUMNS,
     SHAPE_FLAGS,
@@ -68,6 +70,17 @@ class RunTable:
     observations: list[Observation]
     notices: list[str]
     """What was assumed or ignored, for the user to know."""
+    rl_runs: list[RLRun] = field(default_factory=list)
+    """The rows that have a `flow`."""
+    has_flow: list[bool] = field(default_factory=list)
+    """For each row in turn, whether it is among those."""
+
+
+def estimate_table(table: RunTable, profile: Profile | None = None) -> list[dict[str, Any]]:
+    """Return the predictions for every row of a table, in its order."""
+    calls = iter(estimate_runs(table.observations, profile) if table.observations else ())
+    steps = (estimate_rl_run(run, profile) for run in table.rl_runs)
+    return [next(steps if has_flow else calls) for has_flow in table.has_flow]
 
 
 def estimate_runs(
@@ -104,9 +117,13 @@ def read_run_table(path: Path) -> RunTable:
     # A column that has our own name for a thing wins over one that has a synonym.
     header = [key if _TITLES.get(key) in keys else _TITLES.get(key, key) for key in keys]
     sheet.require_distinct([name for name in header if name in COLUMNS])
-    ignored = _ignored(header, path)
+    own = RL_COLUMNS if "flow" in header else ()
+    sheet.require_distinct([name for name in header if name in own])
+    ignored = _ignored([name for name in header if name not in own or name in COLUMNS], path)
     table = TableContext(sheet)
     observations: list[Observation] = []
+    rl_runs: list[RLRun] = []
+    has_flow: list[bool] = []
     errors: list[InputError] = []
     for line, texts in sheet.rows:
         # Spreadsheets drop a row's last empty cells, so only a long row is certainly wrong.
@@ -115,8 +132,12 @@ def read_run_table(path: Path) -> RunTable:
         cells = {k: v for k, v in zip(header, texts, strict=False) if v and v.lower() not in _EMPTY}
         if not cells:
             continue
+        has_flow.append("flow" in cells)
         try:
-            observations.append(_Row(table, cells).observation(str(len(observations) + 1)))
+            if has_flow[-1]:
+                rl_runs.append(RLRow(table, cells).run(str(len(has_flow))))
+            else:
+                observations.append(_Row(table, cells).observation(str(len(has_flow))))
         except InputError as error:
             row = f"row {cells['id']!r}: " if "id" in cells else ""
             errors.append(
@@ -128,14 +149,14 @@ def read_run_table(path: Path) -> RunTable:
         first, more = errors[0], "".join(f"\n{error}" for error in errors[1:])
         remedy = first.remedy + more if first.remedy else more.lstrip("\n")
         raise InputError(first.message, file=path, line=first.line, remedy=remedy)
-    if not observations:
+    if not has_flow:
         raise InputError("it has a header but no runs", file=path)
-    notices = [f"{n} of {len(observations)} rows {what}" for what, n in table.assumed.items()]
+    notices = [f"{n} of {len(has_flow)} rows {what}" for what, n in table.assumed.items()]
     width = max(index + 1 for index, name in enumerate(header) if name)
     if short := sum(len(texts) < width for _, texts in sheet.rows):
         notices.append(f"{short} rows end early; their last cells are taken as empty")
     notices += [f"ignored columns: {', '.join(ignored)}"] if ignored else []
-    return RunTable(observations, notices)
+    return RunTable(observations, notices, rl_runs, has_flow)
 
 
 def _key(title: str) -> str:

@@ -24,12 +24,12 @@ SHAPE_COLUMNS = (
     *("window", "window_layers", "image_size", "patch_size"),
 )
 SHAPE_FLAGS = ("gated", "tied_embeddings")
-_YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on"), True)
-_YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "n", "off"), False)
+YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on"), True)
+YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "n", "off"), False)
 # What people write for an option's choices, besides our own names for them.
 _SPELLINGS = {
     "dtype": {"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32"},
-    "recompute": {text: "full" if on else "none" for text, on in _YES_NO.items()},
+    "recompute": {text: "full" if on else "none" for text, on in YES_NO.items()},
 }
 
 
@@ -90,7 +90,7 @@ class RowCells:
         name = option.name
         value: float | None
         if option.value_type is bool:
-            return self.choice(name, _YES_NO, False)
+            return self.choice(name, YES_NO, False)
         if option.choices:
             names = {choice: choice for choice in option.choices} | _SPELLINGS.get(name, {})
             return self.choice(name, names, option.default)
@@ -123,7 +123,7 @@ class RowCells:
     def new_model(self) -> Model:
         cells = self.cells
         shape = {name: self.count(name, least=0) for name in SHAPE_COLUMNS if name in cells}
-        shape |= {name: self.choice(name, _YES_NO, False) for name in SHAPE_FLAGS if name in cells}
+        shape |= {name: self.choice(name, YES_NO, False) for name in SHAPE_FLAGS if name in cells}
         if "model" in cells and not {"layers", "hidden"} <= shape.keys():
             return reshape(resolve_model(cells["model"], self.table.sheet.path.parent), shape)
         if not shape:

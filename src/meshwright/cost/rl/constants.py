@@ -1,0 +1,50 @@
+"""The factors in force on the terms of an RL step: the shipped ones times a profile's."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.files import read_document
+from meshwright.cost.results import Term
+from meshwright.spec.cluster import Device
+from meshwright.spec.cost_constants import Factors
+from meshwright.spec.profile import Profile
+
+RL_FORMAT = "rl-constants/1"
+SHIPPED_RL = Path(__file__).with_name("constants.json")
+
+
+@cache
+def shipped_rl() -> dict[str, Any]:
+    """Return the fitted `factors`, and the `errors` and `spreads` of held-out estimates."""
+    return read_document(SHIPPED_RL, RL_FORMAT)
+
+
+def shipped_scopes(engine: str, backend: str) -> dict[str, str]:
+    """Return the scopes of the shipped factors that apply to a term, by their level."""
+    named = {"engine": engine, "backend": backend}
+    return {"all": "all"} | {level: f"{level}:{name}" for level, name in named.items() if name}
+
+
+def profile_scope(device: Device) -> str:
+    """Return the scope of a profile that holds what was learned from RL steps."""
+    return "rl:cpu" if device.vendor == "cpu" else "rl"
+
+
+def constants_of(term: Term) -> tuple[str, ...]:
+    """Return the names of the factors on a term: its own, its phase's and the whole step's."""
+    if not term.constant:
+        return ()
+    return term.constant, f"rl_{term.phase.removesuffix('_s')}_time", "rl_time"
+
+
+def factor_on(term: Term, engine: str, device: Device, profile: Profile | None) -> float:
+    shipped: Factors = shipped_rl()["factors"]
+    scopes = [shipped.get(scope, {}) for scope in shipped_scopes(engine, term.backend).values()]
+    if profile:
+        scopes.append(profile.factors.get(profile_scope(device), {}))
+    factor = 1.0
+    for name in constants_of(term):
+        for scope in scopes:
+            factor *= scope.get(name, 1.0)
+    return factor

@@ -1,0 +1,78 @@
+"""A rollout: generation as an RL engine drives it, with oversampling, tools and rewards."""
+
+from dataclasses import replace
+from math import ceil
+
+from meshwright.cost.layouts import Layouts
+from meshwright.cost.results import Estimates, Term
+from meshwright.cost.rl.engines import RLTraits
+from meshwright.cost.rl.trainer import PlainEstimator
+from meshwright.cost.rl.transfers import batch_seconds
+from meshwright.spec.flow import Call
+
+REQUEST_S = 1e-3
+"""The driver's time for one response: sending the request, decoding the text, padding it."""
+ROLLOUT_S = 2.0
+"""Starting and ending a rollout, whatever its size."""
+
+_CONSTANTS = {
+    **dict.fromkeys(("sampling", "launch"), "rl_decoding_host"),
+    **dict.fromkeys(("tensor_parallel", "expert_parallel"), "rl_decoding_network"),
+}
+
+
+def staleness_of(call: Call) -> float:
+    """Return the steps by which a job's rollout may run ahead of its trainer."""
+    if call.regime == "async":
+        return 1 if call.staleness is None else call.staleness
+    return int(call.regime == "one-step-off")
+
+
+def has_partial_rollout(call: Call) -> bool:
+    if call.regime == "async":
+        return call.partial_rollout is not False and staleness_of(call) > 0
+    return bool(call.partial_rollout)
+
+
+def rollout_estimate(
+    call: Call, x: Layouts, engine: RLTraits, server: str, plain: PlainEstimator
+) -> Estimates:
+    """Return the cost of one step's samples. The terms have no fitted factor yet."""
+    requests = ceil(call.global_batch * call.oversample)
+    batches, in_flight = 1.0, 0
+    if call.regime == "async" and not engine.takes_first_finished:
+        # Each step waits for its own longest response, but the batches ahead share that wait.
+        batches = max(staleness_of(call), 1)
+    elif has_partial_rollout(call):
+        in_flight = ceil(requests * (1 + staleness_of(call)))
+        if call.regime != "async":
+            # The rollout stops once enough have finished, and the others go on in the next step.
+            requests = call.global_batch
+    served = replace(call, global_batch=ceil(requests * batches), in_flight=in_flight)
+    found = plain(served, x, server)
+    terms = [
+        Term("generate_s", part, _CONSTANTS.get(part, "rl_decoding"), server, seconds / batches)
+        for part, seconds in found.time_parts.items()
+    ]
+    handling = {
+        "rl_rollout_fixed": ROLLOUT_S,
+        "rl_requests": requests * call.turns * REQUEST_S,
+        "rl_batch": batch_seconds(call, engine) * requests / call.global_batch,
+    }
+    terms += [Term("generate_s", "batch_transfer", name, "", s) for name, s in handling.items()]
+    tools_s = _tool_seconds(call, requests, in_flight) / batches
+    terms.append(Term("generate_s", "tools", "", "", tools_s))
+    terms.append(Term("reward_s", "rewards", "", "", call.reward_s))
+    return replace(found, terms=tuple(terms))
+
+
+def _tool_seconds(call: Call, requests: int, in_flight: int) -> float:
+    """Return the time that tools add to a rollout. Responses wait for their tools side by side.
+
+    The last response to end is a long one, with as many more turns as it has more tokens.
+    """
+    mean_s = (call.turns - 1) * call.tool_s
+    if in_flight:
+        return mean_s * requests / in_flight
+    lengths = call.response_lengths
+    return mean_s * lengths.longest(requests) / lengths.mean if mean_s else 0.0

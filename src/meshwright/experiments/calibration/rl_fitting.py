@@ -1,0 +1,206 @@
+"""Fitting the factors of an RL step to measured runs: the shipped ones, or a profile's."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from meshwright.base.errors import InputError
+from meshwright.cost.columns import Floats
+from meshwright.cost.results import Term
+from meshwright.cost.rl.constants import constants_of, factor_on, profile_scope, shipped_scopes
+from meshwright.cost.rl_step import RLStep
+from meshwright.experiments.calibration.least_squares import LONGEST_MOVE, OUTLIER, STEP, merged
+from meshwright.experiments.calibration.profile_fitting import MAX_TIME_RATIO, Calibration
+from meshwright.experiments.calibration.rl_runs import RLRun
+from meshwright.spec.cost_constants import Factors
+from meshwright.spec.rl_constants import PHASES, RL_CONSTANTS
+
+PUBLISHED_NOISE, OWN_NOISE = 0.15, 0.04
+"""The scatter of a time's logarithm about the model: across sources, and within one cluster."""
+RUNS_PER_SOURCE = 5
+"""A source's runs share their errors, so together they weigh no more than this many."""
+SOURCE_SPREADS = {"rl_time": 0.06, "rl_generate_time": 0.1, "rl_sync_time": 0.2}
+"""How far one source's cluster and software versions shift its times."""
+FOLDS = 5
+_WEIGHTS = {"step_s": 2.0, "generate_s": 1.0, "train_s": 1.0}
+_MINOR_WEIGHT = 0.4
+_ITERATIONS = 15
+_STEP = "RL step"
+
+Unknown = tuple[str, str]
+"""A scope and the name of a constant."""
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    """A measured run, with the terms of its estimate before the fit."""
+
+    run: RLRun
+    step: RLStep
+
+    @classmethod
+    def unfitted(cls, run: RLRun) -> "TimedRun":
+        """Return the run with the shipped factors taken out of its terms."""
+        step, device = run.estimate(), run.cluster.device
+        terms = (
+            term._replace(seconds=term.seconds / factor_on(term, run.framework, device, None))
+            for term in step.terms
+        )
+        return cls(run, replace(step, terms=tuple(terms)))
+
+    def scaled(self, factors: Factors, scopes: "ScopesOf") -> "TimedRun":
+        terms = []
+        for term in self.step.terms:
+            own = (
+                factors.get(scope, {}).get(name, 1.0)
+                for scope, name in _unknowns(self, term, scopes)
+            )
+            terms.append(term._replace(seconds=term.seconds * float(np.prod(list(own)))))
+        return replace(self, step=replace(self.step, terms=tuple(terms)))
+
+    def ratios(self) -> dict[str, float]:
+        """Return each estimated time over the measured one, where the estimate has that phase."""
+        timed = self.run.as_timed(self.step.flow, self.step.phases)
+        return {
+            name: float(timed[name] / s) for name, s in self.run.measured.items() if timed[name]
+        }
+
+
+ScopesOf = Callable[[RLRun, Term], Mapping[str, str]]
+"""Gives the scopes that apply to a term of a run, by their level."""
+
+
+def published_scopes(run: RLRun, term: Term) -> dict[str, str]:
+    return shipped_scopes(run.framework, term.backend) | {"source": f"source:{run.source}"}
+
+
+def own_scopes(run: RLRun, _: Term) -> dict[str, str]:
+    return {"user": profile_scope(run.cluster.device)}
+
+
+def _spread(scope_level: str, name: str) -> float:
+    if scope_level == "source":
+        return SOURCE_SPREADS.get(name, 0.0)
+    return float(getattr(RL_CONSTANTS[name], scope_level))
+
+
+def _unknowns(timed: TimedRun, term: Term, scopes: ScopesOf) -> dict[Unknown, float]:
+    """Return the factors that may move a term, each with its prior's standard deviation."""
+    return {
+        (scope, name): spread
+        for level, scope in scopes(timed.run, term).items()
+        for name in constants_of(term)
+        if (spread := _spread(level, name))
+    }
+
+
+def fit_rl_defaults(runs: Sequence[TimedRun]) -> Factors:
+    """Return the factors to ship. Each source's own offset is fitted too, and then dropped."""
+    sizes = Counter(timed.run.source for timed in runs)
+    weights = [min(1, RUNS_PER_SOURCE / sizes[timed.run.source]) for timed in runs]
+    factors = _fit(runs, weights, published_scopes, PUBLISHED_NOISE)
+    return {scope: values for scope, values in factors.items() if not scope.startswith("source:")}
+
+
+def fit_own_factors(runs: Sequence[TimedRun]) -> Factors:
+    """Return the factors that a user's runs add to those in their terms."""
+    return _fit(runs, [1.0] * len(runs), own_scopes, OWN_NOISE)
+
+
+def _fit(
+    runs: Sequence[TimedRun], weights: Sequence[float], scopes: ScopesOf, noise: float
+) -> Factors:
+    """Run Gauss-Newton with Cauchy weights on the logarithms, pulled toward factors of 1."""
+    applying = [[_unknowns(timed, term, scopes) for term in timed.step.terms] for timed in runs]
+    spreads = {key: spread for run in applying for term in run for key, spread in term.items()}
+    fitted = [_RunFit(timed, own, list(spreads)) for timed, own in zip(runs, applying, strict=True)]
+    precision, logs = np.array(list(spreads.values())) ** -2.0, np.zeros(len(spreads))
+    for iteration in range(_ITERATIONS):
+        rows = [
+            (weight * _WEIGHTS.get(name, _MINOR_WEIGHT), misses)
+            for run, weight in zip(fitted, weights, strict=True)
+            for name, misses in run.log_ratios(logs).items()
+        ]
+        if not rows:
+            break
+        values = np.array([misses for _, misses in rows])
+        errors, slopes = values[:, 0], (values[:, 1:] - values[:, :1]) / STEP
+        # Far from the answer every time looks like an outlier, so the first steps trust them all.
+        scale = max(OUTLIER * noise, float(np.median(np.abs(errors))), float(iteration < 2))
+        trust = np.array([weight for weight, _ in rows]) / noise**2 / (1 + (errors / scale) ** 2)
+        curvature = np.diag(precision) + (slopes.T * trust) @ slopes
+        move = -np.linalg.solve(curvature, precision * logs + slopes.T @ (trust * errors))
+        longest = np.abs(move).max()
+        logs += move * min(1, LONGEST_MOVE / max(longest, 1e-12))
+        if longest < 0.01 and iteration >= 2:
+            break
+    moved = [(key, log) for key, log in zip(spreads, logs, strict=True) if abs(log) > 1e-3]
+    return merged(*({scope: {name: float(f"{np.exp(log):.4g}")}} for (scope, name), log in moved))
+
+
+class _RunFit:
+    """A run's terms as matrices, which give its times under any factors."""
+
+    def __init__(
+        self, timed: TimedRun, applying: Sequence[Collection[Unknown]], unknowns: Sequence[Unknown]
+    ) -> None:
+        self.timed, terms = timed, timed.step.terms
+        self.applies = np.array([[key in own for key in unknowns] for own in applying], np.float64)
+        self.seconds = np.array(
+            [[t.seconds * (t.phase == phase) for t in terms] for phase in PHASES]
+        )
+
+    def log_ratios(self, logs: Floats) -> dict[str, Floats]:
+        """Return the logarithm of estimated over measured times, then with each factor nudged."""
+        seconds = self.seconds * np.exp(self.applies @ logs)
+        nudges = np.hstack([np.zeros((len(PHASES), 1)), STEP * seconds @ self.applies])
+        phases = dict(zip(PHASES, seconds.sum(axis=1, keepdims=True) + nudges, strict=True))
+        run = self.timed.run
+        times: dict[str, Any] = run.as_timed(self.timed.step.flow, phases)
+        return {name: np.log(times[name] / s) for name, s in run.measured.items() if times[name][0]}
+
+
+def calibrate_rl(runs: Sequence[RLRun], earlier: Calibration) -> Calibration:
+    """Add to a calibration the factors that best explain these runs, and the errors of steps."""
+    start = earlier.profile
+    timed = [TimedRun(run, run.estimate(start)) for run in runs]
+    for each in timed:
+        for name, ratio in each.ratios().items():
+            if name in _WEIGHTS and not 1 / MAX_TIME_RATIO < ratio < MAX_TIME_RATIO:
+                raise InputError(
+                    f"run {each.run.id!r} has a {name} of {1 / ratio:.3g} times the estimate",
+                    remedy="Give times in seconds, with the job's prompts and lengths.",
+                )
+    # Repeats of one job share a fold, or the cross-validated error would be too low.
+    keys = [repr((each.step.flow, each.run.cluster, each.run.placements)) for each in timed]
+    distinct = {key: index % FOLDS for index, key in enumerate(dict.fromkeys(keys))}
+    left_out = []
+    for fold in set(distinct.values()) if len(distinct) > 1 else ():
+        inside = [distinct[key] == fold for key in keys]
+        factors = fit_own_factors([t for t, held in zip(timed, inside, strict=True) if not held])
+        left_out += [
+            t.scaled(factors, own_scopes) for t, held in zip(timed, inside, strict=True) if held
+        ]
+    devices = [run.cluster.device for run in runs]
+    covered = {scope: {} for d in devices for scope in (f"device:{d.name}", profile_scope(d))}
+    factors = merged(start.factors, covered, fit_own_factors(timed))
+    profile = replace(
+        start,
+        factors=factors,
+        errors=start.errors | _step_error(left_out),
+        runs=start.runs + len(runs),
+    )
+    before, counts = earlier.errors_before | _step_error(timed), earlier.counts | {_STEP: len(runs)}
+    return Calibration(profile.carrying(devices), before, counts)
+
+
+def _step_error(runs: Sequence[TimedRun]) -> dict[str, float]:
+    """Return the median relative error of the steps or, where only phases were timed, of those."""
+    ratios = [each.ratios() for each in runs]
+    found = [
+        r for own in ratios for name, r in own.items() if name == "step_s" or "step_s" not in own
+    ]
+    return {_STEP: round(float(np.median(np.abs(np.array(found) - 1))), 4)} if found else {}

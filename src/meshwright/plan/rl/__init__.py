@@ -1,0 +1,1 @@
+"""Planning an RL job for an engine with one group of trainers, and inference servers."""

@@ -1,0 +1,151 @@
+"""The fastest layouts and split of GPUs for an RL job, by branch and bound on the trainers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from meshwright.cost.columns import Floats
+from meshwright.cost.layouts import Ints
+from meshwright.cost.rl.regimes import step_seconds
+from meshwright.cost.rl_step import actor_of
+from meshwright.plan.rl.arrangements import call_groups, shares_gpus
+from meshwright.plan.rl.servers import ServerGroup, Servers
+from meshwright.plan.rl.trainers import CallRows, TrainerGroup
+from meshwright.spec.flow import Flow
+from meshwright.spec.job import Job
+from meshwright.spec.placement import Placement
+from meshwright.spec.profile import Profile
+from meshwright.spec.space import Group, Space
+
+TOLERANCE = 0.005
+"""So much of a step's time is given up for a trainer that needs less memory."""
+_FIRST_ROUND, _GROWTH = 24, 8
+"""The shardings that are tried first, and the factor by which each later round tries more."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run the step."""
+
+    step_s: float
+    trainer_bytes: float
+    flow: Flow
+    token_budget: int
+    placements: dict[str, Placement]
+
+
+@dataclass
+class Variant:
+    """One arrangement of the calls, with the trainer asleep between its turns or not."""
+
+    flow: Flow
+    trainers: TrainerGroup
+    shared: list[ServerGroup]
+    """The servers on the trainers' GPUs."""
+    apart: list[list[ServerGroup]]
+    """The servers on each later span."""
+    _priced: dict[bytes, list[CallRows]] = field(default_factory=dict)
+
+    def priced(self, chosen: Ints) -> list[CallRows]:
+        if (key := chosen.tobytes()) not in self._priced:
+            self._priced[key] = self.trainers.priced(chosen)
+        return self._priced[key]
+
+    def bounds(self, servers: Servers) -> tuple[Floats, Floats]:
+        """Return the least step time of each sharding, and the least rollout by trainer GPUs."""
+        seconds, sync_s, least_bytes = self.trainers.bounds
+        gpus = self.trainers.shardings.gpus
+        possible = least_bytes <= servers.ceiling
+        rollout_s = np.full(gpus.max() + 1, np.inf)
+        if not self.trainers.searches[0].pin.first_gpu:
+            for size in np.unique(gpus[possible]).tolist():
+                rollout_s[size] = servers.least_seconds(size)
+        possible &= np.isfinite(rollout_s[gpus])
+        bounds = np.full(len(gpus), np.inf)
+        parts = rollout_s[gpus][possible], seconds[possible], sync_s[possible]
+        bounds[possible] = step_seconds(actor_of(self.flow), *parts)
+        return bounds, rollout_s
+
+
+class RLSearch:
+    """The search for one job in one regime, or in the synchronous ones."""
+
+    def __init__(self, job: Job, flow: Flow, space: Space, profile: Profile | None) -> None:
+        self.job, self.space, self.profile = job, space, profile
+        self.variants = [each for way in space.arrangements for each in self._variants(flow, way)]
+
+    def _variants(self, flow: Flow, arrangement: tuple[Group, ...]) -> Iterator[Variant]:
+        colocated = shares_gpus(flow, arrangement)
+        flow = flow.with_options(regime=flow.regime or ("colocated" if colocated else "split"))
+        trainers, *served = call_groups(flow)
+        shared, *apart = (
+            [self._servers(flow, names) for names in served if names and names[0] in span]
+            for span in arrangement
+        )
+        actor = actor_of(flow)
+        flows = [flow]
+        takes_turns = colocated or sum(call.kind == "train" for call in flow.calls) > 1
+        if takes_turns and actor.offload_trainer is None and self.space.may_offload_trainer:
+            flows.append(flow.with_options(offload_trainer=True))
+        for each in flows:
+            calls = sorted(map(each.call, trainers), key=lambda call: call.name != actor.name)
+            group = TrainerGroup(calls, self.job, self.space, self.profile)
+            yield Variant(each, group, shared, apart)
+
+    def _servers(self, flow: Flow, names: Group) -> ServerGroup:
+        return ServerGroup([flow.call(name) for name in names], self.job, self.space, self.profile)
+
+    def best(self, ceiling: int) -> tuple[Candidate, float] | None:
+        """Return the plan to take under a ceiling on memory, and the time of the fastest one."""
+        found: list[Candidate] = []
+        bounded = []
+        for variant in self.variants:
+            servers = Servers(variant.shared, variant.apart, ceiling)
+            bounded.append((variant, servers, *variant.bounds(servers)))
+        for variant, servers, bounds, rollout_s in sorted(bounded, key=lambda each: each[2].min()):
+            waiting, count = np.argsort(bounds, kind="stable"), _FIRST_ROUND
+            while len(waiting := waiting[bounds[waiting] < _fastest_s(found)]):
+                self._try(variant, servers, waiting[:count], rollout_s, found)
+                waiting, count = waiting[count:], count * _GROWTH
+        fastest_s = _fastest_s(found)
+        close = [each for each in found if each.step_s <= fastest_s * (1 + TOLERANCE)]
+        if not close:
+            return None
+        taken = min(close, key=lambda each: (each.trainer_bytes, each.step_s))
+        return replace(
+            taken, flow=taken.flow.with_options(token_budget=taken.token_budget)
+        ), fastest_s
+
+    def _try(
+        self,
+        variant: Variant,
+        servers: Servers,
+        chosen: Ints,
+        least_rollout_s: Floats,
+        found: list[Candidate],
+    ) -> None:
+        """Add to `found` the ways with the `chosen` shardings that are about as fast as any."""
+        actor = actor_of(variant.flow)
+        for resident in servers.resident_sizes():
+            x = variant.trainers.choices(variant.priced(chosen), servers.ceiling - resident)
+            gpus, fastest_s = x.gpus, _fastest_s(found)
+            least_s = np.asarray(step_seconds(actor, least_rollout_s[gpus], x.seconds, x.sync_s))
+            for row in np.argsort(least_s, kind="stable").tolist():
+                if least_s[row] > fastest_s * (1 + TOLERANCE):
+                    break
+                served = servers.fastest(int(gpus[row]), int(x.static_bytes[row]), resident)
+                if served is None:
+                    continue
+                step_s = float(step_seconds(actor, served.seconds, x.seconds[row], x.sync_s[row]))
+                if step_s <= fastest_s * (1 + TOLERANCE):
+                    fastest_s = min(fastest_s, step_s)
+                    placed = {name: Placement(0, own) for name, own in x.layouts(row).items()}
+                    budget, peak = int(x.token_budget[row]), float(x.peak_bytes[row])
+                    found.append(
+                        Candidate(step_s, peak, variant.flow, budget, placed | served.calls)
+                    )
+
+
+def _fastest_s(found: list[Candidate]) -> float:
+    return min((each.step_s for each in found), default=np.inf)

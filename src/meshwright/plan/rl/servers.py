@@ -1,0 +1,193 @@
+"""The fastest layouts of an RL job's inference servers, on the GPUs that the trainers leave."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from meshwright.cost.layouts import Ints
+from meshwright.plan.candidates import Candidates
+from meshwright.plan.layout_search import LayoutSearch
+from meshwright.plan.rl.spans import group_sizes, may_follow, stays_in_nodes
+from meshwright.plan.table import Rows
+from meshwright.spec.flow import Call
+from meshwright.spec.job import Job
+from meshwright.spec.layout import DEGREE_KEYS
+from meshwright.spec.placement import Placement
+from meshwright.spec.profile import Profile
+from meshwright.spec.space import Space
+
+_LAYOUT_BUDGET = 60_000
+_ROOM_STEPS = 100
+"""A server's memory is a whole percentage of the device's, so finer differences do not matter."""
+
+
+@dataclass(frozen=True)
+class ServerChoice:
+    """Placed calls of one or more server groups, which run one after another."""
+
+    seconds: float
+    calls: dict[str, Placement]
+
+    def __add__(self, other: "ServerChoice") -> "ServerChoice":
+        return ServerChoice(self.seconds + other.seconds, self.calls | other.calls)
+
+    @property
+    def static_bytes(self) -> int:
+        return sum(placed.static_bytes for placed in self.calls.values())
+
+
+NO_SERVERS = ServerChoice(0.0, {})
+
+
+class ServerGroup:
+    """Calls that one kind of server runs, all with the same degrees."""
+
+    def __init__(
+        self, calls: Sequence[Call], job: Job, space: Space, profile: Profile | None
+    ) -> None:
+        self.calls, self.job, self.space, self.profile = calls, job, space, profile
+        self.pins = [job.pin(call) for call in calls]
+        self._rows: dict[tuple[int, int], list[Rows]] = {}
+
+    @cached_property
+    def sizes(self) -> Ints:
+        each = zip(self.calls, self.pins, strict=True)
+        return min((group_sizes(call.name, pin, self.job.cluster) for call, pin in each), key=len)
+
+    def rows(self, room_bytes: int, size: int = 0) -> list[Rows]:
+        """Return each call's candidates on `size` GPUs or, by default, on every size."""
+        if (room_bytes, size) not in self._rows:
+            cluster, sizes = self.job.cluster, np.array([size]) if size else self.sizes
+            found = []
+            for call, pin in zip(self.calls, self.pins, strict=True):
+                search = LayoutSearch(call, cluster, pin, sizes)
+                rows = Candidates(search, self.space, self.profile, room_bytes).rows(_LAYOUT_BUDGET)
+                found.append(rows.take(stays_in_nodes(cluster, rows.layouts)))
+            self._rows[room_bytes, size] = found
+        return self._rows[room_bytes, size]
+
+    def fastest(
+        self, first: int, size: int, ceiling: int, taken: int = 0, most_static: float = np.inf
+    ) -> ServerChoice | None:
+        """Return the best layouts from GPU `first`, where others hold `taken` bytes of each GPU."""
+        if any(pin.first_gpu not in (None, first) for pin in self.pins):
+            return None
+        step = self.job.cluster.device.memory_bytes // _ROOM_STEPS
+        room = ceiling - -(-taken // step) * step
+        every = self.rows(ceiling)
+        if room <= 0 or not all((rows.layouts.gpus == size).any() for rows in every):
+            return None
+        by_degrees = []
+        for rows in self.rows(room, size) if taken else every:
+            fits = (rows.peak_bytes <= ceiling - taken) & (rows.layouts.gpus == size)
+            fits &= rows.static_bytes * len(self.calls) <= most_static
+            by_degrees.append(_fastest_by_degrees(rows.take(fits), len(self.calls) > 1))
+        shared = [key for key in by_degrees[0] if all(key in each for each in by_degrees)]
+        if not shared:
+            return None
+        best = min(shared, key=lambda key: sum(each[key].time_us[0] for each in by_degrees))
+        placed = {
+            call.name: each[best].placed(0, first)
+            for call, each in zip(self.calls, by_degrees, strict=True)
+        }
+        return ServerChoice(sum(each.time_us for each in placed.values()) / 1e6, placed)
+
+
+def _fastest_by_degrees(rows: Rows, every: bool) -> dict[tuple[int, ...], Rows]:
+    """Return the fastest row of `every` combination of degrees, or else only of the best one."""
+    order = np.lexsort((rows.peak_bytes, rows.time_us))[: None if every else 1]
+    keys = zip(*(getattr(rows.layouts, key)[order].tolist() for key in DEGREE_KEYS), strict=True)
+    first = dict(reversed(list(zip(keys, order.tolist(), strict=True))))
+    return {key: rows.take(np.array([row])) for key, row in first.items()}
+
+
+class Servers:
+    """The server groups of one arrangement: those on the trainers' GPUs, and those after them."""
+
+    def __init__(
+        self, shared: Sequence[ServerGroup], apart: Sequence[Sequence[ServerGroup]], ceiling: int
+    ) -> None:
+        self.shared, self.apart, self.ceiling = shared, apart, ceiling
+        self._after: dict[tuple[int, int], ServerChoice | None] = {}
+
+    def resident_sizes(self) -> list[int]:
+        """Return the amounts that a reward model may keep on the trainers' GPUs."""
+        return _resident_sizes(self.shared, self.ceiling)
+
+    def fastest(
+        self, trainer_gpus: int, taken: int = 0, resident: float = np.inf
+    ) -> ServerChoice | None:
+        """Return the best servers beside trainers that hold `taken` bytes of each of their GPUs."""
+        beside = _on_one_span(self.shared, 0, trainer_gpus, self.ceiling, taken, resident)
+        after = beside and self._fastest_after(trainer_gpus, 0)
+        return beside and after and beside + after
+
+    def least_seconds(self, trainer_gpus: int) -> float:
+        """Return a time that no servers beat beside so many trainers, whatever those hold."""
+        alone = [group.fastest(0, trainer_gpus, self.ceiling) for group in self.shared]
+        choices = [*alone, self._fastest_after(trainer_gpus, 0)]
+        return sum(choice.seconds if choice else np.inf for choice in choices)
+
+    def _fastest_after(self, first: int, index: int) -> ServerChoice | None:
+        if index == len(self.apart):
+            return NO_SERVERS
+        if (first, index) not in self._after:
+            self._after[first, index] = _best(self._choices_after(first, index))
+        return self._after[first, index]
+
+    def _choices_after(self, first: int, index: int) -> Iterator[ServerChoice | None]:
+        groups = self.apart[index]
+        cluster = groups[0].job.cluster
+        sizes = [size for size in groups[0].sizes.tolist() if may_follow(cluster, first, size)]
+        for size in reversed(sizes):
+            if rest := self._fastest_after(first + size, index + 1):
+                own = self._on_own_span(index, first, size)
+                yield own and own + rest
+
+    def _on_own_span(self, index: int, first: int, size: int) -> ServerChoice | None:
+        groups = self.apart[index]
+        # Where it starts changes no cost, so each size is searched once unless that is pinned.
+        start = next((p.first_gpu for g in groups for p in g.pins if p.first_gpu is not None), 0)
+        if (start and start != first) or any(p.first_gpu == 0 for g in groups for p in g.pins):
+            return None
+        if (key := (-size, index)) not in self._after:
+            self._after[key] = _best(
+                _on_one_span(groups, start, size, self.ceiling, 0, resident)
+                for resident in _resident_sizes(groups, self.ceiling)
+            )
+        found = self._after[key]
+        return found and ServerChoice(
+            found.seconds, {name: replace(p, first_gpu=first) for name, p in found.calls.items()}
+        )
+
+
+def _best(choices: Iterable[ServerChoice | None]) -> ServerChoice | None:
+    return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)
+
+
+def _resident_sizes(groups: Sequence[ServerGroup], ceiling: int) -> list[int]:
+    """Return what a reward model keeps in each layout that no faster and smaller one beats."""
+    scoring = next((group for group in groups if group.calls[0].kind != "generate"), None)
+    if scoring is None:
+        return [0]
+    rows = scoring.rows(ceiling)[0]
+    rows = rows.take(rows.layouts.gpus == rows.layouts.gpus.max())
+    static = rows.static_bytes[np.lexsort((rows.static_bytes, rows.time_us))]
+    front = np.unique(np.minimum.accumulate(static)) * len(scoring.calls)
+    return [int(size) for size in front]
+
+
+def _on_one_span(
+    groups: Sequence[ServerGroup], first: int, size: int, ceiling: int, taken: int, resident: float
+) -> ServerChoice | None:
+    """Place a reward model that keeps at most `resident` bytes, then the rollout in the rest."""
+    placed = NO_SERVERS
+    for group in sorted(groups, key=lambda group: group.calls[0].kind == "generate"):
+        limit = np.inf if group.calls[0].kind == "generate" else resident
+        found = group.fastest(first, size, ceiling, taken + placed.static_bytes, limit)
+        if found is None:
+            return None
+        placed += found
+    return placed

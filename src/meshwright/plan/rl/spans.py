@@ -1,0 +1,48 @@
+"""How many GPUs an RL job's trainers may take, and how many that leaves for each server group."""
+
+import numpy as np
+
+from meshwright.base.errors import InputError
+from meshwright.cost.layouts import Ints, Layouts, Mask
+from meshwright.plan.spans import span_sizes
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.job import Pin
+
+
+def group_sizes(name: str, pin: Pin, cluster: Cluster) -> Ints:
+    """Return the sizes of a group: part of a node, whole nodes, or an even share of every node."""
+    sizes = set(span_sizes(cluster).tolist())
+    if cluster.nodes == 1 or cluster.gpus % cluster.gpus_per_node == 0:
+        sizes |= set(range(cluster.nodes, cluster.gpus, cluster.nodes))
+    pinned = pin.gpus or (pin.dp * pin.replica_gpus if pin.dp and pin.tp and pin.pp else 0)
+    if (pin.first_gpu or 0) + pinned > cluster.gpus:
+        first = pin.first_gpu or 0
+        raise InputError(
+            f"{name} is pinned to GPUs {first} to {first + pinned - 1}, but there are only "
+            f"{cluster.gpus}, numbered from 0"
+        )
+    if pinned > cluster.gpus_per_node and pinned not in sizes:
+        raise InputError(
+            f"{name} is pinned to {pinned} GPUs, which is neither a run of whole nodes of "
+            f"{cluster.gpus_per_node} nor an even share of all {cluster.nodes}"
+        )
+    return np.array([pinned] if pinned else sorted(sizes))
+
+
+def may_follow(cluster: Cluster, first: int, size: int) -> bool:
+    """Whether a group of `size` GPUs may start at GPU `first`, after the groups before it."""
+    node = cluster.gpus_per_node
+    if first + size > cluster.gpus:
+        return False
+    if first % node == 0 and (size % node == 0 or first + size == cluster.gpus):
+        return True
+    if first % node + size <= node and (first < node or first % node == 0):
+        return True
+    return first % cluster.nodes == 0 and first + size == cluster.gpus
+
+
+def stays_in_nodes(cluster: Cluster, x: Layouts) -> Mask:
+    """Return which layouts keep tp inside a node, where a group has only a share of each."""
+    node = cluster.gpus_per_node
+    whole = (x.gpus <= node) | (x.gpus % node == 0) | (x.gpus == cluster.gpus)
+    return np.asarray(whole | (x.gpus // cluster.nodes % x.tp == 0))

@@ -1,0 +1,59 @@
+"""The fitted constants of an RL step. Each is a factor on one term of its time, with the prior 1.
+
+Stored profiles name the constants, so keep their names.
+"""
+
+from typing import NamedTuple
+
+PHASES = (
+    *("generate_s", "reward_s", "logprob_s", "reference_s", "critic_score_s", "train_s"),
+    *("critic_train_s", "sync_s", "other_s"),
+)
+"""The phases of an RL step, in their order."""
+
+
+class FactorSpreads(NamedTuple):
+    """How far a fit may move a factor in each scope, as standard deviations of its logarithm."""
+
+    all: float = 0
+    engine: float = 0
+    backend: float = 0
+    """FSDP or Megatron for a trainer, and the inference server for a rollout."""
+    user: float = 0
+
+
+RL_CONSTANTS = {
+    # A trainer's passes, over the same passes in pretraining.
+    "rl_arithmetic": FactorSpreads(0.15, 0.08, 0.08, user=0.03),
+    "rl_elementwise": FactorSpreads(0.4, 0.2, 0.3, user=0.05),
+    "rl_communication": FactorSpreads(0.4, 0.2, 0.3, user=0.15),
+    "rl_experts": FactorSpreads(0.7, 0.2, 0.5, user=0.1),
+    "rl_imbalance": FactorSpreads(0.5),
+    "rl_launch": FactorSpreads(0.5, 0.2, 0.4, user=0.1),
+    "rl_layer_host": FactorSpreads(0.8, 0.3, 0.5, user=0.1),
+    "rl_update": FactorSpreads(0.8, 0.3, 0.5),
+    "rl_entropy": FactorSpreads(0.7, 0.5, 0.5),
+    # Handing the batch from the driver to the workers, and back.
+    "rl_batch": FactorSpreads(0.7, 0.5, user=0.1),
+    # Moving weights between a GPU and its host.
+    "rl_streaming": FactorSpreads(0.5),
+    "rl_sleep": FactorSpreads(0.7, 0.4, 0.3),
+    # Giving the inference servers the new weights.
+    "rl_sync_fixed": FactorSpreads(0.7, 0.5),
+    "rl_sync_bytes": FactorSpreads(0.7, 0.5, 0.4),
+    "rl_sync_tensors": FactorSpreads(0.7, 0.4),
+    "rl_sync_sleep": FactorSpreads(0.7, 0.4, 0.5),
+    # A rollout, over the same requests to a server that does nothing else.
+    "rl_decoding": FactorSpreads(0.3, 0.15, 0.1, user=0.05),
+    "rl_decoding_host": FactorSpreads(0.6, 0.3, 0.3, user=0.1),
+    "rl_decoding_network": FactorSpreads(0.6, 0.2, user=0.1),
+    "rl_requests": FactorSpreads(0.8, 0.4),
+    "rl_rollout_fixed": FactorSpreads(0.8, 0.4),
+    # The driver's own work: advantages, metrics and logging.
+    "rl_driver": FactorSpreads(0.7, 0.5),
+    # Whole phases, which only a profile moves.
+    "rl_time": FactorSpreads(user=0.15),
+    **{f"rl_{phase.removesuffix('_s')}_time": FactorSpreads(user=0.2) for phase in PHASES},
+    "rl_sync_time": FactorSpreads(user=0.5),
+    "rl_other_time": FactorSpreads(user=0.7),
+}

@@ -36,7 +36,8 @@ def test_every_dialect_is_stopped_after_ten_records(tmp_path, name):
     records = [STEP_LINES[name](n) if n < 10 else spoiled(name, n) for n in range(1, 30)]
     count, found = follow(tmp_path / "log", records)
     assert mentions_non_finite(records[9].encode())
-    assert (count, found.diagnosis.step) == (19, 10) and "10" in found.line
+    assert (count, found.diagnosis.step) == (19, 10)
+    assert ("Loss: nan" if name == "nemo-rl" else "10") in found.line
     assert summary("".join(records[:count])).failure == found.diagnosis
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from meshwright.agent.log_times import LogTimesWriter
 from meshwright.base.secrets import Redactor
 from meshwright.base.shared_fs import make_folder
 
@@ -25,9 +26,15 @@ class Capture:
     """Writes stdout and stderr to one log. Each has a pipe, so that their lines never mix."""
 
     def __init__(
-        self, path: Path, redactor: Redactor, on_lines: Callable[[bytes], None] | None = None
+        self,
+        path: Path,
+        redactor: Redactor,
+        on_lines: Callable[[bytes], None] | None = None,
+        times: Path | None = None,
     ) -> None:
+        """`times` is the journal in which to note when the log grows."""
         self._redactor, self._on_lines = redactor, on_lines
+        self._times = LogTimesWriter(times) if times else None
         (out, self.stdout), (err, self.stderr) = os.pipe(), os.pipe()
         self.pipes = {out: b"", err: b""}
         """Each open pipe, with its unfinished line."""
@@ -76,6 +83,8 @@ class Capture:
         self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         if self._on_lines:
             self._on_lines(data)
+        if self._times:
+            self._times.add(len(data))
         try:
             while data and self._log is not None:
                 data = data[os.write(self._log, data) :]
@@ -97,6 +106,8 @@ class Capture:
                 self._store(self._redactor.data(unfinished) + b"\n")
             os.close(pipe)
         self.pipes = {}
+        if self._times:
+            self._times.flush()
         if self._log is not None:
             with suppress(OSError):
                 os.close(self._log)

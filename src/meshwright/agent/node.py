@@ -243,7 +243,10 @@ class NodeAgent:
             env = environment.rank_environment(launch, rank, self._base, placement)
             redactor = Redactor(self._base | env, launch.secrets)
             log = attempt.log(role.name, rank.rank)
-            capture = Capture(log, redactor, partial(self._read_lines, output, rank.rank))
+            # Engines print their steps on the first rank or on the last.
+            is_dated = rank.rank in (0, launch.world_size(role) - 1)
+            times = attempt.log_times(role.name, rank.rank) if is_dated else None
+            capture = Capture(log, redactor, partial(self._read_lines, output, rank.rank), times)
             argv = [resolve_from(word, env) for word in role.argv]
             guarded = GuardedProcess(
                 ProcessSpec(argv, env, launch.cwd, capture.stdout, capture.stderr)

@@ -71,6 +71,10 @@ class Attempt(_NumberedFolder):
     def log(self, role: str, rank: int) -> Path:
         return self.logs_folder / f"{role}.{rank}.log"
 
+    def log_times(self, role: str, rank: int) -> Path:
+        """Return the journal of when a log grew, which a role's first and last rank have."""
+        return self.path / "times" / f"{role}.{rank}.jsonl"
+
     def logs(self) -> dict[tuple[str, int], Path]:
         """Return the logs that exist, by role and rank, in that order."""
         found = {}

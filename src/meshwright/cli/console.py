@@ -13,6 +13,7 @@ from meshwright.runs.progress import Progress
 from meshwright.runs.submit import SubmittedJob
 
 _ERASE_LINE = b"\r\x1b[K"
+_CURSOR_UP = b"\x1b[A"
 _PROGRESS_S = 10
 _STEP = re.compile(rb"^\[meshwright\] (\{.*\})$", re.MULTILINE)
 _SCORES = ("loss", "reward", "best")
@@ -81,7 +82,12 @@ def _readable_step(match: re.Match[bytes]) -> bytes:
 
 
 def _prefixed(data: bytes, prefix: bytes) -> bytes:
-    if b"\r" in data:  # Ranks share the screen, so a progress bar cannot keep a line.
-        data = data.replace(b"\r\n", b"\n").replace(b"\n\r", b"\n").lstrip(b"\r")
-        data = data.replace(b"\r", b"\n")
+    """Return the lines that show something, each after its rank's name.
+
+    Ranks share the screen, so a progress bar cannot keep a line. It erases itself with spaces, and
+    a nested one moves the cursor with empty lines.
+    """
+    if data.startswith(b"\n") or any(sign in data for sign in (b"\r", b"\n\n", _CURSOR_UP)):
+        lines = data.replace(_CURSOR_UP, b"").splitlines()
+        data = b"".join(line + b"\n" for line in lines if line.strip())
     return data and prefix + data[:-1].replace(b"\n", b"\n" + prefix) + b"\n"

@@ -8,7 +8,8 @@ import numpy as np
 
 from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.clock import describe_jumps
-from meshwright.measure.metrics import MAD_TO_STDEV, Summary
+from meshwright.measure.metrics import Summary
+from meshwright.measure.warmup import MAD_TO_STDEV
 
 _CONFIDENCE = 1.645
 """In standard errors, so that a run exactly at the tolerance passes 95% of the time."""

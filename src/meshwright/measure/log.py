@@ -12,11 +12,12 @@ import numpy as np
 
 from meshwright.base.secrets import is_secret
 from meshwright.measure.columns import Columns
-from meshwright.measure.dialect import Dialect, Line
+from meshwright.measure.dialect import Dialect, Line, to_number
 from meshwright.measure.dialects import built_in_dialects, plugin_dialects
 from meshwright.measure.ending import ends_mid_record
 from meshwright.measure.failure import Diagnosis, Evidence, decide
 from meshwright.measure.failure_signatures import EXCEPTION
+from meshwright.measure.goodput import AttemptTimes
 from meshwright.measure.records import Records, assemble, step_rows
 from meshwright.measure.scan import Key, Scan, Scanner
 from meshwright.measure.text import plain
@@ -24,6 +25,10 @@ from meshwright.measure.text import plain
 # A scheduler's warning comes up to this long before its kill, and steps go on meanwhile.
 _GRACE_S = 300
 _MAX_SETTINGS = 2000
+_TIMESTAMP = re.compile(
+    rb"(?m)(?:^(?:\S{0,40} ){0,2}\S{0,20}?|datetime: )"
+    rb"(?:\d{4}-\d\d-\d\d|[IWE]\d{4})[ T](\d\d:\d\d:\d\d)"
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Log:
     """Whether it ends in the middle of a step's line."""
     wide: bool = False
     """Whether the text looks like UTF-16."""
+    began_s: float | None = None
+    """The first time of day that it states, in seconds."""
+    attempts: Sequence[AttemptTimes] = ()
+    """For the log of a run, when each attempt ran."""
 
 
 class LogReader:
@@ -128,7 +137,14 @@ def _with_records(log: Log, dialect: Dialect, records: Records, scan: Scan) -> L
         },
         settings=_settings(dialect, scan.head),
         details=details,
+        began_s=_first_time_of_day(scan.head),
     )
+
+
+def _first_time_of_day(head: bytes) -> float | None:
+    # Only a timestamp that begins a line, or Megatron's: a build date or a file's is no start.
+    found = _TIMESTAMP.search(head, 0, 1 << 16)
+    return to_number(found[1].decode()) if found else None
 
 
 def _outlived(item: Evidence, records: Records, usual_s: float) -> bool:

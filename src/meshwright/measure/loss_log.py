@@ -1,6 +1,7 @@
 """Following the loss in one rank's log while the log grows."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -19,7 +20,8 @@ from meshwright.measure.text import plain
 _NOT_TRAINING = r"(?:(?!val|test|perplex).)"
 _PLAIN_LOSS = (
     rf"(?i)^(?!.*(?:skip|overflow)){_NOT_TRAINING}{{0,300}}"
-    rf"(?<![a-z])(?:step|iter|iteration|batch|epoch)\W{{1,9}}(?P<step>\d+){_NOT_TRAINING}{{0,300}}?"
+    rf"(?<![a-z])(?:step|iter|iteration|batch|epoch)\W{{1,9}}(?P<step>\d+)"
+    rf"(?: ?/ ?(?P<total_steps>\d+))?{_NOT_TRAINING}{{0,300}}?"
     rf"(?<![\w/])(?<![a-z] )(?:train(?:ing)?[ _/])?loss['\"]?[ :=]{{1,9}}(?P<loss>{NUMBER})"
 )
 _RECORDS_REREAD = 3
@@ -32,11 +34,14 @@ class NonFiniteLoss:
     """The log line of the first non-finite loss."""
 
 
-def loss_readers(stated: Dialect | None) -> list[LogReader]:
+def loss_readers(
+    stated: Dialect | None, known: Mapping[str, float] | None = None
+) -> list[LogReader]:
     """Return the readers to try on a log, in order, until one finds a loss."""
     if stated:
-        return [LogReader(stated)]
-    return [LogReader(), LogReader(pattern_dialect(_PLAIN_LOSS, marks=("loss", "Loss")))]
+        return [LogReader(stated, known)]
+    plain_lines = pattern_dialect(_PLAIN_LOSS, marks=("loss", "Loss"))
+    return [LogReader(None, known), LogReader(plain_lines, known)]
 
 
 class LossLog:

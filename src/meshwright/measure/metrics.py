@@ -1,24 +1,24 @@
 """The summary of a log: warm-up, step times, throughput, memory and loss."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from meshwright.measure.anomalies import find_loss_spikes, find_slowdown
 from meshwright.measure.columns import Columns, Floats
 from meshwright.measure.ending import Ending, find_ending
 from meshwright.measure.failure import Diagnosis
+from meshwright.measure.goodput import divide_time
 from meshwright.measure.log import Log
 from meshwright.measure.pauses import PAUSES
 from meshwright.measure.phases import combined_lengths, find_bottleneck, mean_phases
 from meshwright.measure.records import Records, tokens_of
+from meshwright.measure.warmup import MAX_WARMUP, warmup_count
 from meshwright.measure.work import Work
 
-MAX_WARMUP = 20
-MAD_TO_STDEV = 1.4826
-"""The standard deviation of a normal distribution over its median absolute deviation."""
 _MAX_LISTED = 32
 SLOW_RANK = 1.1
 """A rank is slow from this multiple of the median rank's step time."""
@@ -103,6 +103,12 @@ class Summary:
     """In RL, the lengths of prompts and responses in tokens, and the share that hit the cap."""
     pauses: Mapping[str, float] = field(default_factory=dict)
     """The total `validation_s` and `save_s` that the log times among the records used."""
+    goodput: float | None = None
+    """The share of the whole job's time that went into steps that count, whatever the window."""
+    time_spent: Mapping[str, float] = field(default_factory=dict)
+    """The seconds in those steps, and in start-up, saving, lost steps, hangs and so on."""
+    loss_spikes: Sequence[Mapping[str, float | None]] = ()
+    slowdown: Mapping[str, float] = field(default_factory=dict)
 
 
 def used_rows(records: Records, which: Steps) -> NDArray[np.bool_]:
@@ -116,32 +122,11 @@ def used_rows(records: Records, which: Steps) -> NDArray[np.bool_]:
     for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
         count = which.warmup
         if count is None:
-            count = _warmup(steps.take(slice(start, min(end, start + 5 * MAX_WARMUP))))
+            count = warmup_count(steps.take(slice(start, min(end, start + 5 * MAX_WARMUP))))
             if 1 < len(starts) < len(steps):
                 count = max(count, 1)
         used[start : min(start + count, end)] = False
     return used
-
-
-def _warmup(steps: Columns) -> int:
-    """Return how many records are warm-up: the first, and more until the step time settles."""
-    if len(steps) < 2:
-        return 0
-    batch = steps.get("global_batch")
-    changed = np.flatnonzero((batch != batch[0]) & np.isfinite(batch[0]))
-    times = steps.get("step_s")[: changed[0] if len(changed) else None]
-    late = times[len(times) // 2 :]
-    late = late[np.isfinite(late)]
-    if not len(late):
-        return 1
-    usual = np.median(late)
-    margin = max(0.1 * usual, 4 * MAD_TO_STDEV * np.median(np.abs(late - usual)))
-    # Asynchronous dispatch makes a step look fast, as MaxText's second does.
-    odd = ((times > usual + margin) | (times < usual / 2))[: min(len(times) // 2, MAX_WARMUP)]
-    count = 1
-    while odd[count : count + 2].any() and (count < 3 or odd[count]):
-        count += 1
-    return count
 
 
 def summarise(log: Log, which: Steps | None = None, work: Work | None = None) -> Summary:
@@ -154,6 +139,7 @@ def summarise(log: Log, which: Steps | None = None, work: Work | None = None) ->
     used_numbers = used["step"] if records.numbered else np.empty(0)
     loss, reward = steps.known("loss"), steps.known("reward")
     ending = find_ending(log.dialect, records)
+    spent = divide_time(records, log.attempts, log.began_s)
     summary = Summary(
         dialect=log.dialect.name,
         steps=len(steps),
@@ -182,6 +168,10 @@ def summarise(log: Log, which: Steps | None = None, work: Work | None = None) ->
         batches=_batches(used),
         slow_ranks=_slow_ranks(log.rank_s),
         failure=log.failure,
+        goodput=spent["steps_s"] / sum(spent.values()) if spent else None,
+        time_spent=spent,
+        loss_spikes=find_loss_spikes(steps),
+        slowdown=find_slowdown(used),
     )
     summary = _with_phases(_with_times(summary, used), used)
     return _with_throughput(summary, used, work or Work())

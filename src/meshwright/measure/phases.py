@@ -1,6 +1,6 @@
 """The phases of an RL step and the lengths of its samples, whichever engine logged them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -21,7 +21,7 @@ PHASES = (
 )
 """In the order of a step. Where generation overlaps training, the column `wait_s` also gives the
 time for which the trainer waited for samples."""
-LENGTHS = {
+LENGTHS: dict[str, Callable[[Floats], np.floating]] = {
     "mean_prompt_len": np.mean,
     "max_prompt_len": np.max,
     "mean_response_len": np.mean,

@@ -84,8 +84,12 @@ def nemo_rl_records(rows: Mapping[str, Columns]) -> Columns:
     steps, headings, epochs = rows["time"], rows["heading"], rows["epoch"]
     if not len(steps):
         return steps
-    told = _since_last(steps, rows["results"])
-    steps = steps.filled(**{name: told[name] for name in told})
+    results = rows["results"]
+    loss_at = np.where(np.isnan(results.get("loss")), np.nan, results.get("position"))
+    told = _since_last(steps, results.with_(loss_at=loss_at))
+    steps = steps.with_(**{name: told[name] for name in told.without("loss_at")})
+    # A record stands where its loss does, which is the line to quote if that is not finite.
+    steps = steps.with_(position=np.fmin(steps["position"], told["loss_at"]))
     if len(rows["logprobs"]):
         steps = _flagged(steps, "logprob_includes_reference")
     if not len(headings):

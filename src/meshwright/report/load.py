@@ -181,7 +181,7 @@ def _run_report(
         plan = None
     work = work.over(planned_work(run, record)) if main else work
     reader = LogReader(dialect or stated_dialect(record), work.known())
-    log = read_run_log(run, reader, role, record.get("role"))
+    log = read_run_log(run, reader, role, record.get("role"), status.state == "running")
     log = replace(log, failure=_failure(status, log))
     work = work.over(logged_work(log))
     settings = dict(_flat(record["recipe"], ""))

@@ -8,6 +8,7 @@ from meshwright.report.load import Report
 from meshwright.views.page import PageSection
 from meshwright.views.phases_text import PHASE_NAMES, phase_remarks, phases_table, step_parts
 from meshwright.views.svg import Box, Curve, box_chart, legend, line_chart
+from meshwright.views.table import Table
 
 _LENGTH_NAMES = {
     "mean_response_len": "mean response",
@@ -24,7 +25,7 @@ def phase_sections(reports: Sequence[Report]) -> Iterator[PageSection]:
     elif len(reports) == 1 and timed and (records := timed[0].log.records):
         summary = timed[0].summary
         names = {key: PHASE_NAMES[key] for key in step_parts(summary)}
-        parts = [*phase_remarks(summary), phases_table(summary)]
+        parts: list[str | Table] = [*phase_remarks(summary), phases_table(summary)]
         if curves := _curves(records.columns, names):
             parts.append(
                 line_chart(curves, x_label="step", y_format=format_seconds, from_zero=True)

@@ -8,11 +8,12 @@ from meshwright.base.units import GIB, MIB, format_seconds
 from meshwright.measure.columns import Columns
 from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report.load import Report
+from meshwright.views import goodput_text
 from meshwright.views import run_text as text
 from meshwright.views.page import PageSection, Quote, render_page
 from meshwright.views.phases_page import length_sections, phase_sections
 from meshwright.views.search_report import search_sections
-from meshwright.views.svg import Box, Curve, box_chart, line_chart
+from meshwright.views.svg import Box, Curve, box_chart, legend, line_chart
 from meshwright.views.table import Table
 
 _RANKS_SHOWN = 16
@@ -40,7 +41,7 @@ def report_page(reports: Sequence[Report]) -> str:
         )
     sections += search_sections(alone.run) if alone.run else []
     sections += [*phase_sections(reports), *_charts(reports), *length_sections(alone)]
-    sections += [*_against_plan(alone), *_ranks(alone)]
+    sections += [*_time_spent(alone), *_against_plan(alone), *_ranks(alone)]
     if figures := text.figures(alone.summary):
         sections.append(PageSection("Figures", [Table(("", ""), figures), *text.notes(alone)]))
     headlines = list(text.formatted(alone.summary, text.HEADLINES).items())
@@ -99,6 +100,21 @@ def _step_times(curves: list[Curve], reports: Sequence[Report], axis: str) -> Pa
         curves, x_label=axis, y_format=format_seconds, from_zero=True, y_max=y_max, shade_until=warm
     )
     return PageSection("Step time", [chart, " ".join(remarks)])
+
+
+def _time_spent(report: Report) -> Iterator[PageSection]:
+    parts, boxes, start = goodput_text.time_parts(report.summary), [], 0.0
+    whole_s = sum(parts.values())
+    for index, (name, seconds) in enumerate(parts.items()):
+        end = start + 100 * seconds / whole_s
+        boxes.append(
+            Box(name, start, end, 0, colour=index, tip=f"{name}: {format_seconds(seconds)}")
+        )
+        start = end
+    if parts:
+        chart = box_chart(boxes, [], x_label="percent of the job's time") + legend(list(parts))
+        title = f"Goodput: {report.summary.goodput:.1%}"
+        yield PageSection(title, [chart, goodput_text.time_table(report.summary)])
 
 
 def _against_plan(report: Report) -> Iterator[PageSection]:

@@ -15,7 +15,7 @@ from meshwright.measure.failure_signatures import ADVICE
 from meshwright.measure.metrics import Summary
 from meshwright.measure.text import plain
 from meshwright.report.load import Report
-from meshwright.views import phases_text
+from meshwright.views import goodput_text, phases_text
 from meshwright.views.table import Table, counted, csv_text, number
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("MFU", "mfu", "{:.1%}".format),
     ("TFLOP/s per GPU, as printed", "engine_tflops_per_gpu", number),
     ("MFU, as printed", "engine_mfu", "{:.1%}".format),
+    ("goodput", "goodput", "{:.1%}".format),
     ("peak memory", "peak_bytes", format_bytes),
     ("reserved memory", "reserved_bytes", format_bytes),
     ("last loss", "last_loss", "{:.4g}".format),
@@ -62,6 +63,8 @@ def report_text(report: Report) -> str:
         width = max(len(name) for name, _ in rows)
         parts.append("\n".join(f"{name:{width}}  {value}" for name, value in rows))
     parts += phases_text.phases_text(report.summary)
+    if (spent := goodput_text.time_table(report.summary)).rows:
+        parts.append(spent.text())
     if report.plan and report.summary.used_steps:
         parts.append(predicted_table(report).text())
     if report.plan and (measured := measured_plan(report)):
@@ -171,6 +174,10 @@ def comparison_notes(reports: Sequence[Report]) -> list[str]:
 
 def notes(report: Report) -> list[str]:
     s, log, found = report.summary, report.log, caveats(report)
+    found += goodput_text.remarks(s)
+    is_dated = log.attempts or (log.records and len(log.records.history.known("clock_s")))
+    if s.goodput is not None and not is_dated:
+        found.append("Its steps have no timestamps, so goodput counts only what the log times.")
     if s.steps and s.time_source != "printed":
         told = f"Step times come from {s.time_source}." if s.time_source else ""
         found.append(told or "The log gives no step time, nor anything to derive it from.")
@@ -328,11 +335,11 @@ def summaries_csv(reports: Sequence[Report]) -> str:
     rows: list[dict[str, Any]] = []
     differing = differences(reports)
     for index, report in enumerate(reports):
-        row = {k: v for k, v in report.as_json().items() if not isinstance(v, dict | list)}
+        row = {k: v for k, v in report.as_json().items() if not isinstance(v, dict | list | tuple)}
         del row["format"]
         failure = report.summary.failure
         row |= {"failure": failure and failure.kind, "evidence": failure and failure.evidence}
-        row |= {**report.summary.phases, **report.summary.lengths}
+        row |= {**report.summary.phases, **report.summary.lengths, **report.summary.time_spent}
         rows.append(row | {f"setting {key}": values[index] for key, values in differing.items()})
     header = list(dict.fromkeys(key for row in rows for key in row))
     return csv_text(header, [[row.get(key) for key in header] for row in rows])

@@ -1,14 +1,21 @@
 """What has become of runs: one in full, or several as a table."""
 
-import time
+from __future__ import annotations
 
-from meshwright.base.units import format_seconds
+import time
+from typing import TYPE_CHECKING
+
+from meshwright.base.units import format_duration, format_seconds
 from meshwright.runs.state import Failure, Status
 
+if TYPE_CHECKING:
+    from meshwright.report.standing import Standing
+
 _QUOTED_LINES = 15
+_QUIET_S, _QUIET_STEPS = 60, 5
 
 
-def status_text(status: Status) -> str:
+def status_text(status: Status, standing: Standing | None = None) -> str:
     """Return a run's state, with what is known of its failure."""
     verb = "" if status.state in ("succeeded", "failed") else "is "
     head = f"{status.run.id} {verb}{status.state}"
@@ -17,10 +24,36 @@ def status_text(status: Status) -> str:
     if (status.attempt or 1) > 1:
         head += f", in attempt {status.attempt}"
     lines = [f"{head}: {status.detail}" if status.detail else head]
+    if standing:
+        lines.append(standing_text(standing))
     if status.failure:
         lines += _failure_lines(status, status.failure)
     lines += [f"warning: {warning}" for warning in status.warnings]
     return "\n".join([*lines, f"run directory: {status.run.path}"])
+
+
+def standing_text(standing: Standing, *, short: bool = False) -> str:
+    """Return a run's step, loss, throughput and time left on one line."""
+    from meshwright.views.table import number
+
+    s, parts = standing, []
+    if s.step is not None:
+        parts.append(f"step {s.step:,}" + (f" of {s.last_step:,}" if s.last_step else ""))
+    scores = {"loss": s.loss, "reward": s.reward}
+    parts += [f"{name} {value:.4g}" for name, value in scores.items() if value is not None]
+    if s.step_s and not (short and s.tokens_per_s):
+        parts.append(f"{format_seconds(s.step_s)} a step")
+    if s.tokens_per_s:
+        parts.append(f"{number(s.tokens_per_s)} tokens/s")
+    elif s.samples_per_s:
+        parts.append(f"{number(s.samples_per_s)} samples/s")
+    if s.mfu and not short:
+        parts.append(f"MFU {s.mfu:.1%}")
+    if s.time_left_s is not None:
+        parts.append(f"about {format_duration(s.time_left_s)} left")
+    if s.quiet_s and s.quiet_s > max(_QUIET_S, _QUIET_STEPS * (s.step_s or 0)):
+        parts.append(f"no output for {format_duration(s.quiet_s)}")
+    return ", ".join(parts)
 
 
 def _failure_lines(status: Status, failure: Failure) -> list[str]:
@@ -51,14 +84,14 @@ def cancelled_text(status: Status) -> str:
     return "\n".join([f"{status.run.id} is cancelled", *(f"warning: {x}" for x in status.warnings)])
 
 
-def statuses_text(statuses: list[Status]) -> str:
+def statuses_text(statuses: list[Status], standings: list[Standing | None]) -> str:
     from meshwright.views.table import Table
 
     header = ("run", "state", "where", "job", "submitted", "took", "")
-    return Table(header, [_row(status) for status in statuses]).text()
+    return Table(header, list(map(_row, statuses, standings))).text()
 
 
-def _row(status: Status) -> list[str]:
+def _row(status: Status, standing: Standing | None) -> list[str]:
     where = " ".join(filter(None, (status.backend, status.queue)))
     when = (
         time.strftime("%m-%d %H:%M", time.localtime(status.submitted)) if status.submitted else ""
@@ -66,4 +99,6 @@ def _row(status: Status) -> list[str]:
     took = "" if status.elapsed_s is None else format_seconds(status.elapsed_s)
     note = f"{status.failure.kind}: {status.failure.message}" if status.failure else status.detail
     note = note.partition("\n")[0][:80]
+    if standing and not note:
+        note = standing_text(standing, short=True)
     return [status.run.id, status.state, where, status.scheduler_id, when, took, note]

@@ -4,7 +4,15 @@ from meshwright.measure.dialect import Field, Line
 
 SAVING = Line(
     "pause",
-    ("aving checkpoint", "aved checkpoint", "aving model checkpoint", "aved a checkpoint"),
+    (
+        "aving checkpoint",
+        "aved checkpoint",
+        "aving a checkpoint",
+        "aved a checkpoint",
+        "aving the checkpoint",
+        "aving model",
+        "heckpoint saved",
+    ),
 )
 """A sign that a checkpoint was written, without its duration."""
 

@@ -1,5 +1,7 @@
 """Our own engines: `[meshwright] {"step": 1, "step_s": 0.1, ...}`, which any script may print."""
 
+from dataclasses import replace
+
 from meshwright.measure.dialect import Dialect, Field, Line
 from meshwright.measure.dialects.common import SAVING
 
@@ -33,12 +35,7 @@ DIALECT = Dialect(
             ends=r"\s*[,}]",
             keep=True,
         ),
-        "saving": SAVING,
-        "saved": Line(
-            "pause",
-            ("checkpoint of step ", "trained model: "),
-            (Field("save_s", r" \(written in # s\)"),),
-        ),
+        "saving": replace(SAVING, marks=(*SAVING.marks, "checkpoint of step ", "trained model: ")),
         "end": Line("end", ("the search ends early: ",)),
     },
 )

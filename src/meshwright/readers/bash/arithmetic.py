@@ -16,7 +16,9 @@ _PRECEDENCE = {sign: i for i, level in enumerate(_LEVELS.split(",")) for sign in
 _ASSIGNMENT = re.compile(r"(<<|>>|[-+*/%&|^])?=")
 COMPARISONS: dict[str, Callable[[object, object], bool]] = {
     sign: getattr(operator, name)
-    for sign, name in zip(["==", "!=", "<", ">", "<=", ">="], ["eq", "ne", "lt", "gt", "le", "ge"], strict=True)
+    for sign, name in zip(
+        ["==", "!=", "<", ">", "<=", ">="], ["eq", "ne", "lt", "gt", "le", "ge"], strict=True
+    )
 }
 
 

@@ -60,7 +60,10 @@ _FORMS = {
     **dict.fromkeys(("mpirun", "mpiexec", "mpiexec.hydra", "orterun", "horovodrun"), _MPIRUN),
     **dict.fromkeys(("docker run", "docker exec", "podman run", "nvidia-docker run"), _DOCKER),
     **{f"{a} {b}": _APPTAINER for a in ("apptainer", "singularity") for b in ("exec", "run")},
-    **{f"{a} run": _RUNNER for a in ["uv", "conda", "mamba", "micromamba", "poetry", "pixi", "pdm", "pipenv"]},
+    **{
+        f"{a} run": _RUNNER
+        for a in ["uv", "conda", "mamba", "micromamba", "poetry", "pixi", "pdm", "pipenv"]
+    },
     **dict.fromkeys(("nohup", "setsid", "stdbuf", "nice", "ionice"), _Form("-f -w")),
     **dict.fromkeys(("nsys profile", "nsys launch", "ncu", "rocprof", "jsrun", "aprun"), _Form()),
     **dict.fromkeys(

@@ -5,6 +5,7 @@ the data and the weights that those need, so calls on separate spans overlap.
 """
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -104,7 +105,13 @@ class RLLoop:
         a, figures = self._algorithm, {}
         if call is a.sampler:
             lengths = (output["ends"] - output["starts"]).double()
-            figures = {"tokens": int(output["ends"].sum()), "response_len": float(lengths.mean())}
+            figures = {
+                "tokens": int(output["ends"].sum()),
+                "prompt_len": float(output["starts"].double().mean()),
+                "response_len": float(lengths.mean()),
+                "max_response_len": int(lengths.max()),
+                "clip_ratio": float((lengths >= call.response_len).double().mean()),
+            }
         if (rewards := output.get("rewards")) is not None:
             greedy = a.greedy and a.greedy.name in (call.name, *a.inputs[call.name])
             figures["failed_rewards"] = int(rewards.isnan().sum())
@@ -135,7 +142,24 @@ class RLLoop:
                     line[key] = line.get(key, 0) + value
         self._check_rewards(line)
         peak_bytes = max(call["peak_bytes"] for call in calls.values())
+        self._add_phases(line, calls)
         return line | {"peak_bytes": peak_bytes, "calls": calls}
+
+    def _add_phases(self, line: Record, calls: dict[str, Record]) -> None:
+        """Add up the calls' times under the names that reports use for every RL engine."""
+        a = self._algorithm
+        phases: dict[str, Sequence[Call | None]] = {
+            "generate_s": a.generations,
+            "reward_s": list(a.rewarders.values()),
+            "reference_s": [a.reference],
+            "critic_score_s": [a.values],
+            "critic_train_s": [a.critic],
+            "train_s": [a.actor],
+        }
+        for phase, members in phases.items():
+            for times in (calls[call.name] for call in members if call and call.name in calls):
+                line[phase] = line.get(phase, 0) + times["end_s"] - times["start_s"]
+        line["sync_s"] = sum(times["move_s"] for times in calls.values())
 
     def _check_rewards(self, line: Record) -> None:
         """Fail a run whose reward model gives no finite reward, since it would learn nothing."""

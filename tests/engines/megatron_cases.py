@@ -14,6 +14,9 @@ OPTIONS = {
     "dtype": ["fp8"],
     "tp_overlap": [False],
     "dp_overlap": [False],
+    "ep_overlap": [False],
+    "training_graphs": [True, False],
+    "token_budget": [512, 2048],
     "dispatcher": ["alltoall", "deepep", "hybridep"],
     "recompute_modules": [("core_attn",), ("mlp", "layernorm"), ("moe",)],
     "fp8_recipe": ["delayed", "blockwise"],
@@ -37,8 +40,9 @@ def tuned_plan(rng):
         drawn = job(gpus=32, batch=Batch(global_batch=256, seq_len=512), **options)
         model = resolve_model("gpt-oss-20b") if rng.random() < 0.1 else random_model(rng)
         drawn = replace(drawn, model=model)
+        layout = replace(layout, recompute_layers=some, fsdp_group=rng.choice((0, 0, 0, 4)))
         try:
-            plan = by_hand("megatron", drawn, {"*": replace(layout, recompute_layers=some)})
+            plan = by_hand("megatron", drawn, {"*": layout})
             find_engine("megatron").export(plan)
         except InputError:
             continue

@@ -39,8 +39,13 @@ class Hardware:
     fp8_speedup: Num
     """The fp8 peak over the bf16 peak."""
     cores: Num
+    watts: Num
+    fuses_accumulation: Num
+    """Whether it has the kernel that adds a weight's gradient to the step's as it is made."""
     newer_cores: Num
     """Whether it has the asynchronous tensor cores that portable kernels underuse."""
+    fp8_any_layout: Num
+    """Whether its fp8 products can read a matrix as its transpose, as Blackwell's do."""
     memory_bytes: Num
     memory_rate: Num
     link_rate: Num
@@ -68,8 +73,11 @@ class Hardware:
             flops=1e12 * tflops * device.best_gemm * scale,
             fp8=dtype == "fp8" and device.fp8_tflops > 0,
             fp8_speedup=round(device.fp8_tflops / device.bf16_tflops, 1) or 1.0,
+            watts=device.watts or np.inf,
+            fuses_accumulation=device.vendor in ("nvidia", "amd"),
             cores=device.cores,
             newer_cores=device.chip in _ASYNCHRONOUS_CHIPS,
+            fp8_any_layout=device.chip == "blackwell",
             memory_bytes=device.memory_bytes / cluster.sharing_slots,
             memory_rate=1e9 * device.memory_gb_per_s * scale,
             link_rate=1e9 * link_gb_per_s * scale,
@@ -240,6 +248,32 @@ class CallSetup:
         chunk = np.ceil(self.model.depth / (x.pp * x.vpp))
         return share * pick(x.recompute_layers, np.minimum(x.recompute_layers / chunk, 1), 1.0)
 
+    @cached_property
+    def graphed(self) -> Num:
+        """Whether CUDA graphs are used. They cannot hold recomputed or offloaded layers."""
+        x, traits = self.layout, self.traits
+        if not some(traits.training_graphs * self.work.trains):
+            return 0.0
+        repeats = (x.recompute == FULL) | ((x.recompute == SELECTIVE) * traits.modules.moe > 0)
+        possible = pick(repeats | (x.zero == 3), 0.0, 1.0 - self.work.offload_activations)
+        return traits.training_graphs * self.work.trains * possible
+
+    @cached_property
+    def overlaps_ep(self) -> Num:
+        """Whether forward and backward passes run in pairs, which a plain pipeline cannot do."""
+        x, traits = self.layout, self.traits
+        if not some(traits.ep_overlap * self.work.trains):
+            return 0.0
+        repeats = (x.recompute == SELECTIVE) * traits.modules.moe > 0
+        paired = (x.ep > 1) & ((x.pp == 1) | (x.vpp > 1)) & (x.zero < 3)
+        return traits.ep_overlap * self.work.trains * pick(repeats, 0.0, 1.0 * paired)
+
+    @cached_property
+    def fp8_transposes(self) -> Num:
+        """Whether an fp8 tensor needs a second, transposed copy for the backward pass."""
+        traits = self.traits
+        return 1.0 - self.hardware.fp8_any_layout * traits.fp8_by_tensor * traits.fp8_storage
+
     def expert_overload(self, routing: ExpertRouting) -> Num:
         """Return the share by which the busiest rank's experts get more tokens than the mean.
 
@@ -310,7 +344,16 @@ class CallSetup:
 
     @cached_property
     def flop_rate(self) -> Num:
-        return self.hardware.flops * self.constants.gemm
+        return self.sustained(self.hardware.flops, self.constants.flop_j)
+
+    def sustained(self, rate: Num, flop_j: Num) -> Num:
+        """Return what a long job keeps of the `rate` that a product reaches in a short burst.
+
+        Past the power limit the clock falls, with about the square root of the power.
+        """
+        clock = np.sqrt(np.minimum(self.hardware.watts / (rate * flop_j), 1))
+        kept: Num = rate * clock * self.constants.gemm
+        return kept
 
     @cached_property
     def replicas(self) -> Num:

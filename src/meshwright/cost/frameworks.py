@@ -40,6 +40,12 @@ class Traits:
 
     sequence_parallel: Num = True
     tp_overlap: Num = False
+    ep_overlap: Num = False
+    """Runs one micro-batch's all-to-all beside another's arithmetic, where the schedule can."""
+    training_graphs: Num = False
+    """In training, replays the parts of a layer that have fixed shapes from CUDA graphs."""
+    fused_accumulation: Num = False
+    """The product that makes a weight's gradient also adds it to the step's."""
     flash_attention: Num = True
     etp: Num = 0
     """Expert tensor parallelism; zero for max(1, tp / ep)."""
@@ -62,6 +68,8 @@ class Traits:
     """The elements in the framework's all-gather and reduce-scatter buckets, at ZeRO 2 and 3."""
     reduce_bytes: Num = 4
     """Bytes per parameter in which gradients are sent between ranks."""
+    steps_on_fp32: Num = False
+    """Copies its shard of 16-bit gradients to fp32 for the optimizer's step."""
     deepspeed_zero: Num = False
     """Has DeepSpeed's ZeRO optimizers, which copy the gradients to add them up and to step."""
     compilable: Num = False
@@ -107,6 +115,10 @@ class Traits:
     """In fp8, the inputs of matrix products are stored only in fp8."""
     fp8_copy_bytes: Num = 1
     """Bytes per parameter that fp8 adds to the weights."""
+    fp8_by_tensor: Num = True
+    """An fp8 tensor has one scale, so its transpose holds the same values."""
+    fp8_seeks_amax: Num = True
+    """Reads a tensor once more before casting it to fp8, to find its scale."""
     gathers_fp8: Num = False
     """In fp8, weights are sent between ranks in fp8."""
     expandable_segments: Num = False
@@ -133,6 +145,8 @@ _MEGATRON = Traits(
     fp8_storage=True,
     fp8_copy_bytes=2,
     fused_dispatch=False,
+    fused_accumulation=True,
+    steps_on_fp32=True,
 )
 _FSDP = Traits(
     usual_zero=3,
@@ -179,6 +193,8 @@ FRAMEWORKS = {
     "nemo": replace(
         _MEGATRON,
         tp_overlap=True,
+        ep_overlap=True,
+        training_graphs=True,
         gradient_bytes=2,
         reduce_bytes=2,
         fp8_copy_bytes=0,

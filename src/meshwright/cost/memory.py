@@ -84,7 +84,8 @@ def _in_flight(setup: CallSetup, stage: Stage) -> Num:
     x = setup.layout
     ahead = x.pp - stage.position
     chunks = np.clip(stage.depth, 1, x.vpp)
-    interleaved = (2 * ahead - 1 + (chunks - 1) * x.pp) / chunks
+    # To pair its passes for the all-to-all's overlap, a stage runs one more chunk ahead.
+    interleaved = (2 * ahead - 1 + setup.overlaps_ep + (chunks - 1) * x.pp) / chunks
     return np.minimum(pick(chunks > 1, interleaved, ahead), setup.micro_batches)
 
 
@@ -111,6 +112,10 @@ def _stage_memory(setup: CallSetup, stage: Stage, kept: Activations) -> tuple[Pa
     logits = stage.last * _loss_bytes(setup)
     gathered = model.hidden * work.itemsize * k.gathered_copies
     buffers = states["buffers"] + (x.tp > 1) * tokens * gathered
+    if some(setup.graphed):
+        # The graphs have a pool of their own, which keeps a block's room and each one's input.
+        inputs = stage.depth * setup.stream_width * work.itemsize
+        buffers = buffers + setup.graphed * tokens * (kept.working + inputs)
     trains_all = work.trains * (work.lora_rank == 0)
     fsdp, gradients = setup.fsdp * trains_all, states["gradients"]
     # FSDP allocates a step's first gradients only as its activations are freed.

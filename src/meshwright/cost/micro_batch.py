@@ -18,6 +18,8 @@ TILE_ROWS, TILE_COLUMNS = 128, 256
 # Operators that one forward pass launches, besides the layers' own.
 PLAIN_ATTENTION_OPERATORS, ROUTING_OPERATORS, HEAD_OPERATORS = 5, 18, 30
 FP8_OPERATORS, SEQUENCE_PARALLEL_OPERATORS, RING_STEP_OPERATORS, FSDP_OPERATORS = 3, 3, 4, 3
+GRAPH_OPERATORS, ROUTER_OPERATORS = 2, 6
+"""Launches to feed and replay a layer's CUDA graph, and those of routing that the graph holds."""
 STREAM_ACCESSES = 5
 """A layer's norm reads and writes the stream, and adding to it reads two and writes one."""
 LORA_BACKWARD_PRODUCTS = 1.25
@@ -37,16 +39,19 @@ class DeviceTime:
     parts: Parts
     """Seconds, by activity."""
     operators: Num
-    """Operators launched over all passes."""
+    """Operators run over all passes."""
+    launches: Num
+    """How many of them the host launches one by one, since no CUDA graph replays them."""
 
     def __add__(self, other: "DeviceTime") -> "DeviceTime":
         mine, theirs = self.parts, other.parts
         both = {name: mine[name] + theirs[name] for name in mine.keys() & theirs.keys()}
-        return DeviceTime(mine | theirs | both, self.operators + other.operators)
+        launches = self.launches + other.launches
+        return DeviceTime(mine | theirs | both, self.operators + other.operators, launches)
 
     def times(self, count: Num) -> "DeviceTime":
         parts = {name: count * seconds for name, seconds in self.parts.items()}
-        return DeviceTime(parts, count * self.operators)
+        return DeviceTime(parts, count * self.operators, count * self.launches)
 
 
 @dataclass(frozen=True)
@@ -91,9 +96,13 @@ class MicroBatch:
     @cached_property
     def product_rate(self) -> Num:
         setup = self.setup
-        return setup.flop_rate * pick(
-            setup.hardware.fp8, setup.hardware.fp8_speedup * setup.constants.fp8_gemm, 1.0
-        )
+        hardware, k = setup.hardware, setup.constants
+        if not some(hardware.fp8):
+            return setup.flop_rate
+        burst = hardware.flops * hardware.fp8_speedup * k.fp8_gemm
+        rate = setup.sustained(burst, k.flop_j * k.fp8_energy)
+        rate = pick(setup.traits.fp8_by_tensor, rate, rate * k.fp8_block_gemm)
+        return pick(hardware.fp8, rate, setup.flop_rate)
 
     def products_s(
         self, rows: Num, weights: Num, sides: Num, rate: Num, copies: Num = 1.0, width: Num = 1.0
@@ -139,15 +148,26 @@ class MicroBatch:
         if some(setup.hardware.fp8):
             # Frameworks that store fp8 cast inside the kernel that made the value.
             per_cast = setup.hardware.fp8 * pick(setup.traits.fp8_storage, 0.5, 1.5)
+            # A cast reads 2 bytes and writes 1, and may also transpose and seek the largest value.
+            optional = setup.fp8_transposes + 2 * setup.traits.fp8_seeks_amax
+            per_cast = per_cast * (3 + optional) / 6
             moved = moved + per_cast * fp8_casts
         per_byte = setup.constants.elementwise / setup.memory_rate
         return self.tokens * self.elementwise_passes * moved * per_byte
 
-    def accumulation_s(self, weights: Num) -> Num:
-        """Return the time to add a micro-batch's weight gradients to the step's."""
+    def accumulation_s(self, weights: Num, product_s: Num = 0.0) -> Num:
+        """Return the time to add a micro-batch's weight gradients to the step's.
+
+        Where it is fused into their product, which takes `product_s`, arithmetic hides some of it.
+        """
         setup = self.setup
         trained = setup.work.trains * (setup.work.lora_rank == 0)
-        return weights * (trained * 2 * setup.traits.gradient_bytes / setup.memory_rate)
+        fused = setup.traits.fused_accumulation * setup.hardware.fuses_accumulation
+        moved = 2 * setup.traits.gradient_bytes + (1 - fused) * setup.work.itemsize
+        adding_s = weights * (trained * moved / setup.memory_rate)
+        hiding_s = fused * product_s
+        seconds: Num = np.sqrt(adding_s**2 + hiding_s**2) - hiding_s
+        return seconds
 
     def dequantising_s(self, weights: Num) -> Num:
         """Return the time to widen QLoRA's weights, which each pass through them does anew."""
@@ -189,8 +209,9 @@ def layer_time(batch: MicroBatch, layer: Layer, shard: LayerShard) -> DeviceTime
     setup, cp = batch.setup, batch.setup.layout.cp
     if some(selected := setup.traits.modules.whole(layer.kind)):
         batch = replace(batch, selected=selected)
-    products = batch.product_passes * batch.dense_products_s(shard)
-    products = products + batch.accumulation_s(shard.weights) + batch.dequantising_s(shard.weights)
+    once = batch.dense_products_s(shard)
+    products = batch.product_passes * once + batch.accumulation_s(shard.weights, once)
+    products = products + batch.dequantising_s(shard.weights)
     parts = {"matmul": products}
     operators = shard.operators + batch.added_operators
     kernels = layer.attention_kernels(setup.rank, batch.seq_len)
@@ -209,7 +230,9 @@ def layer_time(batch: MicroBatch, layer: Layer, shard: LayerShard) -> DeviceTime
             ring_s = _ring_attention_s(batch, kernel, seconds)
             parts["context_parallel"] = parts.get("context_parallel", 0.0) + ring_s
             operators = operators + RING_STEP_OPERATORS * (cp - 1)
-    timing = DeviceTime(parts, operators * batch.elementwise_passes)
+    launches = pick(setup.graphed, GRAPH_OPERATORS, operators)
+    passes = batch.elementwise_passes
+    timing = DeviceTime(parts, operators * passes, launches * passes)
     return timing + _routed_time(batch, shard, shard.routing) if shard.routing else timing
 
 
@@ -270,14 +293,20 @@ def _routed_time(batch: MicroBatch, shard: LayerShard, routing: ExpertRouting) -
     gathers = (setup.etp > 1) * pick(x.ep > 1, copies * setup.etp, shard.weights == 0)
     parts = {
         "matmul": batch.product_passes * once
-        + batch.accumulation_s(weights)
+        + batch.accumulation_s(weights, once)
         + batch.dequantising_s(weights),
         "elementwise": batch.elementwise_s(moved, copies * (routing.columns + 2 * sent)),
         "tensor_parallel": gathers * batch.tp_traffic_s,
         "expert_parallel": exchanges * exchange_s,
     }
+    if some(setup.work.trains):
+        # In fp8 the host also launches each expert's padding and casts.
+        waits = setup.work.trains * batch.product_passes * (1 + setup.hardware.fp8)
+        parts["launch"] = waits * setup.constants.routing_wait_s
     operators = ROUTING_OPERATORS * (1 + permutes) / 2 + MLP_OPERATORS
-    return DeviceTime(parts, operators * batch.elementwise_passes)
+    launches = operators - setup.graphed * ROUTER_OPERATORS
+    passes = batch.elementwise_passes
+    return DeviceTime(parts, operators * passes, launches * passes)
 
 
 def head_time(batch: MicroBatch) -> DeviceTime:
@@ -294,11 +323,11 @@ def head_time(batch: MicroBatch) -> DeviceTime:
         "elementwise": batch.tokens * outputs * (loss_bytes / setup.memory_rate),
         "tensor_parallel": batch.tp_traffic_s,
     }
-    return DeviceTime(parts, HEAD_OPERATORS * passes)
+    return DeviceTime(parts, HEAD_OPERATORS * passes, HEAD_OPERATORS * passes)
 
 
 def tower_time(batch: MicroBatch, tower: Tower) -> DeviceTime:
     """Return the tower's time. Each rank of the first stage runs it whole, at half the rate."""
     seconds = batch.product_passes * batch.sequences * tower.flops / (batch.setup.flop_rate / 2)
     operators = tower.layers * (ATTENTION_OPERATORS + MLP_OPERATORS) * batch.elementwise_passes
-    return DeviceTime({"vision": seconds}, operators)
+    return DeviceTime({"vision": seconds}, operators, operators)

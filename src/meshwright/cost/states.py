@@ -36,7 +36,8 @@ def model_states(setup: CallSetup, held: RankWeights) -> ModelStates:
     with_optimizer = setup.optimizer_on_host * (1 - traits.fsdp)
     masters = fsdp & (trains * (work.lora_rank == 0) * (1 - with_optimizer) > 0)
     weights = sharded(setup, *stored, (x.zero == 3) | (masters & (x.zero == 2)))
-    weight_bytes = size + setup.hardware.fp8 * traits.fp8_copy_bytes * trains
+    fp8_bytes = traits.fp8_copy_bytes - (1 - setup.fp8_transposes)
+    weight_bytes = size + setup.hardware.fp8 * fp8_bytes * trains
     shard = sharded(setup, held.trained_dense, held.trained_routed, x.zero > 0)
     gradient_bytes = np.maximum(traits.gradient_bytes + traits.bucket_bytes * (x.dp > 1), size)
     gradients = pick(x.zero > 1, shard, trained) * pick(fsdp, FP32_BYTES, gradient_bytes)
@@ -113,10 +114,22 @@ def _moment_bytes(setup: CallSetup, held: RankWeights) -> Num:
 
 def _step_bytes(setup: CallSetup, shard: Num, gradients: Num) -> Num:
     """Return what updating `shard` parameters takes beyond the `gradients` bytes already held."""
-    if not some(setup.traits.deepspeed_zero):
-        return 0.0
+    traits = setup.traits
+    if not some(traits.deepspeed_zero):
+        return _widened_gradient_bytes(setup, shard)
     # The gradients are flattened into a copy, which is cast to fp32; at ZeRO 3, by sub-groups.
     by_group = np.minimum(shard, SUB_GROUP_PARAMETERS) * (setup.work.itemsize + FP32_BYTES)
     flattened = np.maximum(shard * (2 * setup.work.itemsize + FP32_BYTES) - gradients, 0)
-    on_device = setup.traits.deepspeed_zero * setup.work.trains * (1 - setup.optimizer_on_host)
-    return on_device * pick(setup.layout.zero == 3, by_group, flattened)
+    on_device = traits.deepspeed_zero * setup.work.trains * (1 - setup.optimizer_on_host)
+    copies = on_device * pick(setup.layout.zero == 3, by_group, flattened)
+    return copies + _widened_gradient_bytes(setup, shard)
+
+
+def _widened_gradient_bytes(setup: CallSetup, shard: Num) -> Num:
+    """Return Megatron's fp32 copy of 16-bit gradients. Its Adam with smaller states needs none."""
+    traits, work = setup.traits, setup.work
+    if not some(narrow := traits.steps_on_fp32 * (traits.gradient_bytes < FP32_BYTES)):
+        return 0.0
+    plain = (traits.moment_bytes == FP32_BYTES) * (work.optimizer != "adamw_8bit")
+    on_device = work.trains * (1 - setup.optimizer_on_host) * (setup.layout.zero < 3)
+    return narrow * plain * on_device * shard * FP32_BYTES

@@ -1,5 +1,6 @@
 """The time of a training or inference call: micro-batches through a pipeline, then the update."""
 
+from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -34,7 +35,7 @@ def passes_time(setup: CallSetup, *, logits: bool = True) -> Parts:
         ends = [(held, end) for held, end in ((stage.last, head), (stage.first, tower)) if end]
         counted = (*zip(stage.repeats, blocks, strict=True), *ends)
         timing = reduce(add, (each.times(count) for count, each in counted))
-        times.append(_with_launch_time(setup, timing))
+        times.append(_with_launch_time(setup, _with_ep_overlap(setup, timing)))
     slowest = reduce(larger, times)
     parts = {name: count * value for name, value in slowest.items()}
     if some(x.pp > 1):
@@ -44,13 +45,25 @@ def passes_time(setup: CallSetup, *, logits: bool = True) -> Parts:
     return parts
 
 
+def _with_ep_overlap(setup: CallSetup, timing: DeviceTime) -> DeviceTime:
+    """Hide part of the all-to-all behind the arithmetic of the micro-batch that runs beside it."""
+    if not (some(setup.overlaps_ep) and "expert_parallel" in timing.parts):
+        return timing
+    traffic_s, count = timing.parts["expert_parallel"], setup.micro_batches
+    hidden_s = np.minimum(traffic_s, total(timing.parts) - traffic_s)
+    # The forward passes that fill a pipeline, and the backward passes that drain it, run alone.
+    paired = np.maximum(1 - setup.layout.pp / count, 0) * setup.overlaps_ep
+    left_s = traffic_s - paired * (1 - setup.constants.ep_exposed) * hidden_s
+    return replace(timing, parts=timing.parts | {"expert_parallel": left_s})
+
+
 def _with_launch_time(setup: CallSetup, timing: DeviceTime) -> Parts:
     """Add the launch overhead that shows. The host's launches overlap an accelerator's work."""
     k, hardware = setup.constants, setup.hardware
     busy = total(timing.parts)
-    device, host = busy + timing.operators * k.kernel_s, timing.operators * k.launch_s
+    device, host = busy + timing.operators * k.kernel_s, timing.launches * k.launch_s
     elapsed = pick(hardware.cpu, busy + host * hardware.cpu, smooth_max(device, host))
-    return timing.parts | {"launch": elapsed - busy}
+    return timing.parts | {"launch": timing.parts.get("launch", 0.0) + elapsed - busy}
 
 
 def _pipeline(batch: MicroBatch, slowest_s: Num, through_s: Num, layers: Num) -> Parts:

@@ -12,7 +12,7 @@ _BYTES = {"fp32": 4, "bf16": 2}
 def tuned_traits(traits: Traits, call: Call) -> Traits:
     """Return a framework's traits under the options that `call` sets."""
     changes: dict[str, Any] = {}
-    for name in ("tp_overlap", "expandable_segments"):
+    for name in ("tp_overlap", "ep_overlap", "training_graphs", "expandable_segments"):
         if getattr(call, name) is not None:
             changes[name] = getattr(call, name)
     if call.dispatcher:
@@ -26,6 +26,9 @@ def tuned_traits(traits: Traits, call: Call) -> Traits:
         # lie beside the bf16 weight. MXFP8 weights are gathered in bf16 all the same.
         changes["fp8_copy_bytes"] = 0 if call.fp8_param_gather else 2
         changes["gathers_fp8"] = call.fp8_param_gather and call.fp8_recipe != "mxfp8"
+    if call.fp8_recipe:
+        changes["fp8_by_tensor"] = call.fp8_recipe in ("delayed", "tensorwise")
+        changes["fp8_seeks_amax"] = call.fp8_recipe == "tensorwise"
     if call.recompute_modules:
         named = {name: name in call.recompute_modules for name in vars(RecomputedModules())}
         changes |= {"modules": RecomputedModules(**named), "selective_light": False}

@@ -55,6 +55,8 @@ class Device:
     bridge_gb_per_s: float = 0.0
     host_memory_gib: float = 0.0
     """The host's memory for each device. By default three times the device's, up to 256 GiB."""
+    watts: float = 0.0
+    """The power limit, which lowers the clock in a long job. Zero if it is taken not to."""
 
     @property
     def unlisted(self) -> bool:

@@ -30,9 +30,15 @@ def _constant(
 @dataclass(frozen=True)
 class Constants:
     gemm: Num = _constant(1.0, 0.1, chip=0.1, user=0.08)
-    """Share of the device's best matrix product that a long job sustains."""
+    """Share of the device's best matrix product that a job reaches at the same clock."""
     fp8_gemm: Num = _constant(0.93, 0.03, chip=0.04, framework=0.1, user=0.12)
     """Share of the doubled fp8 rate that is gained. Frameworks scale by tensor, row or block."""
+    flop_j: Num = _constant(1.1e-12, 0.1)
+    """Energy per 16-bit FLOP at full clock. With a device's power limit it sets the real clock."""
+    fp8_energy: Num = _constant(0.35, 0.2)
+    """The same for an fp8 FLOP, as a share. A multiplier grows faster than its operands' width."""
+    fp8_block_gemm: Num = _constant(0.92, 0, user=0.1)
+    """Rate of fp8 products with a scale per block, relative to one per tensor. It is assumed."""
     expert_gemm: Num = _constant(0.8, 0.2, user=0.2)
     """Rate of the experts' grouped products, relative to dense ones."""
     gemm_traffic: Num = _constant(0.4, 0.5, user=0.4)
@@ -59,7 +65,9 @@ class Constants:
     """Host time per operator. Frameworks wrap, compile or capture operators differently."""
     kernel_s: Num = _constant(5e-6, 0.4, user=0.4)
     """Device time that even an empty kernel takes."""
-    step_s: Num = _constant(0.01, 0.6, user=0.8)
+    routing_wait_s: Num = _constant(2e-4, 0.6, user=0.6)
+    """Idle time per pass through the experts, while the host learns their loads to launch them."""
+    step_s: Num = _constant(0.005, 0.6, user=0.8)
     """Host time per optimizer step: loading data, logging, waiting for the gradient norm."""
     link: Num = _constant(0.75, 0.1, chip=0.15, user=0.3)
     """Share of the link inside a node that collectives reach."""
@@ -75,6 +83,8 @@ class Constants:
     """Share of tp's backward traffic that the weight gradient's product does not hide."""
     tp_exposed: Num = _constant(0.45, 0.3, framework=0.3, user=0.4)
     """Share of tp's traffic left in view by overlap, which each framework does its own way."""
+    ep_exposed: Num = _constant(0.6, 0.25, user=0.3)
+    """Share of an overlapped all-to-all left in view. Its kernels take cores from arithmetic."""
     contention: Num = _constant(0.2, 0.4, user=0.6)
     """Compute time lost per second of communication that runs beside it."""
     dp_window: Num = _constant(0.7, 0.4, user=0.6)
@@ -139,6 +149,7 @@ CPU_PRIORS = PRIORS | {
     "link_latency_s": 1.5e-3,
     "network_latency_s": 3e-4,
     "step_s": 0.002,
+    "routing_wait_s": 1e-6,
     "contention": 1.0,
     "decode_reduce_s": 6e-4,
     "decode_step_s": 3e-4,

@@ -24,6 +24,7 @@ _RANGES = {
     "host_gb_per_s": (0.01, 1e5),
     "host_memory_gib": (0.1, 1e6),
     "network_gbps": (0.001, 1e6),
+    "watts": (0, 1e5),
 }
 _COUNTS = {"gpus_per_node": (1, 4096), "cores": (1, 4096), "domain": (0, 10**6), "bridged": (0, 64)}
 _SWITCHES = ("mesh", "peer_to_peer", "has_bf16")

@@ -228,6 +228,18 @@ class CallOptions(RLOptions):
     dp_overlap: bool = option(
         True, "Overlap reducing gradients and gathering weights with arithmetic.", kinds=["train"]
     )
+    ep_overlap: bool | None = option(
+        None,
+        "Overlap one micro-batch's all-to-all with another's arithmetic. By default the engine "
+        "decides.",
+        kinds=["train"],
+    )
+    training_graphs: bool | None = option(
+        None,
+        "In training, replay all but the routed experts from CUDA graphs. By default the engine "
+        "decides.",
+        kinds=["train"],
+    )
     expandable_segments: bool | None = option(
         None,
         "Let PyTorch's allocator grow its segments, so that memory fragments less. By default the "

@@ -10,6 +10,7 @@ from meshwright.engines.interface import Settings
 from meshwright.engines.shared import (
     megatron_constants,
     megatron_options,
+    megatron_schedule,
     megatron_stages,
     rules,
     table,
@@ -19,6 +20,7 @@ from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, required
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow
+from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job, Pin
 from meshwright.spec.rules import Rule
 from meshwright.spec.space import Space
@@ -221,7 +223,7 @@ _TABLE = (
     *megatron_options.ROWS,
     fixed("step-batch-size-schedule", None),
     maps("mtp-num-layers", "call.mtp_layers", unset_at=0, overridable=True),
-    default("sft", lambda c: c.flow.name == "sft"),
+    default("sft", lambda c: c.flow.name == "sft" and not c.call.token_budget),
     table.reads("job.flow", lambda c: "sft" if c.setting("sft") else None),
     # The attention kernel needs no mask, which takes seq_len squared bytes, and SFT refuses one.
     default("no-create-attention-mask-in-dataloader", lambda c: not _needs_mask(c)),
@@ -275,6 +277,9 @@ class Megatron(MegatronFlags):
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         job = super().prepare(job, settings)
+        if megatron_schedule.packs(job) and not job.token_budget:
+            # Megatron packs only by a budget, and the least one is a sequence.
+            job = replace(job, token_budget=build_flow(job).calls[0].seq_len)
         given = {self.key(name): value for name, value in (settings or {}).items()}
         pin = job.pins.get("*", Pin())
         usual_format = (

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.engines.shared import rules, table
+from meshwright.cost.layouts import Ints, Layouts
+from meshwright.engines.shared import megatron_schedule, rules, table
+from meshwright.engines.shared.model_constants import rope_scaling
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.job import Job
+from meshwright.spec.layout import Layout
 from meshwright.spec.model import Model
 from meshwright.spec.options import RecomputedModule
 from meshwright.spec.rules import Rule
@@ -26,10 +29,10 @@ _MOMENTS = ("exp-avg-dtype", "exp-avg-sq-dtype")
 def free_options(job: Job) -> dict[str, Any]:
     """Return the options that gain time or memory for this job and leave its numerics alone."""
     device, fp8 = job.cluster.device, job.dtype == "fp8"
-    free: dict[str, Any] = {}
+    free = megatron_schedule.free_options(job)
     if device.vendor == "nvidia" and job.dtype != "fp32":
-        # The overlap's buffers have one size, and the sequences of SFT vary.
-        free["tp_overlap"] = job.flow != "sft"
+        # The overlap's buffers have one size.
+        free["tp_overlap"] = megatron_schedule.has_fixed_shapes(job)
     if device.vendor == "nvidia":
         free["expandable_segments"] = True
     if fp8:
@@ -81,6 +84,7 @@ def check_options(call: Call, cluster: Cluster) -> None:
 
 def _conflicts(call: Call, cluster: Cluster) -> Iterator[tuple[str, str]]:
     device, fp8, modules = cluster.device, call.dtype == "fp8", set(call.recompute_modules)
+    yield from megatron_schedule.conflicts(call, cluster)
     for name in ("fp8_recipe", "fp8_param_gather"):
         if getattr(call, name) and not fp8:
             yield f"apply {name} in {call.dtype}", "Set dtype to fp8, or leave the option out."
@@ -95,6 +99,9 @@ def _conflicts(call: Call, cluster: Cluster) -> Iterator[tuple[str, str]]:
         yield f"sum {call.dtype} gradients in bf16", "Leave out grad_dtype."
     if call.optimizer != "adamw" and call.optimizer_dtype != "fp32":
         yield f"give {call.optimizer} {call.optimizer_dtype} moments", "Leave out optimizer_dtype."
+    yarn = rope_scaling(call.model).type == "yarn" and not call.model.mla_kv_rank
+    if call.mtp_layers and (yarn or call.model.family == "gpt2"):
+        yield f"add mtp_layers to {call.model.name}", "They take no YaRN and no learned positions."
     if call.optimizer == "muon" and call.offload:
         yield "offload Muon's state", "Only Adam runs on the host."
     if call.dispatcher in ("deepep", "hybridep"):
@@ -118,10 +125,33 @@ def _needs_sharded_optimizer(what: str) -> Rule:
     )
 
 
+def _shard_groups(x: Layout | Layouts) -> Ints:
+    """Return the number of groups that each hold all shards. Megatron calls them instances."""
+    return np.maximum((x.fsdp_group > 0) * (x.dp * x.cp // np.maximum(x.fsdp_group, 1)), 1)
+
+
+def _expert_replicas(x: Layout | Layouts) -> Ints:
+    return np.asarray(x.dp * x.cp * x.tp // np.maximum(x.ep, x.tp))
+
+
+def _stated_group(c: PlannedCall) -> int:
+    groups = c.setting(_INSTANCES) or 1
+    return c.layout.dp * c.layout.cp // groups if groups > 1 else 0
+
+
+_INSTANCES = "num-distributed-optimizer-instances"
 _FSDP = "Megatron-FSDP (zero 3)"
 _OFFLOAD = "megatron with offloaded activations"
 RULES = (
     rules.only("megatron", "zero", 0, 1, 3),
+    *megatron_schedule.RULES,
+    Rule(
+        lambda _, __, x: _expert_replicas(x) % _shard_groups(x) == 0,
+        lambda _, __, x: (
+            f"fsdp_group {x.fsdp_group} makes {_shard_groups(x)} groups, which cannot share the "
+            f"experts' {_expert_replicas(x)} replicas"
+        ),
+    ),
     *rules.when(
         lambda _, x: x.zero == 3,
         rules.only(_FSDP, "pp", 1),
@@ -189,6 +219,10 @@ def _overlaps_gather(c: PlannedCall) -> bool:
     return reduce_overlaps and c.layout.dp * c.layout.cp > 1 and c.layout.zero > 0
 
 
+def _in_fp8(c: PlannedCall) -> bool:
+    return c.call.dtype == "fp8"
+
+
 def _can_overlap_tp(c: PlannedCall) -> bool:
     return 1 < c.layout.tp <= max(c.cluster.device.domain, c.cluster.gpus_per_node)
 
@@ -205,7 +239,13 @@ ROWS = (
         default("init-model-with-meta-device", True),
         table.note("Megatron-FSDP has its own checkpoint format. Pin zero 1 for torch_dist."),
     ),
-    table.env("CUDA_DEVICE_MAX_CONNECTIONS", lambda c: "32" if c.fsdp else "1"),
+    fixed(_INSTANCES, lambda c: int(_shard_groups(c.layout)), when="layout.fsdp_group"),
+    reads("layout.fsdp_group", _stated_group),
+    table.env(
+        "CUDA_DEVICE_MAX_CONNECTIONS",
+        lambda c: "32" if c.fsdp or megatron_schedule.overlaps_ep(c) else "1",
+    ),
+    *megatron_schedule.ROWS,
     table.env(
         "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", when="call.expandable_segments"
     ),
@@ -230,9 +270,12 @@ ROWS = (
         when=lambda c: c.layout.dp * c.layout.cp > 1,
     ),
     default("overlap-param-gather", _overlaps_gather),
-    maps("fp8-recipe", "call.fp8_recipe", when="call.fp8_recipe"),
-    maps(
-        "fp8-param-gather", "call.fp8_param_gather", _SWITCH, when=lambda c: c.call.dtype == "fp8"
+    *table.where(
+        _in_fp8,
+        # Megatron ignores the recipe in another precision, so it says nothing until fp8 is known.
+        fixed("fp8-recipe", lambda c: c.call.fp8_recipe, when="call.fp8_recipe"),
+        reads("call.fp8_recipe", lambda c: c.setting("fp8-recipe") if _in_fp8(c) else None),
+        maps("fp8-param-gather", "call.fp8_param_gather", _SWITCH),
     ),
     maps("grad-reduce-in-bf16", "call.grad_dtype", {"bf16": True, "fp32": False, None: False}),
     maps(
@@ -258,6 +301,9 @@ ROWS = (
         "call.offload_activations", lambda c: bool(c.setting("cpu-offloading-num-layers")) or None
     ),
     default("cross-entropy-loss-fusion", True),
+    # A rank that collects garbage on its own holds up all others.
+    default("manual-gc", True),
+    default("manual-gc-interval", 100),
     *table.where(
         "model.experts",
         default("moe-token-dispatcher-type", "alltoall", when=lambda c: not _dispatches(c)),

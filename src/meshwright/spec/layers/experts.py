@@ -87,6 +87,8 @@ class Experts(Mlp, kind="experts"):
     def saved(self, rank: RankConfig) -> SavedTensors:
         run = self.experts_run(rank)
         widths = self.saved_per_width(rank) * (self.width + run * self.expert_width)
-        inputs = run * self.routed_width * (rank.input_scale + rank.eager) * rank.etp
+        # transformers keeps the experts' outputs twice: sorted by expert, and in the tokens' order.
+        unsorted = rank.transformers_code * (1 - self.dense_in_transformers)
+        inputs = run * self.routed_width * (rank.input_scale + rank.eager + unsorted) * rank.etp
         router = ROUTER_TENSORS * self.experts + self.hidden
         return self.saved_from((widths + router + inputs) / rank.tp, rank)

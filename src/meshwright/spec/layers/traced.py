@@ -173,8 +173,9 @@ class TracedExperts(Traced, kind="traced_experts"):
 
     def saved(self, rank: RankConfig) -> SavedTensors:
         plain = super().saved(rank)
-        # Only eager code keeps each expert's output in order to weight it.
-        elements = plain.elements - (1 - rank.eager) * self.top_k * self.hidden
+        # Only eager code keeps each expert's output to weight it, and transformers does so twice.
+        copies = rank.eager + rank.transformers_code - 1
+        elements = plain.elements + copies * self.top_k * self.hidden
         # As in native experts, selective recomputation keeps one of an expert's tensors.
         one = elements / (2 + (self.saved_gates > 0) * (1 + rank.saves_activation))
         return SavedTensors(elements, one, one * rank.input_scale, elements, self.normed)

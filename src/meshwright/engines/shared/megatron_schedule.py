@@ -1,0 +1,147 @@
+"""How Megatron-LM runs a step's micro-batches: in CUDA graphs, in overlapped pairs, or packed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from meshwright.engines.shared import rules, table
+from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.flow import Call
+from meshwright.spec.job import Job
+
+_GRAPHS, _OVERLAP = "cuda-graph-impl", "overlap-moe-expert-parallel-comm"
+_SCHEDULER, _BUDGET = "sequence-packing-scheduler", "max-seqlen-per-dp-cp-rank"
+_OLDER_GRAPH_FLAGS = ("enable-cuda-graph", "external-cuda-graph")
+_AGAINST_OVERLAP = ("moe-shared-expert-overlap", "attention-dropout", "hidden-dropout")
+
+
+def packs(job: Job) -> bool:
+    """Return whether a job's sequences are packed, which a known mean length makes worthwhile."""
+    if job.token_budget:
+        return True
+    return bool(job.batch.mean_seq_len) if job.packing is None else job.packing
+
+
+def has_fixed_shapes(job: Job) -> bool:
+    return job.flow != "sft" and not packs(job)
+
+
+def free_options(job: Job) -> dict[str, Any]:
+    """Return what NVIDIA's recipes switch on for experts, whose launches and traffic show most."""
+    device = job.cluster.device
+    if not job.model.experts or job.dtype == "fp32" or device.chip not in ("hopper", "blackwell"):
+        return {}
+    graphs = has_fixed_shapes(job) and not job.offload_activations
+    return {"training_graphs": graphs, "ep_overlap": job.fp8_recipe != "delayed"}
+
+
+def conflicts(call: Call, cluster: Cluster) -> Iterator[tuple[str, str]]:
+    """Yield what Megatron cannot do under any layout, each with its remedy."""
+    if call.training_graphs and cluster.device.vendor not in ("nvidia", "amd"):
+        yield f"capture graphs on {cluster.device.name}", "Leave out training_graphs."
+    if call.ep_overlap and not call.model.experts:
+        yield "overlap the all-to-all of a model without experts", "Leave out ep_overlap."
+    if call.ep_overlap and call.dtype == "fp32":
+        yield "overlap the all-to-all in fp32", "Leave out ep_overlap."
+    if call.token_budget and call.tp_overlap:
+        yield "overlap tp for packed sequences", "Its buffers have one size. Leave out tp_overlap."
+    if call.token_budget and call.training_graphs:
+        yield "capture graphs of packed sequences", "Leave out training_graphs."
+    if call.mean_seq_len and not call.token_budget:
+        remedy = "It then pads every sequence to seq_len. Leave out mean_seq_len, or pack."
+        yield "be planned by mean_seq_len without packing", remedy
+
+
+RULES = (
+    *rules.when(
+        lambda call, x: (
+            bool(call.ep_overlap and call.dtype == "fp8" and call.fp8_recipe == "delayed")
+            and x.ep > 1
+        ),
+        rules.recomputes("ep_overlap under delayed fp8 scaling", "none", "selective"),
+    ),
+    *rules.when(
+        lambda call, _: call.token_budget > 0,
+        rules.only("megatron with a token budget", "micro_batch", 1),
+    ),
+)
+
+
+def _recomputes_experts(c: PlannedCall) -> bool:
+    return c.layout.recompute == "selective" and "moe" in c.call.recompute_modules
+
+
+def _graph_implementation(c: PlannedCall) -> str | None:
+    """Return the kind of graphs. A user's own choice stands unless Megatron would refuse it."""
+    stated = c.given.get(_GRAPHS)
+    if stated in ("none", "full_iteration"):
+        return str(stated)
+    if not c.call.training_graphs or c.layout.recompute == "full":
+        return None
+    if stated:
+        return str(stated)
+    if c.fsdp or _recomputes_experts(c) or c.call.offload_activations:
+        return None
+    return None if any(map(c.given.get, _OLDER_GRAPH_FLAGS)) else "transformer_engine"
+
+
+def _graphed_modules(c: PlannedCall) -> list[str] | None:
+    """Return the parts with fixed shapes. The routed experts' shapes follow the router."""
+    if "cuda-graph-scope" in c.given or (_GRAPHS in c.given and not c.model.experts):
+        return None
+    return ["attn", "moe_router", "moe_preprocess"] if c.model.experts else ["attn", "mlp"]
+
+
+def _has_layer_graphs(c: PlannedCall) -> bool:
+    return _graph_implementation(c) in ("local", "transformer_engine")
+
+
+def _stated_graphs(c: PlannedCall) -> bool:
+    older = any(map(c.given.get, _OLDER_GRAPH_FLAGS))
+    return older or c.setting(_GRAPHS) not in (None, "none")
+
+
+def overlaps_ep(c: PlannedCall) -> bool:
+    """Return whether passes run in pairs, which a pipeline can do only if it is interleaved."""
+    if not c.call.ep_overlap or c.layout.ep == 1 or (c.pipelined and c.layout.vpp == 1):
+        return False
+    return not _recomputes_experts(c) and (bool(c.given.get(_OVERLAP)) or not c.fsdp)
+
+
+def _stated_overlap(c: PlannedCall) -> bool:
+    # The overlap replays no dropout when it recomputes, so it is no default beside dropout.
+    if _OVERLAP not in c.given and any(map(c.given.get, _AGAINST_OVERLAP)):
+        return False
+    return bool(c.setting(_OVERLAP))
+
+
+def _states_packing(c: PlannedCall) -> bool:
+    return bool(c.given.get("use-varlen-dataset") or c.setting(_SCHEDULER))
+
+
+ROWS = (
+    fixed(_GRAPHS, _graph_implementation),
+    reads("call.training_graphs", _stated_graphs),
+    *table.where(
+        _has_layer_graphs,
+        default("cuda-graph-modules", _graphed_modules),
+        default("te-rng-tracker", True),
+        # Registering a graph's buffers with NCCL fails on expandable segments.
+        table.env("NCCL_GRAPH_REGISTER", "0"),
+    ),
+    fixed(_OVERLAP, overlaps_ep),
+    reads("call.ep_overlap", _stated_overlap),
+    *table.where(
+        "call.token_budget",
+        maps(_BUDGET, "call.token_budget"),
+        default(_SCHEDULER, "dp_balanced"),
+        fixed("calculate-per-token-loss", True),
+        default("use-varlen-dataset", lambda c: not c.given.get("sft")),
+        default(
+            "moe-hybridep-pad-uneven-dispatch-inputs", lambda c: c.call.dispatcher == "hybridep"
+        ),
+        table.note("To pack, Megatron reads JSONL or Parquet, and averages the loss over tokens."),
+    ),
+    reads("call.packing", lambda c: _states_packing(c) or None),
+    reads("call.token_budget", lambda c: c.setting(_BUDGET) if _states_packing(c) else 0),
+)

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from meshwright.measure.text import COLOUR, rank_span
+from meshwright.base.terminal import COLOUR
+from meshwright.measure.text import rank_span
 
 if TYPE_CHECKING:
     from meshwright.measure.columns import Columns

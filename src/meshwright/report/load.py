@@ -19,6 +19,7 @@ from meshwright.measure.logged_job import logged_work
 from meshwright.measure.metrics import Steps, Summary, summarise
 from meshwright.measure.work import Work
 from meshwright.report.memory import MemoryFigure, memory_figures
+from meshwright.report.printed_settings import with_printed_settings
 
 if TYPE_CHECKING:
     from meshwright.runs.state import Status
@@ -106,6 +107,8 @@ def load_report(
         log = LogReader(dialect, work.known()).read(stream if source == "-" else Path(source))
         name = "standard input" if source == "-" else str(source)
         work = work.over(logged_work(log))
+        if source != "-" and Path(source).is_file():
+            log = with_printed_settings(log, Path(source))
         report = Report(name, summarise(log, which, work), log, which, work, settings=log.settings)
     else:
         run = source if isinstance(source, RunDir) else _find(source)

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from meshwright.base.errors import InputError, nearest
+from meshwright.base.terminal import COLOUR
 from meshwright.base.units import GIB, MIB
 from meshwright.measure.dialect import NUMBER, Dialect, Line, Span, prefix_spans
 from meshwright.measure.dialects.common import SAVING
-from meshwright.measure.text import COLOUR
 
 GROUPS = {
     "step": ("step", 1.0),

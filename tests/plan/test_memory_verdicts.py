@@ -56,7 +56,7 @@ def test_of_layouts_about_as_fast_the_smallest_is_taken(model):
 
 
 def test_a_flow_trades_time_for_memory_and_says_so():
-    flags = ("plan", "--model", "qwen3-8b", "--flow", "grpo")
+    flags = ("plan", "--model", "qwen3-8b", "--flow", "grpo", "--regime", "colocated")
     plan = document(*flags)
     assert plan["traded_us"] > 0 and 0 < plan["gap"] <= 0.01
     assert "longer than the fastest plan" in invoke(*flags).stdout

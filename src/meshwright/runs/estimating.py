@@ -12,16 +12,20 @@ from meshwright.cost.estimate import estimate, ranked_parts
 from meshwright.cost.host_memory import HostUse, on_fullest_node, usable_host_bytes
 from meshwright.cost.layouts import Layouts, broken
 from meshwright.cost.margin import memory_limit
+from meshwright.cost.rl.engines import rl_traits
 from meshwright.cost.utilisation import flops_per_token, share_of_peak
 from meshwright.plan.completion import complete_layout
 from meshwright.plan.infeasible import NothingFits
+from meshwright.plan.rl.arrangements import arranged
 from meshwright.runs.planning import Request
+from meshwright.runs.rl_estimating import completed_layouts, placed_step
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job, Pin
 from meshwright.spec.layout import Layout
 from meshwright.spec.memory_limit import MemoryLimit, MemoryVerdict
+from meshwright.spec.placement import Plan
 from meshwright.spec.profile import Profile
 from meshwright.spec.rules import POSSIBLE
 
@@ -50,6 +54,8 @@ class Breakdown:
     """The peak of the fullest GPU, with all the calls that were estimated beside this one."""
     host_parts: dict[str, int] = field(default_factory=dict)
     """Bytes that the fullest rank offloads to host memory, the largest first."""
+    step: Plan | None = None
+    """For a call that was estimated with all the others of an RL step, that step."""
 
     @property
     def device_gb(self) -> int:
@@ -90,6 +96,8 @@ class Breakdown:
 
     @property
     def flow_verdict(self) -> MemoryVerdict:
+        if self.step:
+            return self.step.verdict
         if not self.host.fits:
             return "does_not_fit"
         return self.limit.verdict(max(self.flow_bytes, self.reserved_bytes))
@@ -202,36 +210,47 @@ def estimate_request(
     if only is not None and only not in (names := [call.name for call in flow.calls]):
         raise unknown("call", only, names)
     space = space if framework is None else replace(space, framework=framework)
-    profile = request.profile
-    options: dict[str, Any] = {"framework": space.framework, "switches": switches}
-    calls = [call for call in flow.calls if only in (None, call.name)]
+    space, profile = arranged(job, flow, space), request.profile
+    is_step = rl_traits(space.framework, flow.calls[0], job.cluster) is not None
+
+    def completed(pin: Pin) -> dict[str, Layout]:
+        if is_step and only is None:
+            return completed_layouts(job, flow, space, pin, profile, switches)
+        calls = (call for call in flow.calls if only in (None, call.name))
+        return {c.name: complete_layout(c, job, space, pin, profile, switches) for c in calls}
+
     plan = None
     if written and written.given:
-        layouts = [complete_layout(call, job, space, written, profile, switches) for call in calls]
+        layouts = completed(written)
     else:
         try:
             plan = request.plan_in(job, space)
-            layouts = [plan.calls[call.name].layout for call in calls]
+            layouts = {name: placed.layout for name, placed in plan.calls.items()}
         except NothingFits as shortfall:
             # The plainest layout then shows what takes the memory, if the engine can run it.
             try:
-                layouts = [
-                    complete_layout(call, job, space, Pin(), profile, switches) for call in calls
-                ]
+                layouts = completed(Pin())
             except InputError:
                 raise shortfall from None
+    if is_step and only is None:
+        plan = plan or placed_step(job, flow, layouts, space, profile)
+    options: dict[str, Any] = {"framework": space.framework, "switches": switches}
+    options |= {"profile": profile, "headroom": job.headroom}
     found = [
-        break_down(call, job.cluster, layout, profile=profile, headroom=job.headroom, **options)
-        for call, layout in zip(calls, layouts, strict=True)
+        break_down(call, job.cluster, layouts[call.name], **options)
+        for call in ((plan and plan.flow) or flow).calls
+        if only in (None, call.name)
     ]
-    if len(found) == 1:
-        return found
-    # Without a plan to place them, the calls all start at the first GPU.
+    return _together(found, plan) if len(found) > 1 else found
+
+
+def _together(found: list[Breakdown], plan: Plan | None) -> list[Breakdown]:
+    """Add what the calls come to together. Without a plan, they all start at the first GPU."""
     active_bytes = max(each.reserved_bytes - each.static_bytes for each in found)
     stacked_bytes = sum(each.static_bytes for each in found) + active_bytes
-    return [
-        replace(each, flow_bytes=plan.fullest_bytes if plan else stacked_bytes) for each in found
-    ]
+    flow_bytes = plan.fullest_bytes if plan else stacked_bytes
+    step = plan if plan and plan.phases else None
+    return [replace(each, flow_bytes=flow_bytes, step=step) for each in found]
 
 
 def _batch_for(job: Job, written: Pin) -> Job:

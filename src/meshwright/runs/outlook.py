@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from meshwright.runs.budget import Budget, Forecast, forecast_run, speed_as_json
+from meshwright.runs.other_regimes import OtherRegime, other_regimes, regime_as_json
 from meshwright.runs.planning import Request
 from meshwright.runs.tuning import free_options, numerics_options
 from meshwright.spec.placement import Plan
@@ -21,6 +22,7 @@ class Outlook:
     forecast: Forecast | None = None
     deadline_s: float | None = None
     """The deadline for which the number of GPUs was chosen."""
+    other_regimes: tuple[OtherRegime, ...] = ()
 
     def as_json(self) -> dict[str, Any]:
         plan = self.plan
@@ -32,6 +34,9 @@ class Outlook:
         if self.unrestricted:
             best_s = min(self.unrestricted.iteration_s, plan.iteration_s)
             document["unrestricted_iteration_s"] = best_s
+        if plan.phases:
+            document |= regime_as_json(plan)
+            document["other_regimes"] = [other.as_json() for other in self.other_regimes]
         if plan.is_one_step:
             document["free_options"] = free_options(plan)
         return document
@@ -49,8 +54,9 @@ def outlook_for(
         plan = replace(plan, numerics_options=tuple(numerics_options(request, plan)))
     return Outlook(
         plan,
-        request.unrestricted_plan() if request and request.engine else None,
+        request.unrestricted_plan() if request and request.engine and not plan.phases else None,
         price,
         forecast_run(plan, budget) if budget else None,
         deadline_s,
+        other_regimes(request, plan) if request else (),
     )

@@ -9,7 +9,7 @@ from meshwright.views.table import Table, counted
 
 def step_word(plan: Plan) -> str:
     """Return what users call one pass through the plan."""
-    return "step" if plan.is_one_step else "iteration"
+    return "step" if plan.is_one_step or plan.phases else "iteration"
 
 
 def amount(value: float) -> str:

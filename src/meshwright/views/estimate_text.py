@@ -6,8 +6,10 @@ from typing import Any
 from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.text import plain
 from meshwright.runs.estimating import Breakdown
+from meshwright.runs.other_regimes import regime_as_json
 from meshwright.views.hardware_text import network_sentence, unmeasured_sentences
 from meshwright.views.part_names import part_name
+from meshwright.views.rl_text import rl_estimate_text
 from meshwright.views.table import Table
 from meshwright.views.traced_text import traced_lines
 from meshwright.views.widths_text import width_lines
@@ -25,6 +27,8 @@ _REMEDIES = {
     "decode_weights": "More tp, or more sequences at once, spreads it.",
     "decode_cache": "It goes with the sequences' lengths; more GPUs spread it.",
     "offload": "More tokens in a micro-batch hide it; more GPUs spread it.",
+    "scoring_pass": "Using the rollout's log-probs saves it, and changes the algorithm.",
+    "imbalance": "A token budget, fewer minibatches or less dp shorten it.",
     "sampling": "More dp spreads it.",
 }
 
@@ -33,6 +37,13 @@ def estimates_json(found: Sequence[Breakdown]) -> dict[str, Any]:
     main = next((each for each in found if each.call.weights == "actor"), found[0])
     whole = {"parameters": main.call.model.parameters, "verdict": main.flow_verdict}
     whole["device_gb"] = main.device_gb
+    if step := main.step:
+        whole |= {"step_s": step.iteration_s, "iteration_s": step.iteration_s}
+        whole |= {
+            "phases": step.phases,
+            "fits": step.verdict != "does_not_fit" and main.flow_bytes <= main.usable_bytes,
+        }
+        whole |= regime_as_json(step)
     calls = {each.call.name: each.as_json() for each in found}
     return (main.as_json() if len(found) == 1 else whole) | {"calls": calls}
 
@@ -42,6 +53,7 @@ def estimates_text(found: Sequence[Breakdown]) -> str:
     parts = [estimate_text(each) for each in found]
     if len(found) > 1:
         first = found[0]
+        parts += [rl_estimate_text(first.step)] if first.step else []
         words = {"fits": "fits", "tight": "is tight", "does_not_fit": "does NOT fit"}
         parts.append(
             f"With all calls together, the fullest GPU holds {format_bytes(first.flow_bytes)} of "

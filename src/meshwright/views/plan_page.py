@@ -10,7 +10,7 @@ from meshwright.runs.outlook import Outlook
 from meshwright.runs.planning import Size
 from meshwright.spec.placement import Plan
 from meshwright.views import plan_text as text
-from meshwright.views import step_text
+from meshwright.views import rl_text, step_text
 from meshwright.views.budget_text import forecast_notes, forecast_table, step_word
 from meshwright.views.page import PageSection, Quote, render_page
 from meshwright.views.part_names import part_name
@@ -26,6 +26,12 @@ _LANES = 10
 def plan_page(outlook: Outlook, settings: str = "") -> str:
     plan = outlook.plan
     sections = [PageSection("Speed", text.time_sentences(outlook))]
+    if plan.phases:
+        step: list[str | Table] = [*rl_text.regime_sentences(plan), rl_text.phases_table(plan)]
+        sections.append(PageSection("Phases", step))
+    if outlook.other_regimes:
+        others = rl_text.regimes_table(outlook.other_regimes)
+        sections.append(PageSection("Other regimes", [others]))
     if run := outlook.forecast:
         parts: list[str | Table] = [forecast_table(plan, run), *forecast_notes(outlook, run)]
         sections.append(PageSection("The whole run", parts))
@@ -50,8 +56,8 @@ def _figures(outlook: Outlook) -> list[tuple[str, str]]:
         figures.append(("Whole run", format_duration(outlook.forecast.total_s)))
     if not plan.is_one_step:
         figures.append(("Gap to the bound", "0%, proved" if plan.gap == 0 else f"{plan.gap:.2%}"))
-    if plan.all_gpus_us and len(plan.calls) > 1:
-        saved = 1 - plan.makespan_us / plan.all_gpus_us
+    saved = 1 - plan.makespan_us / plan.all_gpus_us if plan.all_gpus_us else 0
+    if saved > text.NOTABLE_GAIN and len(plan.calls) > 1:
         figures.append(("Saved against all GPUs", f"{saved:.1%}"))
     figures.append(("Fullest GPU", format_bytes(plan.fullest_bytes)))
     return [*figures, ("Memory", plan.verdict.replace("_", " "))]

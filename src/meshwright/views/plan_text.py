@@ -9,16 +9,24 @@ from meshwright.plan.ranking import candidates
 from meshwright.plan.table import CostTable
 from meshwright.runs.outlook import Outlook
 from meshwright.spec.placement import Event, Placement, Plan
-from meshwright.views import step_text
-from meshwright.views.budget_text import amount, forecast_notes, forecast_table, speed_sentences
+from meshwright.views import rl_text, step_text
+from meshwright.views.budget_text import (
+    amount,
+    forecast_notes,
+    forecast_table,
+    speed_sentences,
+    step_word,
+)
 from meshwright.views.hardware_text import network_sentence, unmeasured_sentences
-from meshwright.views.table import Table
+from meshwright.views.table import Table, counted
 from meshwright.views.traced_text import traced_lines
 from meshwright.views.widths_text import width_lines
 
 TIMELINE_WIDTH = 72
 SHOWN_ITERATIONS = 2
 SHOWN_CANDIDATES = 20
+NOTABLE_GAIN = 0.0005
+"""A smaller share of the time would be printed as 0.0%."""
 
 
 def plan_text(outlook: Outlook) -> str:
@@ -27,13 +35,19 @@ def plan_text(outlook: Outlook) -> str:
     calls = plan.flow.calls if plan.flow else ()
     heading = [title(plan), workload(plan), *traced_lines(calls), *width_lines(calls)]
     parts = ["\n".join(heading).strip()]
+    if plan.phases:
+        parts.append("\n".join(rl_text.regime_sentences(plan)))
     if plan.is_one_step:
         parts.append("\n".join(step_text.layout_sentences(plan)))
     else:
         parts.append(calls_table(plan).text())
     if len(plan.calls) > 1:
         parts.append(timeline_text(plan))
+    if plan.phases:
+        parts.append(rl_text.phases_table(plan).text())
     parts.append("\n".join(time_sentences(outlook)))
+    if outlook.other_regimes:
+        parts.append(rl_text.regimes_table(outlook.other_regimes).text())
     if run := outlook.forecast:
         parts.append("\n".join([forecast_table(plan, run).text(), *forecast_notes(outlook, run)]))
     if plan.time_parts and plan.memory_parts:
@@ -137,8 +151,7 @@ def timeline_text(plan: Plan) -> str:
                 cells[first:last] = mark * (last - first)
         rows.append((span_text(stretch), f"|{''.join(cells)}|"))
     count = min(plan.iterations, SHOWN_ITERATIONS)
-    iterations = "1 iteration" if count == 1 else f"{count} iterations"
-    end = f"{format_seconds(end_us / 1e6)} ({iterations})"
+    end = f"{format_seconds(end_us / 1e6)} ({counted(count, step_word(plan))})"
     return Table(("GPUs", "0" + end.rjust(TIMELINE_WIDTH + 1)), rows).text()
 
 
@@ -149,9 +162,10 @@ def time_sentences(outlook: Outlook) -> list[str]:
     mean = f" (the mean of {plan.iterations})" if plan.iterations > 1 else ""
     money = "" if price is None else f", costing {amount(hours * price)}"
     return [
-        f"{'A step' if plan.is_one_step else 'An iteration'} takes "
+        f"{'A step' if step_word(plan) == 'step' else 'An iteration'} takes "
         f"{format_seconds(plan.iteration_s)}{mean}: {amount(hours)} GPU hours{money}.",
         *speed_sentences(plan),
+        *([rl_text.bottleneck_sentence(plan)] if plan.phases else []),
     ]
 
 
@@ -166,6 +180,10 @@ def verdicts(outlook: Outlook) -> list[str]:
         )
     elif plan.optimal and plan.is_one_step:
         lines.append("Proved optimal: no other layout that fits is faster.")
+    elif plan.optimal and plan.phases:
+        lines.append(
+            "Proved optimal: no other layouts or split of the GPUs make this regime faster."
+        )
     elif plan.optimal:
         lines.append("Proved optimal: the gap to the lower bound is 0%.")
     else:
@@ -176,16 +194,15 @@ def verdicts(outlook: Outlook) -> list[str]:
         )
     everywhere = "a layout" if plan.is_one_step else "every call"
     if plan.all_gpus_us is None:
-        lines.append(f"With {everywhere} on all GPUs it could not run.")
-    elif plan.all_gpus_us > plan.makespan_us:
+        # An RL plan's other regimes say what sharing all GPUs would cost.
+        lines += [] if plan.phases else [f"With {everywhere} on all GPUs it could not run."]
+    elif plan.all_gpus_us > plan.makespan_us * (1 + NOTABLE_GAIN):
         plain_s = format_seconds(plan.all_gpus_us / plan.iterations / 1e6)
         gain = 1 - plan.makespan_us / plan.all_gpus_us
         lines.append(f"That saves {gain:.1%} against {everywhere} on all GPUs ({plain_s}).")
-    elif len(plan.calls) > 1:
-        lines.append("It gains nothing over every call on all GPUs.")
     if unrestricted:
         loss = _untraded_s(plan) / max(_untraded_s(unrestricted), 1e-9) - 1
-        cost = f"{loss:.1%} more time" if loss >= 0.0005 else "nothing"
+        cost = f"{loss:.1%} more time" if loss >= NOTABLE_GAIN else "nothing"
         best = format_seconds(min(unrestricted.iteration_s, plan.iteration_s))
         lines.append(f"Keeping to {plan.engine} costs {cost}: the best plan of all takes {best}.")
     lines.append(_memory_sentence(plan))

@@ -112,7 +112,7 @@ class RLSearch:
         close = [each for each in found if each.step_s <= fastest_s * (1 + TOLERANCE)]
         if not close:
             return None
-        taken = min(close, key=lambda each: (each.trainer_bytes, each.step_s))
+        taken = min(close, key=_preference)
         return replace(
             taken, flow=taken.flow.with_options(token_budget=taken.token_budget)
         ), fastest_s
@@ -145,6 +145,11 @@ class RLSearch:
                     found.append(
                         Candidate(step_s, peak, variant.flow, budget, placed | served.calls)
                     )
+
+
+def _preference(way: Candidate) -> tuple[bool, float, float]:
+    """Order ways that are about as fast: a trainer that stays on its GPUs, then a smaller one."""
+    return bool(actor_of(way.flow).offload_trainer), way.trainer_bytes, way.step_s
 
 
 def _fastest_s(found: list[Candidate]) -> float:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from meshwright.readers.shell import UNKNOWN
+from meshwright.readers.values import UNKNOWN
 
 _WORTH_PARSING = re.compile(
     r"subprocess|system|popen|exec|spawn|start_processes|launch|distributed"

@@ -54,6 +54,8 @@ class Reading:
         """What could not be read and may have set anything, such as a missing sourced file."""
         self.unset: list[Unknown] = []
         self.self_references: dict[Span, str] = {}
+        self.written: Mapping[str, Value] = {}
+        """The files that the script would write, by the identity of each path."""
         self.opened: dict[Config, Callable[[Reading], Config | None]] = {}
         """Each config that was asked for, with the way to find it in another reading."""
         self.entry_config: Config | None = None
@@ -74,7 +76,7 @@ class Reading:
         self.commands, self._comments = shell.programs.commands, shell.programs.comments
         self.stopped = (ended[0].failure if ended else None) or shell.stopped
         self.gaps, self.unset = list(dict.fromkeys(shell.gaps)), list(shell.unset.values())
-        self.self_references = shell.self_references
+        self.self_references, self.written = shell.self_references, shell.state.files
         if shell.programs.allocation:
             self.directives = list(shell.programs.allocation.settings)
 
@@ -216,12 +218,14 @@ def read_script(
     folder: Path | None = None,
     nodes: int | None = None,
     gpus_per_node: int | None = None,
+    text: str | None = None,
 ) -> Reading:
     """Read a shell script without running any of it.
 
     `nodes` and `gpus_per_node` answer a script that asks the machine or the scheduler for them.
+    `text` is read in place of what the file holds.
     """
-    files = Files()
+    files = Files(None if text is None else {absolute(path): text})
     caller = _caller(arguments, env, folder, nodes, gpus_per_node)
     return Reading(files.load(Path(path)), files, caller)
 

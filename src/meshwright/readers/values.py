@@ -101,6 +101,12 @@ def unknown_value(unknown: Unknown) -> Value:
     return (Piece(UNKNOWN, None, (), unknown),)
 
 
+def from_marked(text: str, unknown: Unknown) -> Value:
+    """Return the value of a text in which UNKNOWN marks the parts that are unknown."""
+    parts = filter(None, re.split(f"({UNKNOWN})", text))
+    return tuple(Piece(each, unknown=unknown if each == UNKNOWN else None) for each in parts)
+
+
 def text_of(value: Value) -> str:
     """Return a value's text, secrets included, with UNKNOWN for each unknown part."""
     return value[0].text if len(value) == 1 else "".join([piece.text for piece in value])

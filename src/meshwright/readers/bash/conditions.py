@@ -195,7 +195,8 @@ class _Parser:
         shell = self._shell
         text, regex = shell.seen(value), shell.expander.pattern(parts, is_regex=True)
         if isinstance(text, str) and isinstance(regex, str):
-            if pattern := patterns.compiled(regex, len(text), len(text)):
+            pattern = patterns.compiled(regex, len(text), len(text))
+            if pattern:
                 found = pattern.search(text)
                 known = tuple(piece for piece in value if not piece.unknown)
                 spans = [found.span(group) for group in range(pattern.groups + 1)] if found else []

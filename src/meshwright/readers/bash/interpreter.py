@@ -23,7 +23,7 @@ from meshwright.readers.values import (
     Value,
     Word,
     any_words,
-    literal,
+    from_marked,
     part,
     text_of,
     unknown_in,
@@ -337,11 +337,7 @@ class Shell(Branching):
 
     def _each_option(self, cause: Unknown, options: Sequence[str], words: list[Word]) -> None:
         """Follow a command whose program depends on an unknown condition, once for each."""
-        lost = unknown_value(cause.derived())
-        texts = [re.split("(\ufffd)", word) for word in options[0].split()]
-        values = [
-            sum((lost if t == "\ufffd" else literal(t) for t in text if t), ()) for text in texts
-        ]
+        values = [from_marked(word, cause.derived()) for word in options[0].split()]
         whole = [*(Word(value, words[0].written) for value in values), *words[1:]]
         action = partial(self.call, whole) if whole else lambda: None
         if options[1:]:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, pairwise
 
 from meshwright.readers.bash.words import Parts, Text
 from meshwright.readers.values import Piece
@@ -73,7 +73,7 @@ def compiled(regex: str | None, size: int, tries: int = 1) -> re.Pattern[str] | 
 
 
 def brace_expansions(parts: Parts) -> list[Parts]:
-    """Return the words that `a{b,c}` or `{1..4}` stands for, but no more than one past the limit."""
+    """Return the words that `a{b,c}` or `{1..4}` stands for, or some number past the limit."""
     atoms: list[object] = []
     for each in parts:
         if isinstance(each, Text) and not each.quoted:
@@ -105,7 +105,7 @@ def _first_braces(atoms: list[object]) -> list[list[object]]:
                 break
         if depth:
             continue
-        middles = [atoms[a + 1 : b] for a, b in zip(cuts, cuts[1:], strict=False)]
+        middles = [atoms[a + 1 : b] for a, b in pairwise(cuts)]
         if len(middles) == 1:
             is_plain = cuts[1] == start + 2
             middles = [[Piece(text)] for text in _sequence(marks[start + 1] if is_plain else "")]

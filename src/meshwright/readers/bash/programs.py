@@ -55,6 +55,7 @@ class Programs:
         self.gpus_per_node: int | None = None
         """What the machine is taken to answer, if a script asks it."""
         self.muted = False
+        self.follows_directives = True
         self.intercept: Callable[[list[Word]], bool] = lambda words: False
         """Sees each command line first, and returns True if it is not to be followed."""
         self._wrappers: tuple[Wrapper, ...] = ()
@@ -293,7 +294,7 @@ class Programs:
         if submitted:
             earlier = directives[0].settings if directives else ()
             directives = submitted[0]._replace(settings=earlier + submitted[0].settings), "SBATCH"
-        if directives:
+        if directives and self.follows_directives:
             self._allocate(*directives)
         try:
             self._read(text, source, name)

@@ -1,6 +1,5 @@
 """What a shell holds at one point of a script, and how two possible states are joined."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -110,9 +109,9 @@ def _either_variable(first: Variable | None, second: Variable | None, cause: Unk
     return Variable(items, attributes)
 
 
-def _shared_ends(first: Sequence[str], second: Sequence[str]) -> tuple[int, int]:
-    head = len(os.path.commonprefix([first, second]))
-    return head, len(os.path.commonprefix([first[head:][::-1], second[head:][::-1]]))
+def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def _either_list(first: Sequence[Value], second: Sequence[Value], cause: Unknown) -> list[Value]:
@@ -123,7 +122,8 @@ def _either_list(first: Sequence[Value], second: Sequence[Value], cause: Unknown
         return list(first)
     if len(mine) == len(theirs) and not any(map(any_words, [*first, *second])):
         return [either(a, b, cause) for a, b in zip(first, second, strict=True)]
-    head, tail = _shared_ends(mine, theirs)
+    head = _shared_start(mine, theirs)
+    tail = _shared_start(mine[head:][::-1], theirs[head:][::-1])
     if head and mine[head - 1].startswith("-") and max(head, 1) < min(len(mine), len(theirs)):
         head -= 1  # The flag belongs with its values, which differ.
     middles = [joined(values[head : len(values) - tail]) for values in (first, second)]
@@ -136,7 +136,7 @@ def either(first: Value, second: Value, cause: Unknown) -> Value:
     if first is second or identity(first) == identity(second):
         return first
     mine, theirs = text_of(first), text_of(second)
-    head = len(os.path.commonprefix([mine, theirs]))
+    head = _shared_start(mine, theirs)
     while head and not all(_is_boundary(text, head) for text in (mine, theirs)):
         head -= 1
     if identity(part(first, 0, head)) != identity(part(second, 0, head)):

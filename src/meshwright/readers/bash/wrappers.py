@@ -170,10 +170,7 @@ def unwrap(words: Sequence[Word]) -> Unwrapped | None:
 
 def _program_follows(rest: list[Word]) -> bool:
     """Return whether the next word, which is unknown, is one of the wrapper's and no program."""
-    for word in reversed(rest[:-1][-64:]):
-        if _is_program(word):
-            return True
-    return False
+    return any(map(_is_program, rest[-65:-1]))
 
 
 def _take_option(rest: list[Word], form: _Form, result: Unwrapped) -> None:

@@ -223,7 +223,9 @@ _TABLE = (
     *megatron_options.ROWS,
     fixed("step-batch-size-schedule", None),
     maps("mtp-num-layers", "call.mtp_layers", unset_at=0, overridable=True),
-    default("sft", lambda c: c.flow.name == "sft" and not c.call.token_budget),
+    default(
+        "sft", lambda c: c.flow.name == "sft" and not megatron_schedule.reads_single_samples(c)
+    ),
     table.reads("job.flow", lambda c: "sft" if c.setting("sft") else None),
     # The attention kernel needs no mask, which takes seq_len squared bytes, and SFT refuses one.
     default("no-create-attention-mask-in-dataloader", lambda c: not _needs_mask(c)),

@@ -11,7 +11,10 @@ from meshwright.spec.job import Job
 
 _GRAPHS, _OVERLAP = "cuda-graph-impl", "overlap-moe-expert-parallel-comm"
 _SCHEDULER, _BUDGET = "sequence-packing-scheduler", "max-seqlen-per-dp-cp-rank"
+_VARLEN, _DYNAMIC_CP = "use-varlen-dataset", "dynamic-context-parallel"
+_PACKING_FLAGS = (_SCHEDULER, _VARLEN, _DYNAMIC_CP)
 _OLDER_GRAPH_FLAGS = ("enable-cuda-graph", "external-cuda-graph")
+# The overlap cannot replay dropout when it recomputes.
 _AGAINST_OVERLAP = ("moe-shared-expert-overlap", "attention-dropout", "hidden-dropout")
 
 
@@ -97,8 +100,13 @@ def _has_layer_graphs(c: PlannedCall) -> bool:
 
 
 def _stated_graphs(c: PlannedCall) -> bool:
-    older = any(map(c.given.get, _OLDER_GRAPH_FLAGS))
-    return older or c.setting(_GRAPHS) not in (None, "none")
+    older = next(filter(c.given.get, _OLDER_GRAPH_FLAGS), None)
+    return c.setting(older or _GRAPHS) not in (None, "none")
+
+
+def _ruled_out_by_local_layers(c: PlannedCall) -> bool | None:
+    """Return False if the layers are not Transformer Engine's, and the user asks for no graphs."""
+    return False if c.setting("transformer-impl") == "local" and _GRAPHS not in c.given else None
 
 
 def overlaps_ep(c: PlannedCall) -> bool:
@@ -108,20 +116,37 @@ def overlaps_ep(c: PlannedCall) -> bool:
     return not _recomputes_experts(c) and (bool(c.given.get(_OVERLAP)) or not c.fsdp)
 
 
-def _stated_overlap(c: PlannedCall) -> bool:
-    # The overlap replays no dropout when it recomputes, so it is no default beside dropout.
-    if _OVERLAP not in c.given and any(map(c.given.get, _AGAINST_OVERLAP)):
-        return False
-    return bool(c.setting(_OVERLAP))
+def _no_overlap_beside(name: str) -> table.SettingRow:
+    """Return a row that takes the overlap out of the defaults where the setting `name` is on."""
+    return reads(
+        "call.ep_overlap", lambda c: False if _OVERLAP not in c.given and c.setting(name) else None
+    )
 
 
 def _states_packing(c: PlannedCall) -> bool:
-    return bool(c.given.get("use-varlen-dataset") or c.setting(_SCHEDULER))
+    return any(map(c.given.get, _PACKING_FLAGS))
+
+
+def _packing_from(name: str) -> table.SettingRow:
+    return reads("call.packing", lambda c: True if c.setting(name) else None)
+
+
+def reads_single_samples(c: PlannedCall) -> bool:
+    """Return whether the data set yields single samples to pack, unless the user chose another."""
+    if _VARLEN in c.given or _states_packing(c):
+        return bool(c.given.get(_VARLEN))
+    return c.call.token_budget > 0 and not c.given.get("sft")
+
+
+def _uses_hybridep(c: PlannedCall) -> bool:
+    return c.call.dispatcher == "hybridep" and c.layout.ep > 1
 
 
 ROWS = (
     fixed(_GRAPHS, _graph_implementation),
     reads("call.training_graphs", _stated_graphs),
+    reads("call.training_graphs", _ruled_out_by_local_layers),
+    reads("call.ep_overlap", _ruled_out_by_local_layers, when=lambda c: _OVERLAP not in c.given),
     *table.where(
         _has_layer_graphs,
         default("cuda-graph-modules", _graphed_modules),
@@ -130,18 +155,17 @@ ROWS = (
         table.env("NCCL_GRAPH_REGISTER", "0"),
     ),
     fixed(_OVERLAP, overlaps_ep),
-    reads("call.ep_overlap", _stated_overlap),
+    reads("call.ep_overlap", lambda c: bool(c.setting(_OVERLAP))),
+    *map(_no_overlap_beside, _AGAINST_OVERLAP),
     *table.where(
         "call.token_budget",
-        maps(_BUDGET, "call.token_budget"),
-        default(_SCHEDULER, "dp_balanced"),
+        fixed(_BUDGET, lambda c: c.call.token_budget),
+        default(_SCHEDULER, "dp_balanced", when=lambda c: not c.given.get(_DYNAMIC_CP)),
         fixed("calculate-per-token-loss", True),
-        default("use-varlen-dataset", lambda c: not c.given.get("sft")),
-        default(
-            "moe-hybridep-pad-uneven-dispatch-inputs", lambda c: c.call.dispatcher == "hybridep"
-        ),
+        default(_VARLEN, reads_single_samples),
+        default("moe-hybridep-pad-uneven-dispatch-inputs", True, when=_uses_hybridep),
         table.note("To pack, Megatron reads JSONL or Parquet, and averages the loss over tokens."),
     ),
-    reads("call.packing", lambda c: _states_packing(c) or None),
-    reads("call.token_budget", lambda c: c.setting(_BUDGET) if _states_packing(c) else 0),
+    *map(_packing_from, _PACKING_FLAGS),
+    reads("call.token_budget", lambda c: c.setting(_BUDGET) if _states_packing(c) else None),
 )

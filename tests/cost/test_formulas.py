@@ -9,7 +9,6 @@ from meshwright.base.units import GIB
 from meshwright.cost.estimate import CHUNK_ROWS, estimate, usable_bytes
 from meshwright.cost.flops import forward_flops, train_flops
 from meshwright.cost.frameworks import FRAMEWORKS, framework_key
-from meshwright.cost.generation import response_scale
 from meshwright.cost.layouts import Layouts
 from meshwright.cost.moves import move_rates, moved_bytes
 from meshwright.experiments.calibration.observations import Observation, RunColumns
@@ -223,12 +222,6 @@ def test_the_long_tail_costs_more_than_the_mean_and_less_than_the_most():
     assert 1.5 * mean < tail < most
 
 
-@given(st.integers(2, 100_000), st.floats(1e-4, 0.999))
-def test_the_response_lengths_have_the_stated_mean(longest, share):
-    scale = response_scale(longest, share * longest)
-    assert -scale * np.expm1(-longest / scale) == pytest.approx(share * longest, rel=1e-4)
-
-
 def test_a_frozen_model_stays_unless_it_is_offloaded_or_borrowed():
     call = replace(TRAIN, kind="inference")
     stays, offloaded = cost(call), cost(replace(call, offload=True))
@@ -249,7 +242,7 @@ def test_weights_move_faster_inside_a_node_and_inside_a_rack():
         ("Megatron-LM", "train", "megatron"),
         ("Megatron-DeepSpeed", "train", "megatron-deepspeed"),
         ("fsdp+sglang", "inference", "fsdp"),
-        ("fsdp+sglang", "generate", "vllm"),
+        ("fsdp+sglang", "generate", "sglang"),
         ("our own trainer", "train", ""),
     ],
 )

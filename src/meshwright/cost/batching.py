@@ -1,7 +1,9 @@
 """How a rank's sequences are batched over time: the steps that it takes, and how full they are.
 
 Continuous batching is modelled on vLLM's scheduler. It starts sequences in their order while the
-cache has room, and preempts the youngest when the others have outgrown it.
+cache has room, and preempts the youngest when the others have outgrown it. A full cache then
+prefills about one token again for each that it generates. The bare numbers below shape the formulas
+after an event simulation of that scheduler, `tests/cost/rollout_simulation.py`.
 """
 
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshwright.cost.call_setup import CallSetup
-from meshwright.cost.columns import Num, largest, pick, some
+from meshwright.cost.columns import Num, largest, some
 from meshwright.cost.kv_cache import KVCache
 
 LATE_SHARES = (1, 1 / 2, 1 / 4, 1 / 10, 1 / 30, 1 / 100)
@@ -63,7 +65,7 @@ def steadily(cache: KVCache) -> Batching:
     tokens = sequences * responses.mean
     crowded = np.minimum(4 * (offered / running - 1), 1)
     stretch = Stretch(tokens / running, running, responses.age)
-    return Batching(sequences, running, [stretch], crowded * _recomputed(cache, tokens))
+    return Batching(sequences, running, [stretch], crowded * tokens)
 
 
 def until_the_last(cache: KVCache) -> Batching:
@@ -88,8 +90,9 @@ def until_the_last(cache: KVCache) -> Batching:
     tokens = waiting * responses.mean
     delay = responses.mean * _turns(cache, waiting / running, crowded)
     stretches.append(Stretch(delay, np.maximum(tokens / np.maximum(delay, 1e-9), 1), responses.age))
-    own, slowest = (_last_step(setup, first, delay, ranks) for ranks in (1.0, dp))
-    recomputed = crowded * _recomputed(cache, tokens)
+    paused = _paused_steps(cache, limit / first)
+    own, slowest = (_last_step(setup, first, delay + paused, ranks) for ranks in (1.0, dp))
+    recomputed = crowded * (tokens + paused * running / 5)
     return Batching(sequences, first, stretches, recomputed, own - delay - ends[-1], slowest - own)
 
 
@@ -104,17 +107,25 @@ def _turns(cache: KVCache, turns: Num, crowded: Num) -> Num:
     return turns + extra * (1 - crowded * cache.growing_share)
 
 
+def _paused_steps(cache: KVCache, overload: Num) -> Num:
+    """Return the further wait of the youngest sequences, in a batch that outgrows its cache.
+
+    They are preempted when it fills, and resume only once the others are well past their peak.
+    `overload` is that peak over the cache's size.
+    """
+    responses = cache.setup.responses
+    full_steps = responses.mean * cache.running_bytes / cache.peak_bytes
+    uneven = np.minimum(4 * responses.variation, 1)
+    shape = (1 - 1 / overload) ** 0.4 / overload**0.25
+    return 1.3 * full_steps * uneven * cache.growing_share * shape
+
+
 def _last_step(setup: CallSetup, first: Num, delay: Num, ranks: Num) -> Num:
     """Return the step in which the last response on `ranks` ranks ends."""
     responses, waiting = setup.responses, setup.sequences - first
+    uneven = np.minimum(4 * responses.variation, 1)
     ends = [
-        delay * (1 - share / np.e * np.minimum(4 * responses.variation, 1))
-        + responses.longest(share * waiting * ranks)
+        delay * (1 - share / np.e * uneven) + responses.longest(share * waiting * ranks)
         for share in LATE_SHARES
     ]
     return largest([responses.longest(setup.sequences * ranks), *ends])
-
-
-def _recomputed(cache: KVCache, tokens: Num) -> Num:
-    """Return the tokens that are prefilled again while a full cache generates `tokens`."""
-    return tokens

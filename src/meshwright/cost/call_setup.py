@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import sqrt
+from math import hypot, sqrt
 
 import numpy as np
 
 from meshwright.cost.columns import Flag, Num, pick, some
 from meshwright.cost.frameworks import Traits
+from meshwright.cost.length_tables import LengthTables, length_tables
 from meshwright.cost.stages import ModelParts, Stage
 from meshwright.cost.widths import FULL_WIDTH, Widths, widths_of
 from meshwright.spec.cluster import Cluster
@@ -16,6 +17,7 @@ from meshwright.spec.declaration import values_of
 from meshwright.spec.flow import Call
 from meshwright.spec.layers.interface import ExpertRouting, LayerShard, RankConfig
 from meshwright.spec.layout import LayoutKeys
+from meshwright.spec.lengths import Lengths
 from meshwright.spec.multi_token import trained_mtp_layers
 from meshwright.spec.options import CallOptions, CallSizes
 
@@ -113,6 +115,11 @@ class CallWork(CallOptions, CallSizes):
     """Bytes per element of weights and activations."""
     borrowed: Num
     """Whether the weights are a temporary copy, resharded from a training call."""
+    responses: Lengths
+    samples_per_prompt: Num
+    in_flight: Num
+    fp8_rollout: Num
+    """Whether it generates with weights and products in fp8."""
     widths: Widths = FULL_WIDTH
     fused_loss: bool = field(default=False, kw_only=True)
     """Never None here: a loss is fused only where the job or its engine says so."""
@@ -120,7 +127,7 @@ class CallWork(CallOptions, CallSizes):
     @classmethod
     def of(cls, call: Call) -> "CallWork":
         options = values_of(CallOptions, call) | values_of(CallSizes, call)
-        options["mean_response_len"] = call.mean_response_len or call.response_len
+        options["mean_response_len"] = call.response_lengths.mean
         options["recompute_modules"] = ()  # A list makes no column; `Traits.modules` has it.
         options["mtp_layers"] = trained_mtp_layers(call)
         itemsize = FP32_BYTES if call.dtype == "fp32" else BF16_BYTES
@@ -135,17 +142,19 @@ class CallWork(CallOptions, CallSizes):
             itemsize=itemsize,
             widths=widths_of(call, itemsize),
             borrowed=call.weights_from is not None,
+            responses=call.response_lengths,
+            samples_per_prompt=call.samples_per_prompt,
+            in_flight=call.in_flight,
+            fp8_rollout=call.generates_in == "fp8",
             **options,
         )
 
 
 def _deviation_tokens(call: Call) -> float:
-    """Return the spread of lengths that are exponential, as far as their limits leave room."""
-    parts = [(call.mean_seq_len, call.seq_len)]
-    if not call.mean_seq_len:
-        prompt = call.mean_prompt_len, call.seq_len - call.response_len
-        parts = [prompt, (call.mean_response_len, call.response_len)]
-    return sqrt(sum(mean * min(mean, most - mean) for mean, most in parts))
+    if mean := call.mean_seq_len:
+        # The lengths of a data set are taken as exponential, as far as their limit leaves room.
+        return sqrt(mean * min(mean, call.seq_len - mean))
+    return hypot(call.prompt_lengths.deviation, call.response_lengths.deviation)
 
 
 @dataclass(frozen=True)
@@ -184,6 +193,20 @@ class CallSetup:
             budgeted = np.maximum(work.token_budget * self.layout.cp / work.mean_tokens, 1)
             size = pick(work.token_budget, budgeted, size)
         return np.minimum(size, self.sequences)
+
+    @cached_property
+    def most_running(self) -> Num:
+        """The most sequences that a rank generates at once, if its cache has the room."""
+        offered = pick(self.work.in_flight, np.ceil(self.work.in_flight / self.layout.dp), 0.0)
+        return np.minimum(self.layout.micro_batch, pick(offered, offered, self.sequences))
+
+    @cached_property
+    def responses(self) -> LengthTables:
+        return length_tables(self.work.responses)
+
+    @cached_property
+    def mean_prompt_len(self) -> Num:
+        return np.maximum(self.work.mean_tokens - self.work.mean_response_len, 1)
 
     @cached_property
     def most_tokens(self) -> Num:

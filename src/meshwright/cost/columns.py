@@ -7,6 +7,7 @@ constants. Broadcasting lets one set of formulas serve all three.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import reduce
+from numbers import Real
 from operator import add
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -77,7 +78,7 @@ def _columns(rows: Sequence[Any]) -> Any:
         return _rebuilt(first, lambda name: _columns([getattr(row, name) for row in rows]))
     if rows.count(first) == len(rows):
         return first
-    named = any(row is None or isinstance(row, str) for row in set(rows))
+    named = any(not isinstance(row, Real | np.bool_) for row in set(rows))
     return np.array(rows, object if named else np.float64)
 
 

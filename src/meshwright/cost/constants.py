@@ -11,6 +11,8 @@ from meshwright.spec.profile import Profile
 
 FORMAT = "constants/1"
 SHIPPED = Path(__file__).with_name("constants.json")
+SHIPPED_GENERATION = Path(__file__).with_name("generation_constants.json")
+"""Serving engines have kernels of their own, so their factors have scopes of their own."""
 # NVIDIA's recipes differ from Megatron-LM in their options, which are traits, and in no kernel.
 _SAME_KERNELS = {"nemo": "megatron"}
 
@@ -18,21 +20,30 @@ _SAME_KERNELS = {"nemo": "megatron"}
 @cache
 def shipped() -> dict[str, Any]:
     """Return the fitted `factors`, and the held-out `errors` of estimates made with them."""
-    return read_document(SHIPPED, FORMAT)
+    training, generation = (read_document(path, FORMAT) for path in (SHIPPED, SHIPPED_GENERATION))
+    return {key: training[key] | generation[key] for key in ("factors", "errors")}
 
 
-def scopes_of(device: Device, framework: str) -> dict[str, str]:
+def scopes_of(device: Device, framework: str, generates_in: str = "") -> dict[str, str]:
     """Return the scopes of the shipped factors that apply, by their level."""
     if device.vendor == "cpu":
         return {}
     scopes = {"all": "all", "chip": f"chip:{device.chip or device.name}"}
     framework = _SAME_KERNELS.get(framework, framework)
-    return scopes | ({"framework": f"framework:{framework}"} if framework else {})
+    scopes |= {"framework": f"framework:{framework}"} if framework else {}
+    if not generates_in:
+        return scopes
+    if generates_in == "fp16":
+        # All published runs in fp16 used engines of 2024. Scopes of their own keep what was slow
+        # then out of the estimates for other precisions.
+        scopes |= {f"fp16 {level}": f"fp16/{scope}" for level, scope in scopes.items()}
+    return {level: f"generate/{scope}" for level, scope in scopes.items()}
 
 
-def is_measured(device: Device) -> bool:
+def is_measured(device: Device, *, generates: bool = False) -> bool:
     """Whether runs on the device's chip are among those that the shipped factors were fitted to."""
-    return not device.unlisted and scopes_of(device, "").get("chip") in shipped()["factors"]
+    chip = scopes_of(device, "", "bf16" if generates else "").get("chip")
+    return not device.unlisted and chip in shipped()["factors"]
 
 
 def profile_scopes(device: Device, framework: str) -> dict[str, str]:
@@ -40,6 +51,8 @@ def profile_scopes(device: Device, framework: str) -> dict[str, str]:
     own = f"device:{device.name}"
     if device.vendor == "cpu":
         return {"cpu": own}
+    # What a profile learns of one of these two servers holds for the other.
+    framework = "vllm" if framework == "sglang" else framework
     return {
         "device": own,
         "shared": "accelerators",
@@ -48,11 +61,16 @@ def profile_scopes(device: Device, framework: str) -> dict[str, str]:
 
 
 def constants_for(
-    device: Device, framework: str, profile: Profile | None = None, base: Factors | None = None
+    device: Device,
+    framework: str,
+    profile: Profile | None = None,
+    base: Factors | None = None,
+    generates_in: str = "",
 ) -> Constants:
     """Return the constants in force. `base` stands in for the shipped factors."""
     base = shipped()["factors"] if base is None else base
-    factors = [base.get(scope, {}) for scope in scopes_of(device, framework).values()]
+    scopes = scopes_of(device, framework, generates_in).values()
+    factors = [base.get(scope, {}) for scope in scopes]
     if profile:
         scopes = profile_scopes(device, framework).values()
         factors += [profile.factors.get(scope, {}) for scope in scopes]
@@ -67,7 +85,8 @@ def likely_error(what: str, device: Device, profile: Profile | None = None) -> f
     """Return the median relative error of a kind of call's time, or of `memory`, if known."""
     if profile and profile.covers(device.name) and what in profile.errors:
         return profile.errors[what]
-    if device.vendor == "cpu" or not (what == "memory" or is_measured(device)):
+    measured = what == "memory" or is_measured(device, generates=what == "generate")
+    if device.vendor == "cpu" or not measured:
         return None
     errors: dict[str, float] = shipped()["errors"]
     return errors.get(what)

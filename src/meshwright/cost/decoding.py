@@ -13,6 +13,9 @@ from meshwright.cost.micro_batch import STREAM_ACCESSES, TILE_ROWS, MicroBatch, 
 from meshwright.cost.weights import rank_weights
 from meshwright.spec.layers.interface import ExpertRouting, Layer, LayerShard
 
+LEAST_ROWS = 64
+"""The rows of the smallest tile in a dense matrix product."""
+
 
 @dataclass(frozen=True)
 class ForwardPasses:
@@ -93,13 +96,17 @@ class ForwardPasses:
         seconds: Num = np.sqrt((2 * rows * weights / rate) ** 2 + (read * self._element_s) ** 2)
         return seconds
 
+    def _padded(self, rows: Num) -> Num:
+        """Return the rows that tensor cores compute. That bounds decoding on chips like the H20."""
+        return pick(self.setup.hardware.cpu, rows, np.hypot(rows, LEAST_ROWS))
+
     def _experts_s(self, routing: ExpertRouting, tokens: Num) -> Num:
         """Return the busiest rank's time in one layer's routed experts."""
         setup, k, ep = self.setup, self.setup.constants, self.setup.layout.ep
         tokens, local = tokens * self.lockstep_ranks, routing.experts / ep
         chance = routing.top_k / routing.experts
         # Routers favour some experts, so a batch reaches fewer than even chances would give.
-        missed = (1 - chance) * (1 + k.expert_skew * (tokens - 1) * chance) ** (-1 / k.expert_skew)
+        missed = (1 - chance) * (1 + k.decode_skew * (tokens - 1) * chance) ** (-1 / k.decode_skew)
         reached = local * (1 - missed)
         used = np.minimum(reached + np.sqrt(np.log(ep) * reached * missed), local)
         rows = tokens * chance * local
@@ -112,7 +119,10 @@ class ForwardPasses:
         """Return the time of `tokens` in all layers, without attention."""
         setup, x, dense = self.setup, self.setup.layout, self._dense_weights
         read = dense * setup.work.widths.dense
-        products = self._products_s(tokens, dense, self._layer_rate, read) + tokens * self._token_s
+        products = (
+            self._products_s(self._padded(tokens), dense, self._layer_rate, read)
+            + tokens * self._token_s
+        )
         stream = tokens * (setup.model.hidden * setup.work.itemsize)
         parts = {"tensor_parallel": self._all_reduces.seconds(stream)}
         for count, _, shard in self._layers:
@@ -148,7 +158,9 @@ class ForwardPasses:
         seconds: Num = 0.0
         for count, layer, _ in self._layers:
             if cache := layer.cache(setup.rank, context):
-                seconds = seconds + count * smooth_max(cache.read * element_s, cache.flops / flop_rate)
+                seconds = seconds + count * smooth_max(
+                    cache.read * element_s, cache.flops / flop_rate
+                )
         return seconds / setup.layout.cp
 
     def _pipelined(self, parts: Parts, full: Num) -> Parts:
@@ -167,7 +179,9 @@ class ForwardPasses:
         parts = self._layers_s(group) | {"decode_cache": group * self._cache_s(context)}
         parts = self._pipelined(parts, running >= x.pp)
         head = setup.model.head.outputs_per_token * setup.model.hidden / x.tp
-        head_s = self._products_s(group, head, self._flop_rate, head * setup.work.widths.head)
+        head_s = self._products_s(
+            self._padded(group), head, self._flop_rate, head * setup.work.widths.head
+        )
         parts["decode_weights"] = parts["decode_weights"] + head_s
         return parts | {
             "launch": self._launch_s(total(parts), setup.traits.graphs * setup.work.cuda_graphs),
@@ -189,7 +203,9 @@ class ForwardPasses:
         parts = self._layers_s(np.maximum(chunk / x.cp, 1))
         parts["attention"] = chunk * scores / (setup.flop_rate * k.attention * x.cp)
         if tower := setup.model.tower:
-            parts["vision"] = total(tower_time(MicroBatch(setup, chunk / length, length), tower).parts)
+            parts["vision"] = total(
+                tower_time(MicroBatch(setup, chunk / length, length), tower).parts
+            )
         passes = prompts * length / chunk
         busy_s = total(self._pipelined(parts, passes >= x.pp))
         one_s = busy_s + self._launch_s(busy_s, graphs=0.0) + k.decode_step_s

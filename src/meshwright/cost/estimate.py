@@ -71,12 +71,6 @@ def _estimate_alone(
     switches: Mapping[str, Any] | None,
 ) -> Estimates:
     """Return the cost of the call's own passes, without what an RL engine does around them."""
-    key = key_for_call(framework, call)
-    model = model_parts(model_with_mtp(call), call.scalar_head)
-    hardware, work = Hardware.of(cluster, call.dtype), CallWork.of(call)
-    traits = tuned_traits(FRAMEWORKS[key], call)
-    traits = replace(traits, **switches) if switches else traits
-    constants = constants_for(cluster.device, key, profile)
     count = len(layouts)
     times: dict[str, Floats] = {}
     sizes: dict[str, Floats] = {}
@@ -84,11 +78,9 @@ def _estimate_alone(
     static = np.zeros(count)
     for start in range(0, count, CHUNK_ROWS):
         rows = slice(start, start + CHUNK_ROWS)
-        layout = FloatLayouts(*(_column(getattr(layouts, name)[rows]) for name in LAYOUT_KEYS))
-        stages = _stages(call, layouts.pp[rows], bool(traits.balanced_stages))
-        if call.micro_batch_in_tokens:
-            work = replace(work, token_budget=cast(int, layout.micro_batch))
-        setup = CallSetup(model, stages, hardware, work, layout, traits, constants)
+        setup = call_setup(
+            call, cluster, layouts, rows, profile=profile, framework=framework, switches=switches
+        )
         parts, memory = evaluate(setup, call.kind == "generate")
         static[rows] = memory.static
         for whole, chunk in ((times, parts), (sizes, memory.parts), (offloaded, memory.host)):
@@ -103,10 +95,39 @@ def _estimate_alone(
         active_bytes=reserved - static,
         allocated_bytes=reserved - sizes.get("fragmentation", 0.0),
         reserved_bytes=reserved,
-        fits=reserved <= int(usable(hardware)),
+        fits=reserved <= usable_bytes(cluster),
         time_parts=times,
         memory_parts=sizes,
         host_parts=offloaded,
+    )
+
+
+def call_setup(
+    call: Call,
+    cluster: Cluster,
+    layouts: Layouts,
+    rows: slice = slice(None),
+    *,
+    profile: Profile | None = None,
+    framework: str = "",
+    switches: Mapping[str, Any] | None = None,
+) -> CallSetup:
+    """Return the inputs of the formulas, with a row for each of the `rows` of the layouts."""
+    key = key_for_call(framework, call)
+    traits = tuned_traits(FRAMEWORKS[key], call)
+    traits = replace(traits, **switches) if switches else traits
+    layout = FloatLayouts(*(_column(getattr(layouts, name)[rows]) for name in LAYOUT_KEYS))
+    work = CallWork.of(call)
+    if call.micro_batch_in_tokens:
+        work = replace(work, token_budget=cast(int, layout.micro_batch))
+    return CallSetup(
+        model_parts(model_with_mtp(call), call.scalar_head),
+        _stages(call, layouts.pp[rows], bool(traits.balanced_stages)),
+        Hardware.of(cluster, call.dtype),
+        work,
+        layout,
+        traits,
+        constants_for(cluster.device, key, profile, generates_in=call.generates_in),
     )
 
 

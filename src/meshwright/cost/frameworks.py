@@ -133,8 +133,8 @@ class Traits:
     """Generates with continuous batching and chunked prefill."""
     graphs: Num = True
     """Replays a decoding step from a CUDA graph."""
-    sizes_cache: Num = False
-    """Decodes as many sequences at once as memory holds, up to the micro-batch."""
+    profiles_memory: Num = True
+    """A serving engine's share of the memory includes its activations. SGLang's leaves them out."""
 
 
 _MEGATRON = Traits(
@@ -236,10 +236,11 @@ FRAMEWORKS = {
     ),
     # verl and AReaL have this key for their training calls too.
     "vllm": Traits(transformers_at_zero3=True),
+    "sglang": Traits(transformers_at_zero3=True, profiles_memory=False),
     "tensorrt-llm": Traits(),
 }
 # For the free text of `--framework` and of run tables; an engine names its key outright.
-# The first pattern that matches decides. SGLang shares vLLM's design and kernels.
+# The first pattern that matches decides.
 _PATTERNS = {
     r"titan.*eager": "torchtitan-eager",
     r"titan": "torchtitan",
@@ -250,7 +251,8 @@ _PATTERNS = {
     r"nanotron": "nanotron",
     r"composer|foundry": "composer",
     r"meshwright": "meshwright",
-    r"vllm|sglang": "vllm",
+    r"sglang": "sglang",
+    r"vllm": "vllm",
     r"tensorrt|trt": "tensorrt-llm",
     r"transformers|hugging.?face|accelerate|\bhf\b|axolotl|llama.?factory": "transformers",
     r"fsdp": "fsdp",

@@ -54,8 +54,19 @@ def _with_tail(passes: ForwardPasses, batching: Batching, parts: Parts) -> Parts
     alone = passes.step(1.0, setup.mean_prompt_len + responses.longest(batching.sequences))
     parts = {name: parts[name] + batching.tail_steps * alone[name] for name in parts}
     steps = sum(stretch.steps for stretch in batching.stretches) + batching.tail_steps
-    # A rank is late because it has the longest response, or because it has the most tokens.
+    # A rank is late because it has the longest response, and because it has more tokens than most.
     by_length = batching.straggler_steps * total(alone)
-    loaded_s: Num = np.maximum(total(parts) - steps * total(alone), 0)
-    spread = np.sqrt(2 * np.log(setup.layout.dp) * responses.variation / batching.sequences)
-    return parts | {"stragglers": np.hypot(by_length, spread * loaded_s)}
+    squared_s = parts["decode_cache"] * responses.age / (setup.mean_prompt_len + responses.age)
+    unloaded_s = steps * (total(alone) - alone["decode_cache"])
+    linear_s = np.maximum(total(parts) - squared_s - unloaded_s, 0)
+    spread_s = linear_s * np.sqrt(responses.variation)
+    spread_s = spread_s + squared_s * np.sqrt(responses.square_variation)
+    by_load = _largest_score(setup.layout.dp) * spread_s / np.sqrt(batching.sequences)
+    return parts | {"stragglers": by_length + by_load}
+
+
+def _largest_score(count: Num) -> Num:
+    """Return the expected largest of `count` standard normal draws, by Blom's approximation."""
+    below = (count - 0.375) / (count + 0.25)
+    score: Num = 5.063 * (below**0.135 - (1 - below) ** 0.135)
+    return score

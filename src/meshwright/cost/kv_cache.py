@@ -73,7 +73,7 @@ class KVCache:
         responses, samples = self.setup.responses, prompt_samples(self.setup)
         # A prompt stays until the longest of its samples ends.
         held = responses.longest(samples) / (samples * responses.mean)
-        return self._growth[0] - self._prompt_bytes * (1 - held)
+        return np.minimum(self._growth[0] - self._prompt_bytes * (1 - held), self.longest_bytes)
 
     @cached_property
     def peak_bytes(self) -> Num:
@@ -81,13 +81,14 @@ class KVCache:
         (size, slope), responses = self._growth, self.setup.responses
         samples, prompt = prompt_samples(self.setup), self._prompt_bytes
         own = size - prompt
-        return largest(
+        fullest = largest(
             [
                 running * (own + slope * (step - responses.age))
                 + prompt * (1 - np.maximum(1 - running, 0) ** samples) / samples
                 for step, running in responses.moments
             ]
         )
+        return np.minimum(fullest, self.longest_bytes)
 
     @cached_property
     def growing_share(self) -> Num:

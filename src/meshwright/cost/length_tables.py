@@ -41,6 +41,8 @@ class LengthTables:
     """The tokens that a running sequence has generated so far, on average over all steps."""
     variation: Num
     """The variance over the square of the mean."""
+    square_variation: Num
+    """The same of the squared lengths, by which the reading of the cache grows."""
     bands: tuple[LengthBand, ...]
     moments: tuple[tuple[Num, Num], ...]
     """Pairs of a step and the share of the sequences that are still running in it."""
@@ -93,6 +95,7 @@ def _tables(distinct: list[Lengths], which: "int | NDArray[np.intp]") -> LengthT
         mean=means[-1, which],
         age=(squares[-1] / means[-1] / 2)[which],
         variation=np.maximum(squares[-1] / means[-1] ** 2 - 1, 0)[which],
+        square_variation=np.maximum(tokens**4 @ _SHARES / squares[-1] ** 2 - 1, 0)[which],
         bands=tuple(
             LengthBand(each[which], (total / np.maximum(each, 1e-9))[which])
             for each, total in zip(gained, aged, strict=True)

@@ -8,7 +8,7 @@ from math import exp, log, log1p, sqrt
 from pathlib import Path
 
 from meshwright.base.files import read_document
-from meshwright.cost.constants import is_measured, shipped
+from meshwright.cost.constants import is_measured, scopes_of, shipped
 from meshwright.cost.frameworks import key_for_call
 from meshwright.spec.cluster import Device
 from meshwright.spec.declaration import options_of
@@ -63,9 +63,9 @@ def time_range(
             # Few sources have experts, so they are never taken to be easier than dense models.
             width = max(width, widths["dense"])
         key = key_for_call(framework, call)
-        if not is_measured(device):
+        if not is_measured(device, generates=call.kind == "generate"):
             doubts.append("this chip")
-        if f"framework:{key}" not in shipped()["factors"]:
+        if scopes_of(device, key, call.generates_in).get("framework") not in shipped()["factors"]:
             doubts.append("this framework" if key else "the framework (none is named)")
     # Each doubt adds as much variance as the worst chip or framework does when it is not fitted.
     added = max(widths["chip"], widths["framework"]) ** 2 - widths["dense"] ** 2

@@ -34,7 +34,8 @@ def held_quantisation(call: Call) -> Quantisation | None:
 def widths_of(call: Call, itemsize: int) -> Widths:
     held = held_quantisation(call)
     if held is None:
-        return FULL_WIDTH
+        # Serving engines leave the embedding and the head as they are.
+        return Widths(1 / itemsize, 1 / itemsize) if call.generates_in == "fp8" else FULL_WIDTH
     head_bits = 0 if call.scalar_head else held.head_bits
     bits = (held.dense_bits, held.expert_bits, head_bits, held.vision_bits)
     return Widths(*(each / (8 * itemsize) or 1.0 for each in bits))

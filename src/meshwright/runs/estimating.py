@@ -119,8 +119,7 @@ class Breakdown:
     @property
     def tokens_per_gpu_s(self) -> float:
         call = self.call
-        response = call.mean_response_len or call.response_len
-        tokens = response if call.kind == "generate" else call.mean_tokens
+        tokens = call.response_lengths.mean if call.kind == "generate" else call.mean_tokens
         return call.global_batch * tokens / self.time_s / self.layout.gpus
 
     @property

@@ -100,6 +100,8 @@ class Constants:
     """Share of memory bandwidth at which decoding reads the KV cache, with the engine's kernels."""
     decode_gemm: Num = _constant(0.8, 0.15, chip=0.6, user=0.5)
     """Rate of a serving engine's products, relative to training's."""
+    decode_skew: Num = _constant(0.4, 0.7, user=0.5)
+    """The variance of experts' shares of the tokens, over the square of their mean share."""
     decode_kernel_s: Num = _constant(3e-6, 0.4, chip=0.3, framework=0.3, user=0.4)
     """Device time per kernel of a decoding step. Engines fuse more or fewer."""
     decode_reduce_s: Num = _constant(12e-6, 0.5, chip=0.3, framework=0.3, user=0.5)

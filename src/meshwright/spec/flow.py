@@ -51,6 +51,11 @@ class Call(CallOptions, CallSizes):
     """Whether a layout's `micro_batch` is the token budget, so that one estimate tries many."""
 
     @property
+    def generates_in(self) -> str:
+        """The precision of the weights with which it generates; empty if it does not generate."""
+        return (self.rollout_dtype or self.dtype) if self.kind == "generate" else ""
+
+    @property
     def prompt_lengths(self) -> Lengths:
         cap = self.seq_len - self.response_len
         return lengths_of("prompt", cap, self.mean_prompt_len, self.prompt_quantiles)

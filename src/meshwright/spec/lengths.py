@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import erf, exp, log, sqrt
@@ -21,20 +20,20 @@ SHARES = [high - low for low, high in pairwise(_BELOW)]
 """The share of all sequences that each of `Lengths.tokens` stands for."""
 _MIDDLES = [(low + high) / 2 for low, high in pairwise(_BELOW)]
 _QUANTILE = re.compile(r"p(\d{1,3}(?:\.\d+)?)\s*[=:]\s*(\d{1,10})", re.IGNORECASE)
-_PERCENTILES = (0, 2, 10, 25, 50, 65, 75, 85, 90, 95, 98, 99, 99.5, 99.8, 99.9, 99.95, 99.99, 100)
+_PERCENTILES = (2, 10, 25, 50, 65, 75, 85, 90, 95, 98, 99)
+_LONGEST_RANKS = (1, 2, 3, 5, 10, 25, 100)
 
 Quantiles = list[tuple[float, int]]
 """Pairs of a share of the sequences and the length that they do not exceed, in rising order."""
 
 
-@dataclass(frozen=True, eq=False)
 class Lengths:
     """The lengths of a batch's prompts or responses, in tokens."""
 
-    cap: int
-    mean: float
-    tokens: tuple[float, ...]
-    """Lengths in rising order, with the weights `SHARES`."""
+    def __init__(self, cap: int, mean: float, tokens: Sequence[float]) -> None:
+        self.cap, self.mean = cap, mean
+        self.tokens = tuple(tokens)
+        """Lengths in rising order, with the weights `SHARES`."""
 
     @property
     def all_equal(self) -> bool:
@@ -84,15 +83,18 @@ def lengths_of(name: str, cap: int, mean: int = 0, quantiles: str = "") -> Lengt
         tokens = [float(cap)] * len(_SCORES)
     else:
         tokens = _log_normal(mean, cap)
-    return Lengths(cap, mean or (_average(tokens) if quantiles else cap), tuple(tokens))
+    return Lengths(cap, mean or (_average(tokens) if quantiles else cap), tokens)
 
 
 def quantiles_text(lengths: Sequence[float]) -> str:
     """Return the quantiles of observed lengths, as `response_quantiles` takes them."""
     ordered, count = sorted(lengths), len(lengths)
-    resolved = [p for p in _PERCENTILES if p == 100 or (100 - p) * count >= 50]
-    at = {p: ordered[min(int(p * count / 100), count - 1)] for p in resolved}
-    return ",".join(f"p{p:g}={max(round(length), 1)}" for p, length in at.items())
+    # The long tail decides a rollout's time, so the longest few are all kept.
+    ranks = {count * percent // 100 for percent in _PERCENTILES}
+    ranks |= {count - back for back in _LONGEST_RANKS if back <= count}
+    at = {round(100 * (rank + 1) / (count + 1), 4): ordered[rank] for rank in sorted(ranks)}
+    at[100] = ordered[-1]
+    return ",".join(f"p{p:.7g}={max(round(length), 1)}" for p, length in at.items())
 
 
 def _average(values: Sequence[float]) -> float:

@@ -26,11 +26,8 @@ def fit_defaults(observations: Sequence[Observation], untimed: Collection[str] =
     """Return factors fitted to these runs, leaving out the times of the `untimed` sources."""
     memory = fit_memory_defaults(observations)
     timed = [row for row in observations if row.time_s and row.source not in untimed]
-    # Serving's constants are fitted last, so that its noisier data cannot move training's.
     trained = [row for row in timed if row.call.kind != "generate"]
-    factors = merged(memory, _fit(fill_unknowns(trained, memory), memory, timing=True))
-    served = [row for row in timed if row.call.kind == "generate"]
-    return merged(factors, _fit(served, factors, timing=True, serving=True))
+    return merged(memory, _fit(fill_unknowns(trained, memory), memory, timing=True))
 
 
 def fit_memory_defaults(observations: Sequence[Observation]) -> Factors:
@@ -40,12 +37,12 @@ def fit_memory_defaults(observations: Sequence[Observation]) -> Factors:
     return _fit(rows + fill_unknowns(peaks, {}), {}, timing=False)
 
 
-def _fit(rows: list[Observation], base: Factors, *, timing: bool, serving: bool = False) -> Factors:
+def _fit(rows: list[Observation], base: Factors, *, timing: bool) -> Factors:
     if not rows:
         return {}
 
     def spread(name: str, level: str) -> float:
-        if name.startswith("decode_") != serving:
+        if name.startswith("decode_"):
             return 0.0
         # Each source's own offset is fitted and then dropped, so that no constant absorbs it.
         if level == "source":

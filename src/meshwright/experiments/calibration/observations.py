@@ -91,8 +91,8 @@ def _groups(rows: Sequence[Observation]) -> list[list[int]]:
 def _constants(
     rows: Sequence[Observation], profile: Profile | None, base: Factors | None
 ) -> Constants:
-    keys = [(row.cluster.device, row.framework_key) for row in rows]
-    in_force = {key: constants_for(*key, profile, base) for key in set(keys)}
+    keys = [(row.cluster.device, row.framework_key, row.call.generates_in) for row in rows]
+    in_force = {key: constants_for(*key[:2], profile, base, key[2]) for key in set(keys)}
     return stack([in_force[key] for key in keys])
 
 

@@ -35,7 +35,7 @@ _CALL_OPTIONS = [o for o in (*options_of(CallOptions), *options_of(CallSizes)) i
 COLUMNS = (
     *("id", "source", "assumed", "framework", "kind", "device", "gpus", "nodes", "gpus_per_node"),
     *("network_gbps", "model", *SHAPE_COLUMNS, *SHAPE_FLAGS),
-    *("seq_len", "response_len", "global_batch"),
+    *("seq_len", "response_len", "global_batch", "samples_per_prompt", "protocol"),
     *(option.name for option in (*options_of(Layout), *options_of(Switches), *_CALL_OPTIONS)),
     *("outcome", "step_s", "allocated_gib", "reserved_gib"),
 )
@@ -54,6 +54,7 @@ _SYNONYMS = {
     "zero": "zero_stage",
     "recompute": "gradient_checkpointing activation_checkpointing",
     "dtype": "precision",
+    "kv_cache_dtype": "cache_precision",
     "step_s": "step_time_s",
 }
 _TITLES = {title: name for name in COLUMNS for title in (name, *_SYNONYMS.get(name, "").split())}
@@ -62,6 +63,10 @@ _AMBIGUOUS = dict.fromkeys(("batch", "batch_size"), ("global_batch", "micro_batc
 _AMBIGUOUS |= {"gpu": ("device", "gpus")}
 PREDICTION_COLUMNS = ("id", "step_s", "allocated_gib", "reserved_gib", "fits")
 _EMPTY = frozenset(("", "-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null"))
+_REFILLED = {"batch": False, "offline": False, "closed_loop": True}
+"""Whether each protocol of a serving benchmark sends a new request whenever one ends."""
+MOST_RUNNING = 1024
+"""vLLM's limit on running sequences on large GPUs, for rows that state none."""
 _KINDS: dict[str, Kind] = {"train": "train", "generate": "generate", "inference": "inference"}
 
 
@@ -209,6 +214,9 @@ class _Row(RowCells):
         for name in unknown:
             self.table.assumed[f"give no {name}; the fastest that fits is assumed"] += 1
         ran, measured = self.measurements()
+        if kind == "generate" and "protocol" in cells and call.model.experts and layout.dp > 1:
+            # One server was measured, so its data-parallel ranks share the experts.
+            switches.setdefault("etp", max(layout.dp * layout.tp // layout.ep, 1))
         _check(call, cluster, layout)
         return Observation(
             cells.get("id", position),
@@ -216,7 +224,7 @@ class _Row(RowCells):
             cluster,
             layout,
             framework,
-            (*switches.items(), ("sizes_cache", 1)),
+            tuple(switches.items()),
             unknown,
             ran,
             *measured,
@@ -239,7 +247,8 @@ class _Row(RowCells):
         if kind == "train":
             given.setdefault("zero", FRAMEWORKS[framework_key(framework)].usual_zero)
         elif kind == "generate":
-            given.setdefault("micro_batch", self.count("global_batch", 1))
+            usual = min(self.count("global_batch", 1), MOST_RUNNING)
+            given.setdefault("micro_batch", usual)
         if given.get("pp", 1) == 1:
             given.pop("vpp", None)
         pin = Pin(**given)
@@ -260,6 +269,12 @@ class _Row(RowCells):
         # Benchmarks of experts force the router into balance.
         options: dict[str, Any] = {"dtype": dtype, "expert_imbalance": 0}
         options |= self.options(_CALL_OPTIONS)
+        sequences = self.count("global_batch", layout.dp * self.count("micro_batch", 1))
+        if kind == "generate":
+            options["samples_per_prompt"] = self.count("samples_per_prompt", 1)
+            options["in_flight"] = sequences if self.choice("protocol", _REFILLED, False) else 0
+            if options["dtype"] == "fp8" and "kv_cache_dtype" not in options:
+                options["kv_cache_dtype"] = self.assume("kv_cache_dtype beside fp8 weights", "fp8")
         mean = options.get("mean_response_len", 0)
         if not mean <= response <= seq_len:
             raise InputError(
@@ -270,7 +285,7 @@ class _Row(RowCells):
             name=kind,
             kind=kind,
             model=model,
-            global_batch=self.count("global_batch", layout.dp * self.count("micro_batch", 1)),
+            global_batch=sequences,
             seq_len=seq_len,
             response_len=response,
             **options,

@@ -138,6 +138,7 @@ class Attention(Layer, kind="attention"):
         return (AttentionKernel(self.heads / rank.tp, self.depth, keys, self.kv_width(rank)),)
 
     def cache(self, rank: RankConfig, length: Num) -> DecodeCache:
-        read = self.visible_keys(length) * self.kv_width(rank)
+        keys = self.visible_keys(length)
+        read = keys * self.kv_width(rank)
         elements = read * (self.kv_projections > 0)
-        return DecodeCache(elements, read=read, flops=2 * length * self.head_width(rank))
+        return DecodeCache(elements, read=read, flops=2 * keys * self.head_width(rank))

@@ -18,6 +18,7 @@ def ask(python, name, plans, settings, folder, spoil=lambda case: case):
             | {
                 "gpus": max(placement.span.stop for placement in plan.calls.values()),
                 "gpus_per_node": plan.cluster.gpus_per_node,
+                "program": find_engine(plan.engine).program(plan.flow),
                 "layers": plan.flow.calls[0].model.layers,
             }
         )
@@ -26,7 +27,12 @@ def ask(python, name, plans, settings, folder, spoil=lambda case: case):
     questions, answers = folder / "cases.json", folder / "answers.json"
     questions.write_text(json.dumps(cases))
     done = subprocess.run(
-        [python, Path(__file__).parent / "real" / f"ask_{name}.py", questions, answers],
+        [
+            python,
+            Path(__file__).parent / "real" / f"ask_{name.replace('-', '_')}.py",
+            questions,
+            answers,
+        ],
         env=os.environ
         | {"DS_ACCELERATOR": "cpu", "DECOUPLE_GCLOUD": "TRUE", "HF_HUB_OFFLINE": "1"},
         cwd=folder,

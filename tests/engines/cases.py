@@ -15,10 +15,11 @@ from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Batch, Job
 from meshwright.spec.layout import LAYOUT_KEYS, Layout
 from meshwright.spec.placement import Placement, Plan
+from meshwright.spec.regimes import ASYNCHRONOUS
 from meshwright.spec.rules import POSSIBLE
 
 TRAINERS = ("megatron", "deepspeed", "torchtitan", "maxtext", "mindspeed")
-RL = ("verl", "slime", "areal")
+RL = ("verl", "slime", "areal", "nemo-rl")
 HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
 EXPORTERS = (*TRAINERS, *HUGGING_FACE, *RL, "realhf")
 CATALOGUE = (
@@ -62,7 +63,7 @@ def plain_plan(name):
     if name not in RL:
         return by_hand(name, job(flow=find_engine(name).flows[0], gpus=16), {"*": trainer})
     layouts = {"*": Layout(dp=8, zero=1), "actor_generate": Layout(dp=4, tp=2, micro_batch=8)}
-    grpo = job(flow="async-grpo", gpus=16, without=("reward",))
+    grpo = job(flow="async-grpo", gpus=16)
     return by_hand(name, grpo, layouts, {"actor_generate": 8})
 
 
@@ -85,6 +86,18 @@ def random_model(rng):
         shape |= {"experts": rng.choice((4, 6, 16)), "top_k": rng.choice((1, 2)), "expert_ffn": 192}
         shape["shared_experts"] = int(shape["family"] in ("qwen2_moe", "glm4_moe"))
     return resolve_model(shape)
+
+
+def _with_rl_choices(engine, job, rng):
+    """Return the job with a regime, a token budget and a reward model, or without."""
+    asynchronous = job.flow.startswith("async-")
+    regimes = [each for each in engine.regimes if (each in ASYNCHRONOUS) == asynchronous]
+    job = replace(job, regime=rng.choice(regimes), token_budget=rng.choice((0, 4096, 10000)))
+    if engine.name == "nemo-rl" and not job.token_budget:
+        job = replace(job, packing=False)
+    if "reward" in engine.model_settings and "reward" not in job.without and rng.random() < 0.5:
+        job = replace(job, models={"reward": job.model})
+    return job
 
 
 def random_job(name, rng):
@@ -111,8 +124,8 @@ def random_job(name, rng):
             offload_optimizer=rng.random() < 0.2,
             lora_rank=16 * (rng.random() < 0.15),
         )
-        drawn = engine.prepare(drawn)
         try:
+            drawn = engine.prepare(_with_rl_choices(engine, drawn, rng) if name in RL else drawn)
             engine.space(build_flow(drawn), cluster)
         except InputError:
             continue
@@ -136,7 +149,10 @@ def random_placements(job, space, flow, rng):
     each = cluster.gpus_per_node
     sizes = [n for n in (1, 2, 4) if n < each] + [*range(each, cluster.gpus + 1, each)]
     groups = rng.choice(space.arrangements or [[[call.name] for call in flow.calls]])
-    start = 0
+    together = any({"generate", "train"} <= {flow.call(n).kind for n in g} for g in groups)
+    if space.arrangements and flow.regime and together != (flow.regime == "colocated"):
+        return None
+    start, memory_percent = 0, rng.randrange(20, 90) if space.engine in RL else 0
     for group in groups:
         gpus = rng.choices(sizes, weights=sizes)[0]
         if len(groups) > 1 and not space.arrangements:
@@ -152,9 +168,13 @@ def random_placements(job, space, flow, rng):
                 for key in ("dp", "tp", "pp", "cp", "ep"):
                     mask &= getattr(x, key) == getattr(peer, key)
                 mask &= (x.zero == 3) == (peer.zero == 3)
+            if call.token_budget and call.weights != "reward":
+                mask &= x.micro_batch == 1
             if not mask.any():
                 return None
             layout = x.row(rng.choice(np.flatnonzero(mask)))
+            if call.kind == "generate":
+                layout = replace(layout, memory_percent=memory_percent)
             calls[call.name] = Placement(start, layout, active_bytes=20 << 30)
         start += gpus
     return calls

@@ -38,7 +38,7 @@ def pipeline_chunks(layout):
     return layout.split("|")
 
 
-def _megatron_trainer(f, gpus):
+def megatron_trainer(f, gpus):
     tp, pp = f["tensor-model-parallel-size"], f["pipeline-model-parallel-size"]
     cp, ep = f["context-parallel-size"], f["expert-model-parallel-size"]
     vpp, layers = f.get("num-virtual-stages-per-pipeline-rank", 1), f["num-layers"]
@@ -83,8 +83,9 @@ def _megatron_trainer(f, gpus):
 
 def megatron(export, gpus, _):
     one_connection = export.env["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
-    assert one_connection != ("--use-megatron-fsdp" in export.args)
-    return {"train": _megatron_trainer(flags(export.args), gpus)}
+    concurrent = {"--use-megatron-fsdp", "--overlap-moe-expert-parallel-comm"} & set(export.args)
+    assert one_connection != bool(concurrent)
+    return {"train": megatron_trainer(flags(export.args), gpus)}
 
 
 def deepspeed(export, gpus, _):
@@ -179,151 +180,6 @@ def mindspeed(export, gpus, _):
         "dtype": parallel["fsdp_plan"]["param_dtype"],
     }
     return {"train": facts}
-
-
-def _section(values, prefix):
-    return {
-        k.removeprefix(f"{prefix}."): v for k, v in values.items() if k.startswith(f"{prefix}.")
-    }
-
-
-def _verl_trainer(s, gpus):
-    if s.get("strategy") == "fsdp2":
-        tp, pp, cp, ep = 1, 1, s["ulysses_sequence_parallel_size"], 1
-    else:
-        tp, pp, ep = (
-            s[f"megatron.{k}_model_parallel_size"] for k in ("tensor", "pipeline", "expert")
-        )
-        cp = s["megatron.context_parallel_size"]
-    assert gpus % (tp * pp * cp) == gpus % (ep * pp) == 0
-    return {"dp": gpus // (tp * pp * cp), "tp": tp, "pp": pp, "cp": cp, "ep": ep, "first_gpu": 0}
-
-
-def _verl_server(s, gpus, first_gpu):
-    own = s.get("nnodes", 0) * s.get("n_gpus_per_node", 0)
-    s = _section(s, "rollout") or s
-    tp, ep = s["tensor_model_parallel_size"], s["expert_parallel_size"]
-    assert ep in (1, tp * s["data_parallel_size"]) and 0 < s["gpu_memory_utilization"] < 1
-    assert (own or gpus) % (tp * s["data_parallel_size"]) == 0
-    return {
-        "dp": (own or gpus) // tp,
-        "tp": tp,
-        "pp": 1,
-        "ep": ep,
-        "first_gpu": own and first_gpu,
-    }, own
-
-
-def verl(export, *_):
-    a = assignments(export.args)
-    gpus = a["trainer.nnodes"] * a["trainer.n_gpus_per_node"]
-    samples, remax = a["actor_rollout_ref.rollout.n"], a["algorithm.adv_estimator"] == "remax"
-    batch, calls = a["data.train_batch_size"] * samples, {}
-    for model, prefix in (("actor", "actor_rollout_ref.actor"), ("critic", "critic")):
-        if model == "actor" or a["critic.enable"]:
-            s = _section(a, prefix)
-            assert (s.get("strategy") == "fsdp2") == (a["model_engine"] == "dp")
-            calls[f"{model}_train"] = facts = _verl_trainer(s, gpus) | {
-                "batch": batch,
-                "step_batch": s["ppo_mini_batch_size"] * samples,
-                "micro_batch": s["ppo_micro_batch_size_per_gpu"],
-                "zero": int(s.get("megatron.use_distributed_optimizer", 3)),
-            }
-            assert batch % (gpus if facts["zero"] == 3 else facts["dp"] * facts["micro_batch"]) == 0
-    if a["critic.enable"]:
-        calls["critic_score"] = _verl_trainer(_section(a, "critic"), gpus)
-    if a.get("actor_rollout_ref.actor.use_kl_loss") or a.get("algorithm.use_kl_in_reward"):
-        calls["reference_score"] = _verl_trainer(_section(a, "actor_rollout_ref.ref"), gpus)
-    server, apart = _verl_server(_section(a, "actor_rollout_ref.rollout"), gpus, gpus)
-    assert bool(apart) == (a["trainer.v1.trainer_mode"] == "separate_async")
-    calls |= dict.fromkeys(
-        ("sample_generate", "greedy_generate") if remax else ["actor_generate"], server
-    )
-    if a["reward.reward_model.enable"]:
-        server, own = _verl_server(_section(a, "reward.reward_model"), gpus, gpus + apart)
-        assert bool(own) == a["reward.reward_model.enable_resource_pool"] and (own or not apart)
-        calls |= dict.fromkeys(
-            ("sample_score", "greedy_score") if remax else ["reward_score"], server
-        )
-    return calls
-
-
-def _degrees(facts):
-    return {key: facts[key] for key in ("dp", "tp", "pp", "cp", "ep", "first_gpu")}
-
-
-def slime(export, total, _):
-    f = flags(export.args)
-    gpus, served = f["actor-num-nodes"] * f["actor-num-gpus-per-node"], f["rollout-num-gpus"]
-    batch = f["rollout-batch-size"] * f["n-samples-per-prompt"]
-    pp, each = f.get("sglang-pp-size", 1), f["rollout-num-gpus-per-engine"]
-    replicas = f.get("sglang-dp-size", 1)
-    assert batch == f["global-batch-size"] * f["num-steps-per-rollout"]
-    assert total == (max(gpus, served) if "colocate" in f else gpus + served)
-    assert served % each == each % pp == 0 and (replicas > 1) == ("sglang-enable-dp-attention" in f)
-    actor = _megatron_trainer(f, gpus) | {"first_gpu": 0, "batch": batch}
-    assert actor["zero"] == 1
-    tp = each // (pp * replicas)
-    calls = {
-        "actor_train": actor,
-        "actor_generate": {
-            **{"dp": served // (tp * pp), "tp": tp, "pp": pp, "ep": f.get("sglang-ep-size", 1)},
-            "first_gpu": 0 if "colocate" in f else gpus,
-            "micro_batch": f["sglang-max-running-requests"] / replicas,
-            "seq_len": f["rollout-max-prompt-len"] + f["rollout-max-response-len"],
-        },
-    }
-    if "use-kl-loss" in f:
-        calls["reference_score"] = _degrees(actor)
-    if f["advantage-estimator"] == "ppo":
-        calls |= {"critic_score": _degrees(actor), "critic_train": dict(actor)}
-        if "megatron-config-path" in f:
-            overrides = json.loads(export.files["critic.yaml"])["megatron"][0]["overrides"]
-            calls["critic_train"]["recompute"] = overrides["recompute_granularity"] or "none"
-    return calls
-
-
-def _areal_backend(text):
-    attention, _, ffn = text.partition(":")[2].partition("|")
-    size, experts = (
-        {letter: int(n) for letter, n in re.findall(r"([dtpce])(\d+)", part)}
-        for part in (attention, ffn)
-    )
-    gpus = prod(size.values())
-    assert not experts or (prod(experts.values()) == gpus and experts["p"] == size["p"])
-    assert not experts or experts["t"] == max(1, size["t"] / experts["e"])
-    assert not text.startswith("fsdp") or (size["p"] == 1 and not experts)
-    degrees = {"dp": size["d"], "tp": size["t"], "pp": size["p"], "cp": size.get("c", 1)}
-    return degrees | {"ep": experts.get("e", 1), "first_gpu": 0}, gpus
-
-
-def areal(export, total, _):
-    a = assignments(export.args)
-    assert a["allocation_mode"] == f"{a['rollout.backend']}+{a['actor.backend']}"
-    (server, served), (_, gpus) = (_areal_backend(a[f"{k}.backend"]) for k in ("rollout", "actor"))
-    assert gpus + served == total <= a["cluster.n_nodes"] * a["cluster.n_gpus_per_node"]
-    replicas = a["sglang.dp_size"]
-    server |= {"dp": server["dp"] * replicas, "tp": server["tp"] / replicas}
-    calls = {"actor_generate": server | {"ep": a["sglang.ep_size"], "first_gpu": gpus}}
-    batch = a["train_dataset.batch_size"] * a["gconfig.n_samples"]
-    seq_len = a["train_dataset.max_length"] + a["gconfig.max_new_tokens"]
-    for model, name in (
-        ("actor", "actor_train"),
-        ("critic", "critic_train"),
-        ("ref", "reference_score"),
-    ):
-        if s := _section(a, model):
-            calls[name] = facts = _areal_backend(s["backend"])[0]
-            assert a["train_dataset.batch_size"] % facts["dp"] == 0
-            facts["micro_batch"] = s["mb_spec.max_tokens_per_mb"] / seq_len
-            if model != "ref":
-                facts["step_batch"] = batch / s["ppo_n_minibatches"]
-                facts["zero"] = int(s.get("megatron.ddp.use_distributed_optimizer", 3))
-                kind = s.get("megatron.recompute_granularity", "full")
-                facts["recompute"] = kind if s["gradient_checkpointing"] else "none"
-    return calls | (
-        {"critic_score": _degrees(calls["critic_train"])} if "critic_train" in calls else {}
-    )
 
 
 _OUR_NAMES = {

@@ -4,9 +4,9 @@ import random
 import sys
 
 import pytest
-from engines import hf_readers, readers
+from engines import hf_readers, readers, rl_readers
 from engines.asking import ask, assert_accepted
-from engines.cases import EXPORTERS, HUGGING_FACE, assert_conveyed, random_job, random_plan
+from engines.cases import EXPORTERS, HUGGING_FACE, RL, assert_conveyed, random_job, random_plan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +19,8 @@ from meshwright.spec.flows import build_flow
 def read_back(name, plan):
     gpus = max(placement.span.stop for placement in plan.calls.values())
     export = find_engine(name).export(plan)
-    reader = getattr(hf_readers if name in HUGGING_FACE else readers, name)
+    module = rl_readers if name in RL else hf_readers if name in HUGGING_FACE else readers
+    reader = getattr(module, name.replace("-", "_"))
     assert_conveyed(reader(export, gpus, plan.cluster.gpus_per_node), plan)
 
 

@@ -29,6 +29,7 @@ IN_NOTES = {
     "torchtitan": {"dtype"},  # In fp8, which a config function switches on.
     "trainer": {"seq_len", "lora_rank"},
     "trl": {"prompt_len"},
+    "slime": {"rollout_dtype"},  # It is that of the checkpoint.
     "realhf": {"flow", "without", "dtype", "offload", "recompute", "micro_batch", *vars(Batch())},
 }
 
@@ -42,6 +43,8 @@ def without_settings(engine, planned):
         flow = build_flow(planned)
         length = flow.calls[0].seq_len - flow.calls[0].response_len
         planned = replace(planned, batch=replace(planned.batch, prompt_len=length))
+    if engine.regimes:
+        kept -= {"regime"}
     return Job(
         planned.model,
         planned.cluster,
@@ -77,6 +80,7 @@ def assert_round_trip(engine, planned, plan):
     flow = build_flow(read)
     assert [call.name for call in flow.calls] == [call.name for call in plan.flow.calls]
     assert (flow.prompts, flow.asynchronous) == (plan.flow.prompts, plan.flow.asynchronous)
+    assert plan.flow.regime in (None, flow.regime)
     for call, wanted in zip(flow.calls, plan.flow.calls, strict=True):
         pin, placement = read.pin(call), plan.calls[call.name]
         unstated = {

@@ -238,7 +238,7 @@ def test_maxtext_takes_no_share_of_a_sequence_that_rounds_away():
 
 
 @pytest.mark.parametrize(
-    ("held_gib", "server_gib", "share"), [(10, 5, 0.5), (10, 46, 0.6), (34, 42, 0.5)]
+    ("held_gib", "server_gib", "share"), [(0, 5, 0.85), (10, 46, 0.79), (34, 5, 0.49)]
 )
 def test_a_colocated_server_gets_the_memory_that_training_gives_back(held_gib, server_gib, share):
     plan = by_hand("slime", job(flow="grpo"), {"*": Layout(dp=8, zero=1), **_SERVER})
@@ -271,10 +271,11 @@ def test_verl_never_scores_with_the_actors_own_checkpoint():
         assert found.get("reward.reward_model.model_path") == path
 
 
-def test_a_reward_function_takes_the_reward_models_place():
-    function = {"reward": {"custom_reward_function": {"path": "r.py"}}}
-    assert find_engine("verl").prepare(job(flow="grpo"), function).without == ("reward",)
-    assert find_engine("verl").prepare(job(flow="grpo")).without == ()
+def test_a_job_has_a_reward_model_only_if_it_asks_for_one():
+    verl = find_engine("verl")
+    for settings in ({"reward": {"reward_model.enable": True}}, {"reward_model.model.path": "/rm"}):
+        assert verl.prepare(verl.prepare(job(flow="grpo"), settings)).without == ()
+    assert verl.prepare(job(flow="grpo"), {"reward_model.num_workers": 8}).without == ("reward",)
     assert find_engine("slime").prepare(job(flow="grpo")).without == ("reward",)
 
 

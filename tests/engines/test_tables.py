@@ -5,6 +5,7 @@ from engines.cases import EXPORTERS, by_hand, job, plain_plan
 
 from meshwright.base.errors import InputError
 from meshwright.cost.frameworks import FRAMEWORKS
+from meshwright.cost.rl.engines import RL_ENGINES
 from meshwright.engines import SettingError, engine_for_dialect, find_engine
 from meshwright.engines.exporter import Draft, Exporter
 from meshwright.engines.shared.table import maps
@@ -17,7 +18,8 @@ from meshwright.spec.space import Space
 def test_an_engine_names_a_dialect_and_cost_traits_that_exist(name):
     engine, plan = find_engine(name), plain_plan(name)
     assert engine_for_dialect(find_dialect(engine.dialect).name).dialect == engine.dialect
-    assert set(engine.space(plan.flow, plan.cluster).framework.split("+")) <= FRAMEWORKS.keys()
+    traits = engine.space(plan.flow, plan.cluster).framework.split("+")
+    assert set(traits) <= {*FRAMEWORKS, *RL_ENGINES}
 
 
 def test_a_dialect_leads_to_the_first_engine_that_prints_it():

@@ -34,6 +34,8 @@ def _with_random_options(engine, job, rng):
     for option in options_of(CallOptions):
         if option.name not in _DRAWN_WITH_PLACEMENTS and rng.random() < 0.25:
             value = _random_value(engine, option, rng)
+            if engine.name == "nemo-rl" and option.name == "packing":
+                continue  # It packs exactly when it has a token budget.
             try:
                 changed = engine.prepare(replace(job, **{option.name: value}))
                 engine.space(build_flow(changed), job.cluster)

@@ -9,6 +9,12 @@ from omegaconf import OmegaConf
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
+CONFIGS = {
+    "trainer": "ppo_trainer",
+    "one_step_off_policy": "one_step_off_ppo_trainer",
+    "fully_async_policy": "fully_async_ppo_trainer",
+}
+
 
 def trainer(engine, gpus):
     if engine.strategy == "fsdp2":
@@ -29,7 +35,7 @@ def trained(section, model, gpus, samples):
     return trainer(engine, gpus) | {
         "zero": zero,
         "recompute": recompute,
-        "micro_batch": section.ppo_micro_batch_size_per_gpu,
+        "micro_batch": 1 if section.use_dynamic_bsz else section.ppo_micro_batch_size_per_gpu,
         "step_batch": section.ppo_mini_batch_size * samples,
         "lora_rank": model.lora_rank or model.lora.rank,
         "token_budget": section.ppo_max_token_len_per_gpu if section.use_dynamic_bsz else 0,
@@ -51,10 +57,26 @@ def server(section, gpus, first_gpu):
     }
 
 
+def composed(case):
+    """Return the config of the case's entry point, which lies in a folder beside that."""
+    package = Path(verl.__file__).parent.joinpath(*case["program"][-1].split(".")[1:-1])
+    with initialize_config_dir(str(package / "config"), version_base=None):
+        return compose(CONFIGS[package.name], case["args"])
+
+
 def understand(case):
-    config = compose("ppo_trainer", case["args"])
+    config = composed(case)
     if "echo" in case:
         return OmegaConf.select(config, case["echo"])
+    if "rollout" in config:
+        assert not config.actor_rollout_ref.hybrid_engine
+        config.actor_rollout_ref.rollout.nnodes = config.rollout.nnodes
+        config.actor_rollout_ref.rollout.n_gpus_per_node = config.rollout.n_gpus_per_node
+    if "async_training" in config:
+        assert (config.data.train_batch_size, config.data.gen_batch_size) == (0, 1)
+        steps = config.async_training.trigger_parameter_sync_step
+        steps *= config.async_training.require_batches
+        config.data.train_batch_size = steps * config.actor_rollout_ref.actor.ppo_mini_batch_size
     validate_config(config, need_reference_policy(config), need_critic(config))
     worker, reward = config.actor_rollout_ref, config.reward.reward_model
     gpus, samples = config.trainer.nnodes * config.trainer.n_gpus_per_node, worker.rollout.n
@@ -64,13 +86,14 @@ def understand(case):
     remax = config.algorithm.adv_estimator == "remax"
     for name in ("sample_generate", "greedy_generate") if remax else ("actor_generate",):
         calls[name] = server(worker.rollout, apart or gpus, gpus if apart else 0)
+        calls[name]["memory_percent"] = round(100 * worker.rollout.gpu_memory_utilization)
         calls[name]["seq_len"] = worker.rollout.prompt_length + worker.rollout.response_length
     if need_reference_policy(config):
         engine = (
             worker.ref.megatron if worker.ref.strategy == "megatron" else worker.ref.fsdp_config
         )
         calls["reference_score"] = trainer(omega_conf_to_dataclass(engine), gpus)
-        calls["reference_score"]["micro_batch"] = worker.ref.log_prob_micro_batch_size_per_gpu
+        calls["reference_score"]["micro_batch"] = worker.ref.log_prob_micro_batch_size_per_gpu or 1
     if need_critic(config):
         critic = omega_conf_to_dataclass(config.critic)
         calls["critic_train"] = trained(critic, config.critic.model, gpus, samples)
@@ -90,5 +113,4 @@ def understand(case):
     return calls
 
 
-with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-    answer(understand)
+answer(understand)

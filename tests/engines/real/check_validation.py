@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from engines.asking import ask, assert_accepted
-from engines.cases import by_hand, job
+from engines.cases import RL, by_hand, job
 from engines.megatron_cases import tuned_plan
 from engines.varied import varied_plan
 
@@ -19,7 +19,13 @@ CASES = int(os.environ.get("MESHWRIGHT_ENGINE_CASES", "200"))
 AWKWARD = ["1e3", "no", "a b,c=[d]", 'it\'s "x"', "back\\", "a\\'b", "é: #", ""]
 
 
+# These two are on no package index, so a variable names a checkout of each.
+CHECKOUTS = {"slime": "MESHWRIGHT_SLIME", "nemo-rl": "MESHWRIGHT_NEMO_RL"}
+
+
 def python(name):
+    if name in CHECKOUTS and CHECKOUTS[name] not in os.environ:
+        pytest.skip(f"set {CHECKOUTS[name]} to a checkout of {name} {find_engine(name).version}")
     return ROOT / (".venv-maxtext" if name == "maxtext" else ".venv-engines") / "bin/python"
 
 
@@ -51,6 +57,9 @@ def settings(name, tmp_path):
             return {"train_iters": 10, "lr": 1e-4, **unfused, **data}
         if name == "maxtext":
             return {"steps": 5, "skip_jax_distributed_system": True}
+        if name == "slime":
+            paths = dict.fromkeys(("hf_checkpoint", "ref_load"), str(tmp_path))
+            return paths | {"num_rollout": 1, "no_rope_fusion": True}
         own = {}
         if name == "verl" and "ppo" in plan.flow.name:
             own["critic.model"] = {"path": str(tmp_path), "+load_tokenizer": False}
@@ -63,10 +72,11 @@ def settings(name, tmp_path):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", ["megatron", "torchtitan", "verl", "maxtext"])
+@pytest.mark.parametrize("name", ["megatron", "torchtitan", "maxtext", *RL])
 def test_the_engine_accepts_each_export_and_reads_the_planned_layout(name, settings, tmp_path):
     plans = plans_for(name, CASES)
     assert {plan.flow.name for plan in plans} == set(find_engine(name).flows)
+    assert {plan.flow.regime for plan in plans} == (set(find_engine(name).regimes) or {None})
     assert any(plan.flow.calls[0].model.experts for plan in plans)
     assert_accepted(plans, ask(python(name), name, plans, settings, tmp_path))
 
@@ -83,6 +93,9 @@ def test_megatron_accepts_uneven_chunks_and_its_options(name, settings, tmp_path
         ("megatron", lambda case: {"args": [*case["args"], "--global-batch-size", "0"]}),
         ("torchtitan", lambda case: {"gpus": case["gpus"] + 1}),
         ("verl", lambda case: {"args": [*case["args"], "trainer.n_gpus_per_node=7"]}),
+        ("slime", lambda case: {"args": [*case["args"], "--sglang-no-such-flag"]}),
+        ("areal", lambda case: {"args": [*case["args"], "++actor.no_such_key=1"]}),
+        ("nemo-rl", lambda case: {"args": [*case["args"], "policy.train_micro_batch_size=x"]}),
         ("maxtext", lambda case: {"gpus_per_node": 1, "gpus": 7}),
     ],
 )

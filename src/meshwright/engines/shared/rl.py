@@ -1,6 +1,6 @@
 """What the external RL engines share: one group of training processes, and inference servers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright.base.units import GIB
 from meshwright.cost.layouts import Ints, Layouts
-from meshwright.engines.shared import rules
+from meshwright.engines.shared import megatron_options, rules
 from meshwright.engines.shared.table import CallKey, PlannedCall, find_call, note, training_call
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.job import Job
@@ -42,40 +42,46 @@ class RLCalls:
         self.generators = tuple(call.name for call in flow.calls if call.kind == "generate")
         self.scorers = tuple(call.name for call in flow.calls if call.weights == "reward")
 
-    def check_same_shape(self, call: Call | None) -> None:
-        """Refuse a model that the engine builds from the actor's description, if it differs."""
-        actor = self.actor.model
-        if call and replace(call.model, name=actor.name, source=actor.source) != actor:
-            what = f"run a {call.weights} ({call.model.name}) of another shape than the actor"
-            raise rules.cannot(self.engine, what, f"Use {actor.name} for both.")
+    @property
+    def generator(self) -> Call:
+        return self.flow.call(self.generators[0])
 
-    def check_no_reward_model(self) -> None:
-        if self.reward:
-            raise rules.cannot(
-                self.engine,
-                f"run a reward model ({self.reward.model.name}): its rewards come from a function",
-                "Plan without `reward`, and serve the model from a role of its own.",
-            )
+    def other_shapes(self, *calls: Call | None) -> Iterator[tuple[str, str]]:
+        """Yield a conflict for each model that is built as the actor is, and has another shape."""
+        actor = self.actor.model
+        for call in filter(None, calls):
+            if replace(call.model, name=actor.name, source=actor.source) != actor:
+                what = f"run a {call.weights} ({call.model.name}) of another shape than the actor"
+                yield what, f"Use {actor.name} for both."
+
+    def check_same_shape(self, call: Call | None) -> None:
+        for what, remedy in self.other_shapes(call):
+            raise rules.cannot(self.engine, what, remedy)
 
     def space(
         self,
         arrangements: Sequence[tuple[Group, ...]],
         trainer_rules: Sequence[Rule],
         server_rules: Sequence[Rule] = (),
+        node_rule: Rule = rules.EQUAL_NODES,
     ) -> Space:
         """Return the space with the engine's own rules, and those that all RL engines have."""
         server_rules = (*_server_rules(self.engine), *server_rules)
         trainer_rules = (rules.only(self.engine, "vpp", 1), *trainer_rules)
+        if self.actor.dispatcher == "deepep":
+            megatron_only = rules.only(f"{self.engine} with DeepEP", "zero", 0, 1)
+            trainer_rules += rules.for_kind("train", megatron_only, *megatron_options.RULES)
         groups = (self.trainers, self.generators, self.scorers)
         return Space(
             rules=(
-                rules.EQUAL_NODES,
+                node_rule,
                 *rules.when(lambda call, _: _is_served(call), *server_rules),
                 *rules.when(lambda call, _: not _is_served(call), *trainer_rules),
             ),
             arrangements=tuple(dict.fromkeys(tuple(filter(None, way)) for way in arrangements)),
             same_degrees=tuple(group for group in groups if len(group) > 1),
             sequential=not self.flow.asynchronous,
+            plans_token_budget=not self.actor.logprob_micro_batch,
         )
 
 
@@ -85,8 +91,9 @@ def _is_served(call: Call) -> bool:
 
 
 def without_reward_model(job: Job) -> Job:
-    """Drop the built-in flow's reward model, unless the user asked for one."""
-    if "reward" in job.models or "reward" in job.without:
+    """Drop the built-in flow's reward model, unless the user names one or pins its call."""
+    pinned = any(name in job.pins for name in ("reward_score", "sample_score", "greedy_score"))
+    if pinned or "reward" in job.models or "reward" in job.without:
         return job
     return replace(job, without=(*job.without, "reward"))
 
@@ -121,13 +128,8 @@ def _server_rules(engine: str) -> tuple[Rule, ...]:
     )
 
 
-def after_trainer(c: PlannedCall) -> int:
-    """Return the first GPU of servers that follow the training processes."""
-    return c.for_call(c.actor).layout.gpus
-
-
 def memory_share(c: PlannedCall) -> float:
-    """Return the share of a GPU for a server's weights and KV cache.
+    """Return the share of a GPU for a server that runs inside the trainer's process.
 
     That is its planned need or, if more, the memory that colocated calls free while it runs.
     """

@@ -54,7 +54,17 @@ class PlannedCall:
 
     @cached_property
     def gpus_per_node(self) -> int:
+        if self.flow.asynchronous and self._pools_share_nodes():
+            return max(self.layout.gpus // self.cluster.nodes, 1)
         return min(self.layout.gpus, self.cluster.gpus_per_node)
+
+    def _pools_share_nodes(self) -> bool:
+        """Return whether trainer and rollout each take a part of every node, as verl's can."""
+        each = self.cluster.gpus_per_node
+        if self.cluster.nodes == 1:
+            return False
+        sizes = (self.for_call(call).layout.gpus for call in self.flow.calls)
+        return any(gpus > each and gpus % each for gpus in sizes)
 
     @cached_property
     def nodes(self) -> int:

@@ -1,0 +1,113 @@
+"""The base class of the external RL engines."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from meshwright.engines.exporter import Exporter
+from meshwright.engines.interface import Places, Role, Settings
+from meshwright.engines.shared import megatron_options, rules
+from meshwright.engines.shared.rl import RLCalls, without_reward_model
+from meshwright.engines.shared.syntax import Values, dotted, leaves
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.flow import Flow
+from meshwright.spec.job import Job
+from meshwright.spec.options import Regime
+from meshwright.spec.regimes import stated_regime
+from meshwright.spec.space import Space
+
+Conflict = tuple[str, str]
+"""What an engine cannot do, and the remedy."""
+SPECULATION = "Speculative decoding is not priced, so generation may be faster."
+TURNS = "Time in tools counts only if you give turns and tool_s."
+DISAGGREGATION = "Separate prefill and decoding servers are priced as ordinary ones."
+TEACHER = "A teacher model's time and memory are left out."
+EPOCHS = "Each further epoch repeats the training, and the estimate counts one."
+_OFF = (None, False, "", "none", "disabled", "auto")
+
+
+class RLExporter(Exporter):
+    """An engine with one group of training processes, and inference servers that generate."""
+
+    per = "job"
+    # Their tables read it from users' jobs, and no export has it.
+    hybrid_sharding = False
+    read_only_options: tuple[str, ...] = ()
+    """The options that its table reads from a user's job, and that an export cannot apply."""
+    batch_switches: tuple[str, ...] = ()
+    """The settings by which a user decides between a token budget and whole sequences."""
+    model_settings: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """The settings that can name each model, such as `actor`, the most telling first."""
+    unpriced_switches: ClassVar[Mapping[str, str]] = {}
+    """For a pattern of settings' names, what an estimate leaves out when one of them is on."""
+    unpriced_counts: ClassVar[Mapping[str, str]] = {}
+    """The same for settings that matter when they are above 1."""
+
+    @property
+    def options(self) -> set[str]:
+        return super().options - set(self.read_only_options)
+
+    def total_gpus(self, values: Values) -> tuple[int, int]:
+        """Return the GPUs of a job that has these settings, and how many of them a node has."""
+        raise NotImplementedError
+
+    def conflicts(self, calls: RLCalls, cluster: Cluster) -> Iterator[Conflict]:
+        """Yield what the job asks for that this engine's export cannot do under any layout."""
+        actor, generator = calls.actor, calls.generator
+        if actor.dispatcher == "hybridep":
+            yield "be set up for hybridep", "Set dispatcher to deepep or alltoall."
+        if actor.logprob_micro_batch and actor.token_budget:
+            yield "combine logprob_micro_batch with a token budget", "The budget holds for both."
+        if generator.rollout_dtype == "bf16" and actor.dtype == "fp16":
+            yield "generate in bf16 for a model that trains in fp16", "Leave out rollout_dtype."
+        if generator.rollout_dtype == "fp8" and not cluster.device.fp8_tflops:
+            yield f"generate in fp8 on {cluster.device.name}", "Leave out rollout_dtype."
+        if calls.reward and "reward" not in self.model_settings:
+            yield (
+                f"run a reward model ({calls.reward.model.name}): its rewards come from a function",
+                "Plan without `reward`, and serve the model from a role of its own.",
+            )
+
+    def space(self, flow: Flow, cluster: Cluster) -> Space:
+        space = super().space(flow, cluster)
+        calls = RLCalls(self.name, flow)
+        for what, remedy in self.conflicts(calls, cluster):
+            raise rules.cannot(self.name, what, remedy)
+        if calls.actor.dispatcher:
+            megatron_options.check_options(calls.actor, cluster)
+        return space
+
+    def prepare(self, job: Job, settings: Settings | None = None) -> Job:
+        return without_reward_model(super().prepare(job))
+
+    def apply_settings(self, job: Job, role: Role, places: Places) -> tuple[Job, Space]:
+        job, space = super().apply_settings(job, role, places)
+        if any(name in self._user_settings(role).given for name in self.batch_switches):
+            return job, replace(space, plans_token_budget=False)
+        return job, space
+
+    def by_name(self, settings: Settings | None) -> Values:
+        """Return settings, nested or not, by their canonical names."""
+        return {self.key(dotted(path)): value for path, value in leaves(settings or {})}
+
+    def unpriced(self, values: Values) -> dict[str, str]:
+        """Return a sentence for each setting that affects time or memory and is not estimated."""
+        on = [name for name, value in values.items() if value not in _OFF]
+        several = [name for name in on if isinstance(values[name], int) and values[name] > 1]
+        found = {}
+        for patterns, names in ((self.unpriced_switches, on), (self.unpriced_counts, several)):
+            for pattern, sentence in patterns.items():
+                if name := next((name for name in names if re.search(pattern, name)), None):
+                    found[name] = sentence
+        return found
+
+    def count(self, values: Values, name: str, usual: int = 0) -> int:
+        """Return a setting that is a whole number, or its default where it has no such value."""
+        value = values.get(name)
+        return value if isinstance(value, int) else int(self.engine_defaults.get(name, usual))
+
+
+def job_regime(job: Job) -> Regime | None:
+    """Return the regime that a job names or implies, before its flow is built."""
+    return stated_regime(job, str(job.flow).lower().startswith("async-"))

@@ -18,17 +18,23 @@ def with_printed_settings(log: Log, path: Path) -> Log:
     if log.dialect.name not in ("verl", "slime", "nemo-rl"):
         return log
     values = _values(path)
-    records, steps = log.records, log.records.columns
-    # Early releases of verl count no tokens, from which the batch would follow.
-    prompts = values.get("data.train_batch_size", "")
-    samples = values.get("actor_rollout_ref.rollout.n", "1")
-    if "global_batch" not in steps and all(
-        n.isdecimal() and len(n) < 9 for n in (prompts, samples)
-    ):
-        batch = np.broadcast_to(float(prompts) * float(samples), len(steps))
+    counts = {"actor_rollout_ref.rollout.n": "1", "trainer.nnodes": "1"} | values
+    steps = log.records.columns
+    # Early releases of verl count no tokens, from which these would follow.
+    batch = _product(counts, "data.train_batch_size", "actor_rollout_ref.rollout.n")
+    gpus = _product(counts, "trainer.nnodes", "trainer.n_gpus_per_node")
+    if "tokens" not in steps:
         length = steps.get("mean_prompt_len") + steps.get("mean_response_len")
-        records = replace(records, columns=steps.filled(global_batch=batch, tokens=batch * length))
-    return replace(log, records=records, settings=values)
+        ones = np.ones(len(steps))
+        steps = steps.filled(global_batch=batch * ones, tokens=batch * length, gpus=gpus * ones)
+    return replace(log, records=replace(log.records, columns=steps), settings=values)
+
+
+def _product(values: dict[str, str], first: str, second: str) -> float:
+    """Return the product of two counts, or NaN if either is not known."""
+    counts = values.get(first, ""), values.get(second, "")
+    usable = all(count.isascii() and count.isdecimal() and len(count) < 9 for count in counts)
+    return float(counts[0]) * float(counts[1]) if usable else np.nan
 
 
 def _values(path: Path) -> dict[str, str]:

@@ -79,7 +79,7 @@ DIALECT = Dialect(
                 Field("reserved_bytes", f"perf/max_memory_reserved_gb{_IS}", GIB),
                 Field("version", f"fully_async/count/current_param_version{_IS}"),
                 Field("", rf"timing(?:_s)?/([\w.]+){_IS}", columns=_TIMERS),
-                *(Field(column, f"{key}{_IS}") for key, column in _LENGTHS.items()),
+                *(Field(column, f" {key}{_IS}") for key, column in _LENGTHS.items()),
             ),
             begins=_BEGINS,
             ends=_ENDS,

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from meshwright.readers.secrecy import concealed
+from meshwright.readers.secrecy import concealed_words
 from meshwright.readers.settings import Arguments, Setting, last_of, parse_arguments, setting_of
-from meshwright.readers.values import Unknown, Value, Word, text_of
+from meshwright.readers.values import Unknown, Value, Word
 
 _NODES = {
     "torchrun": ("--nnodes", "--nnode"),
@@ -93,7 +93,7 @@ class Command:
     def __init__(
         self, words: Sequence[Word], context: Context, allocation: Wrapper | None, kind: str = ""
     ) -> None:
-        self.words = tuple(words)
+        self._words = words
         self.kind = kind
         """For Python, what it runs: `file`, `-m` or `-c`. Otherwise empty."""
         self.context = context
@@ -104,22 +104,22 @@ class Command:
     def __repr__(self) -> str:
         return f"Command({self.program!r}, line {self.line})"
 
+    @cached_property
+    def words(self) -> tuple[Word, ...]:
+        """The program and its arguments."""
+        return concealed_words(self._words)
+
     @property
     def program(self) -> str:
-        return Word(concealed(self.words[0].value)).text
+        return concealed_words(self._words[:1])[0].text
 
-    @cached_property
+    @property
     def arguments(self) -> tuple[Word, ...]:
-        words = []
-        for before, word in zip(self.words, self.words[1:], strict=False):
-            label, text = text_of(before.value), text_of(word.value)
-            label = label if label.startswith("-") and not text.startswith("-") else ""
-            words.append(Word(concealed(word.value, label), word.written))
-        return tuple(words)
+        return self.words[1:]
 
     @cached_property
     def _parsed(self) -> Arguments:
-        return parse_arguments(self.words[1:])
+        return parse_arguments(self._words[1:])
 
     @property
     def settings(self) -> list[Setting]:

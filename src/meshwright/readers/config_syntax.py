@@ -56,6 +56,7 @@ class _Scanner:
     def __init__(self, text: str, format: str) -> None:
         self._text, self._format, self._at = text, format, 0
         self._entries: list[Entry] = []
+        self._keys: set[Key] = set()
         self._count = 0
 
     def json(self) -> list[Entry]:
@@ -109,6 +110,9 @@ class _Scanner:
         mark = ":" if self._format == "json" else "="
         if not self._take(mark):
             raise ConfigSyntaxError(f"expected {mark} after the key", start)
+        if keep and self._format == "toml" and table + key in self._keys:
+            raise ConfigSyntaxError(f"{'.'.join(key)} is given twice", start)
+        self._keys.update([table + key] if keep else [])
         return ".".join(key), self._value(table + key, start, keep)
 
     def _value(self, key: Key, key_start: int, keep: bool) -> Any:

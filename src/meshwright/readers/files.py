@@ -68,7 +68,8 @@ class Files:
             return exact, False
         start = absolute(near).parent if near else folder
         folders = dict.fromkeys([start, absolute("."), *start.parents[:_MAX_PARENTS]])
-        for tail in _tails(name):
+        # Such as `$PWD/launch.sh`, in a script that expects to be started from its own folder.
+        for tail in _tails(name.removeprefix(f"{folder}/")):
             for base in folders:
                 if self.exists(path := absolute(tail, base)):
                     return path, True

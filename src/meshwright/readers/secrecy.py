@@ -1,12 +1,14 @@
 """Marking the secrets in what was read, so that no word, setting or message shows them."""
 
 import re
+from collections.abc import Iterable
 
 from meshwright.base.secrets import embedded_secrets, is_searched_for, secrets_in
-from meshwright.readers.values import UNKNOWN, Value, literal, part, shown, text_of
+from meshwright.readers.values import UNKNOWN, Value, Word, literal, part, shown, text_of
 
 _NUMBER = re.compile(r"[\d._-]{,12}|[\d.]+e-?\d+|true|false|none|null", re.IGNORECASE)
 _SUSPECT_NAME = re.compile("TOKEN|KEY|SECRET|PAT$|PAT_|CRED|JWT|PASS|PWD|AUTH|COOKIE")
+_NAMED = re.compile(r"([\w.+-]+)=")
 _SUSPECT_TEXT = re.compile(r"[\w+/=.~-]{12}|[=@]")
 
 
@@ -22,6 +24,21 @@ def concealed(value: Value, name: str = "") -> Value:
                 inside = _marked(part(value, *found.span()))
                 value = part(value, 0, found.start()) + inside + part(value, found.end())
     return value
+
+
+def concealed_words(words: Iterable[Word]) -> tuple[Word, ...]:
+    """Return a command line with its secrets marked, such as the word after `--api-key`."""
+    result, flag = [], ""
+    for word in words:
+        text = text_of(word.value)
+        if named := _NAMED.match(text):
+            inside = concealed(part(word.value, named.end()), named[1])
+            value = part(word.value, 0, named.end()) + inside
+        else:
+            value = concealed(word.value, "" if text.startswith("-") else flag)
+        result.append(Word(value, word.written) if any(p.secret for p in value) else word)
+        flag = text if text.startswith("-") and not named else ""
+    return tuple(result)
 
 
 def masked(text: str) -> str:

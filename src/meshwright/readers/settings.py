@@ -111,7 +111,8 @@ def parse_arguments(words: Sequence[Word]) -> Arguments:
             close()
             name = _known_name(word.value, found, result.opaque)
             if name and found[2]:
-                result.settings.append(setting_of(name, [word.after(found.end())], word))
+                label = word.before(found.end())
+                result.settings.append(setting_of(name, [word.after(found.end())], label))
             elif name:
                 flag = name, word, []
         elif text == "--":

@@ -210,6 +210,8 @@ class Passage:
 
     def span(self, start: int, end: int, variable: str = "") -> Span | None:
         """Return where a stretch is written, if it stands in one place."""
+        if len(self._pieces) == 1 and (whole := self._pieces[0].at) and start < end:
+            return Span(whole.source, whole.start + start, whole.start + end, variable)
         pieces = self.part(start, end)
         at = pieces[0].at if len(pieces) == 1 else None
         return at and Span(at.source, at.start, at.end, variable)
@@ -244,6 +246,9 @@ class Word(NamedTuple):
     def line(self) -> int:
         at = place_of(self.value) or self.written
         return at.line if at else 0
+
+    def before(self, offset: int) -> "Word":
+        return Word(part(self.value, 0, offset), self.written)
 
     def after(self, offset: int) -> "Word":
         return Word(part(self.value, offset), self.written)

@@ -56,7 +56,10 @@ class Assignments:
             self._declare(name, before)
             shell.assign_array(name, items)
             return
+        earlier = shell.last_unset
         value = self._expander.value(parts)
+        if not value:
+            (shell.emptied.discard if shell.last_unset is earlier else shell.emptied.add)(name)
         self._declare(name, before)
         index = 0 if subscript is None else shell.index(name, self._expander.value(subscript))
         old = shell.variable(name)

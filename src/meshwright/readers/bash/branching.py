@@ -59,7 +59,8 @@ class Branching(Variables):
     @contextmanager
     def landing(self, *kinds: str) -> Iterator[list[Jump]]:
         """End some kinds of jump here. The list gets the one that was taken for certain."""
-        mark, taken = len(self.pending), []
+        mark = len(self.pending)
+        taken: list[Jump] = []
 
         def lands(jump: Jump) -> bool:
             if "break" in kinds and jump.levels > 1:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from meshwright.readers.bash import utilities
+from meshwright.readers.bash import printing
 from meshwright.readers.bash.branching import Jump
 from meshwright.readers.bash.conditions import bracket_test
 from meshwright.readers.bash.expansion import quoting
@@ -45,12 +45,12 @@ class Call(NamedTuple):
 
 
 def _echo(call: Call) -> None:
-    call.shell.print(utilities.echo([word.value for word in call.words]))
+    call.shell.print(printing.echo([word.value for word in call.words]))
 
 
 def _printf(call: Call) -> None:
     shell, stores = call.shell, call.texts[:1] == ["-v"] and len(call.texts) > 2
-    output = utilities.printf(call.values[2:] if stores else call.values)
+    output = printing.printf(call.values[2:] if stores else call.values)
     if output is None:
         output = unknown_value(shell.unknown("this format of `printf` is not read"))
     if stores:
@@ -154,7 +154,7 @@ def _cd(call: Call) -> None:
 
 
 def _eval(call: Call) -> None:
-    shell, text = call.shell, joined(call.values)
+    shell, text = call.shell, joined(word.value for word in call.words)
     if (unknown := any_words(quoting(text, False))) and not unknown.options:
         if not _SETS_UP_TOOLS.search(unknown.cause):
             gap = shell.unknown(f"`eval` runs {unknown.cause}")
@@ -183,7 +183,7 @@ def _command(call: Call) -> None:
     if call.name in ("which", "type", "hash") or call.texts[:1] in (["-v"], ["-V"]):
         status = shell.unknown("whether a program is installed where the job runs")
         is_function = bool(call.texts) and call.texts[-1] in shell.state.functions
-        shell.print(utilities.echo(call.values[-1:]), 0 if is_function else status)
+        shell.print(printing.echo(call.values[-1:]), 0 if is_function else status)
     elif call.values:
         with shell.with_arguments(None):
             shell.call(call.words, functions=False)
@@ -236,7 +236,7 @@ def _mapfile(call: Call) -> None:
     given = shell.state.input if set(options) <= {"t"} else None
     if given is None:
         given = unknown_value(shell.unknown(f"`{call.name}` takes its input at run time"))
-    lines = [line + (() if options else utilities.NEWLINE) for line in utilities.lines_of(given)]
+    lines = [line + (() if options else printing.NEWLINE) for line in printing.lines_of(given)]
     shell.assign_array((names or ["MAPFILE"])[0], dict(enumerate(lines)))
 
 
@@ -279,7 +279,7 @@ BUILTINS: dict[str, Callable[[Call], None]] = {
     **dict.fromkeys(("source", "."), _source),
     **dict.fromkeys(("test", "["), _test),
     "false": lambda call: call.shell.print((), 1),
-    "pwd": lambda call: call.shell.print(call.shell.state.folder + utilities.NEWLINE),
+    "pwd": lambda call: call.shell.print(call.shell.state.folder + printing.NEWLINE),
     "echo": _echo,
     "printf": _printf,
     "set": _set,

@@ -196,6 +196,8 @@ class Expander:
         shell, operator = self._shell, parameter.operator
         values, spread = self._lookup(parameter)
         how = _QUOTED if quoted else _SPLIT
+        if values is None or (values == [()] and parameter.name in shell.emptied):
+            shell.last_unset = Unknown(f"${parameter.name} is not set", unset=True)
         if operator.lstrip(":") in ("-", "=", "+", "?"):
             present = self._is_present(values, null_counts=operator[0] == ":")
             if isinstance(present, Unknown) and operator[-1] != "?":

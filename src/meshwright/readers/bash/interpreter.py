@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 
 from meshwright.readers.bash import builtins, conditions, syntax
 from meshwright.readers.bash.assignments import Assignments, assignment_in
@@ -12,7 +13,7 @@ from meshwright.readers.bash.conditions import Truth, negated, status_of, truth_
 from meshwright.readers.bash.expansion import Expander, quoting
 from meshwright.readers.bash.outline import Outline, Simple
 from meshwright.readers.bash.programs import Programs
-from meshwright.readers.bash.state import State, Variable
+from meshwright.readers.bash.state import State, Status, Variable
 from meshwright.readers.bash.syntax import Statement, statements_of
 from meshwright.readers.bash.words import ShellWord, Substitution, Text
 from meshwright.readers.bash.written_files import WrittenFiles
@@ -32,7 +33,7 @@ from meshwright.readers.values import (
 )
 
 MAX_ITERATIONS = 10_000
-_MAX_PASSES = 5
+_MAX_PASSES, _MAX_POLLS = 5, 8
 _DECLARING = ("export", "local", "declare", "typeset", "readonly")
 
 
@@ -49,7 +50,7 @@ class Shell(Branching):
         self.presumed: Unknown | None = None
         """The status of the last program that nobody doubts will succeed, such as `mkdir`."""
         self.loops = self._testing = 0
-        self._substituted = False
+        self._substituted = self._background = False
 
     def run_text(self, value: Value) -> None:
         """Follow text that is a script, such as a file or the argument of `eval`."""
@@ -103,7 +104,9 @@ class Shell(Branching):
 
     def _group(self, node: syntax.Group) -> None:
         if node.kind in "(&":
+            outer, self._background = self._background, self._background or node.kind == "&"
             self.subshell(partial(self.run, node.body))
+            self._background = outer
         elif node.kind == "!":
             self.state.status = status_of(negated(self._test(node.body)))
         else:
@@ -136,21 +139,26 @@ class Shell(Branching):
 
     def _chain(self, node: syntax.Chain) -> None:
         self.last_unset = None
-        for operator, statement in node.links:
-            status, follow = self.state.status, partial(self._statement, statement)
-            if not operator:
-                follow()
-            elif operator == "&&" and status is self.presumed and not self._testing:
-                follow()
-                if self.state.status == 0:
-                    self.state.status = self.presumed = status
-            else:
-                truth = truth_of(status)
-                skip = partial(self._set_status, int(operator == "&&"))
-                if isinstance(truth, Unknown):
-                    self.fork(truth, follow, skip)
-                elif truth == (operator == "&&"):
-                    self._choose(True, follow, skip)
+        self._statement(node.links[0][1])
+        for operator, links in groupby(node.links[1:], key=lambda link: link[0]):
+            self._links([statement for _, statement in links], on_success=operator == "&&")
+
+    def _links(self, statements: list[Statement], *, on_success: bool) -> None:
+        """Follow statements that the same operator joins, for as long as it lets them run."""
+
+        def follow() -> None:
+            self._statement(statements[0])
+            if statements[1:]:
+                self._links(statements[1:], on_success=on_success)
+
+        status, skip = self.state.status, partial(self._set_status, int(on_success))
+        truth = truth_of(status)
+        if on_success and status is self.presumed and not self._testing:
+            follow()
+        elif isinstance(truth, Unknown):
+            self.fork(truth, follow, skip)
+        elif truth == on_success:
+            self._choose(True, follow, skip)
 
     def _set_status(self, status: int) -> None:
         self.state.status = status
@@ -190,30 +198,37 @@ class Shell(Branching):
         self, test: Callable[[], Truth], body: list[Statement], step: Action = lambda: None
     ) -> None:
         once = partial(self._iteration, body, step)
-        start, status = self.here, 0
+        status: Status = 0
         with self.landing("break"):
-            for _ in range(MAX_ITERATIONS + 1):
-                before, pending = dict(self.state.variables), len(self.pending)
-                arguments, given = self.state.arguments, self.state.input
+            for count in range(MAX_ITERATIONS + 1):
+                before, pending = self.state.copy(), len(self.pending)
                 truth = test()
                 if truth is False:
                     self.state.status = status
                     return
                 if truth is True:
                     once()
-                    status = self.state.status  # type: ignore[assignment]
-                    leaving = [each for each in self.pending[pending:] if not each[0].failure]
-                    is_same = self.state.arguments is arguments and self.state.input is given
-                    if is_same and not leaving and self.state.variables == before:
-                        raise Jump(
-                            "exit"
-                        )  # It repeats for ever, as a loop that restarts a job may.
-                    truth = leaving[0][2] if leaving else truth
+                    status, cause = self.state.status, self._doubt_since(pending)
+                    if not cause and self._never_ends(before, count):
+                        break
+                    truth = cause or truth
                 if isinstance(truth, Unknown):
                     self._repeat(truth, lambda: (once(), test()))
                     return
-            self.here = start if start[0].text else self.here
+            # A loop that watches the job, or restarts it, is meant to go on for ever.
+            if self._background or (count < MAX_ITERATIONS and self.programs.has_launched(0)):
+                raise Jump("exit")
             raise self.refuse(f"a loop runs more than the limit of {MAX_ITERATIONS:,} times")
+
+    def _never_ends(self, before: State, count: int) -> bool:
+        now = self.state
+        is_same = now.arguments is before.arguments and now.input is before.input
+        return (is_same and now.variables == before.variables) or (self._background and count > 64)
+
+    def _doubt_since(self, mark: int) -> Unknown | None:
+        """Return an unknown condition under which a loop has just been left, if there is one."""
+        leaving = (cause for jump, _, cause in self.pending[mark:] if not jump.failure)
+        return next(leaving, None)
 
     def _repeat(self, cause: Unknown, action: Action) -> None:
         """Follow a loop of unknown length, until all that it changes has become unknown."""
@@ -251,13 +266,18 @@ class Shell(Branching):
 
         self.state.status = 0
         with self.landing("break"):
-            for value in values:
-                if unknown := any_words(value):
+            pending = len(self.pending)
+            for count, value in enumerate(values):
+                # A loop that polls until something is ready need not be followed to its end.
+                polled = self._doubt_since(pending) if count > _MAX_POLLS else None
+                if unknown := polled or any_words(value):
                     self._repeat(
                         unknown, partial(once, unknown_value(unknown.derived(one_word=True)))
                     )
                 elif not vanishes(value):
                     once(value)
+                if polled:
+                    break
 
     def _listed(self, word: ShellWord, keyword: str) -> list[Value]:
         plain = [text_of(p.value) for p in word.parts if isinstance(p, Text) and not p.quoted]

@@ -7,11 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from meshwright.base.errors import InputError
-from meshwright.readers.bash import schedulers, utilities
+from meshwright.readers.bash import printing, schedulers
 from meshwright.readers.bash.state import State, Variable
 from meshwright.readers.bash.wrappers import PYTHON, SHELL, Unwrapped, program_name, unwrap
 from meshwright.readers.bash.written_files import FILE_UTILITIES
 from meshwright.readers.commands import Command, Context, Environment, Wrapper
+from meshwright.readers.secrecy import concealed_words
 from meshwright.readers.values import (
     UNKNOWN,
     Source,
@@ -37,10 +38,11 @@ _SETS_UP_TOOLS = re.compile(
     r"|^/etc/|/modules?/init/|/lmod/|\.(cargo|local/bin)/env$"
 )
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".job")
+_FILTERS = {"dirname", "basename", "sed", "expr", "bc", "seq", "tr", "cut", "awk", "grep", "rev"}
+_FILTERS |= {"xargs", "head", "tail", "wc", "sort", "uniq"}
 _ONE_WORD = {"hostname", "date", "nproc", "mktemp", "whoami", "uuidgen", "wc", "expr", "bc", "id"}
-_PROBES = {"grep", "egrep", "pgrep", "ls", "nvidia-smi", "rocm-smi", "npu-smi", "lspci", "ping"}
-_PROBES |= {"nc", "curl", "diff", "cmp", "stat", "ibstat", "ibv_devinfo", "lsmod", "pip", "ip"}
-_CHORES = {"mkdir", "rm", "date", "hostname", "pkill", "touch", "tput", "logger", *_PROBES}
+_RELIABLE = {"mkdir", "rm", "touch", "chmod", "ln", "conda", "mamba", "micromamba"}
+_CHORES = {"date", "hostname", "pkill", "tput", "logger", "ls", "nvidia-smi", "pip", *_RELIABLE}
 
 
 class Programs:
@@ -73,13 +75,13 @@ class Programs:
         if not words or self.intercept(words):
             return
         name = program_name(words[0])
-        if unwrapped := unwrap(words):
+        if (unwrapped := unwrap(words)) and (words[1:] or name != "xargs"):
             self._wrapped(words, unwrapped)
         elif SHELL.fullmatch(name):
             self._shell_command(words)
         elif PYTHON.fullmatch(name) or (name == UNKNOWN and "-m" in (w.text for w in words[1:3])):
             self._python(words)
-        elif name in utilities.NAMES or name in FILE_UTILITIES:
+        elif name in _FILTERS or name in FILE_UTILITIES:
             self._utility(name, [word.value for word in words[1:] if not vanishes(word.value)])
         elif name == "qsub" and words[1:]:
             self._script(words[-1], [])
@@ -87,14 +89,14 @@ class Programs:
             self._script(words[0], words[1:])
         else:
             self._record(words, "file" if name.endswith(".py") else "")
-            shell.presumed = None if name in _PROBES else shell.presumed
 
     def _record(self, words: Sequence[Word], kind: str = "") -> None:
         shell, state = self._shell, self._shell.state
         file, line = shell.place()
         shell.spend(len(state.variables) // 256)
         everything = [*(word for each in self._wrappers for word in each.words), *words]
-        seen = self._recorded.setdefault((file, line, *(identity(w.value) for w in everything)), [])
+        key = file, line, shell.here[1], *(identity(word.value) for word in everything)
+        seen = self._recorded.setdefault(key, [])
         env = state.exported()
         if not self.muted and env not in seen[-8:]:  # A loop may start the same job again.
             seen.append(env)
@@ -107,7 +109,7 @@ class Programs:
         name = "python" if kind == "-c" else Word(literal(program_name(words[0]))).text
         status = shell.unknown(f"whether `{name}` succeeds")
         shell.print(self._answer(name, [text_of(word.value) for word in words]), status)
-        shell.presumed = None if kind == "-c" else status
+        shell.presumed = status if name in _RELIABLE else None
 
     def _answer(self, name: str, texts: list[str]) -> Value:
         """Return what a program prints, which is unknown unless it counts the nodes or the GPUs."""
@@ -134,29 +136,25 @@ class Programs:
         elif name == "python" and (
             found := re.fullmatch(r"print\(((?:[\d +*()-]|//)+)\)", texts[0])
         ):
-            return utilities.output_of(
-                "bc", [], literal(found[1].replace("//", "/"))
-            ) or unknown_value(cause)
-        return unknown_value(cause) + utilities.NEWLINE
+            from meshwright.readers.bash.utilities import output_of
+
+            return output_of("bc", [], literal(found[1].replace("//", "/"))) or unknown_value(cause)
+        return unknown_value(cause) + printing.NEWLINE
 
     def _known_count(self, name: str) -> int | None:
         text = text_of(self._shell.state.exported().get(name, ()))
         return int(text) if re.fullmatch("[0-9]{1,6}", text) else None
 
     def _utility(self, name: str, values: list[Value]) -> None:
+        from meshwright.readers.bash import utilities
+
         shell, written = self._shell, self._shell.written
         given, texts = shell.state.input, [text_of(value) for value in values]
         in_place = name == "sed" and any(re.match("-i|--in-place", text) for text in texts)
-        names_file = (
-            name in ("sed", "sort", "uniq") and bool(values) and not texts[-1].startswith("-")
-        )
-        if names_file and (
-            name != "sed" or (len(values) > 1 and texts[-2] not in ("-e", "-E", "-r"))
-        ):
-            path, given = values[-1], written.read(values[-1])
-            values = [v for v, text in zip(values[:-1], texts, strict=False) if text[:2] != "-i"]
-        else:
-            in_place = False
+        path = values[-1] if utilities.names_a_file(name, texts) else None
+        if path is not None:
+            given = written.read(path)
+            values = [v for v in values[:-1] if not (in_place and text_of(v).startswith("-i"))]
         if name in FILE_UTILITIES:
             output = written.utility(name, values)
         else:
@@ -169,14 +167,13 @@ class Programs:
             )
             one_word = name in _ONE_WORD or (name == "head" and "".join(texts) in ("-1", "-n1"))
             status = status.derived(one_word=one_word or name in ("dirname", "basename"))
-            output = unknown_value(status) + utilities.NEWLINE
+            output = unknown_value(status) + printing.NEWLINE
         elif name == "grep":
             status = int(text_of(output) in ("", "0\n") and ("-c" in texts or not text_of(output)))
             output = () if any(re.fullmatch(r"-\w*q\w*", text) for text in texts) else output
-        if in_place:
+        if in_place and path:
             written.write(path, output)
         shell.print(() if in_place else output, status)
-        shell.presumed = status if isinstance(status, Unknown) and name != "grep" else None
 
     def _python(self, words: list[Word]) -> None:
         rest, kind = words[1:], "file"
@@ -196,7 +193,8 @@ class Programs:
 
     def _wrapped(self, words: list[Word], unwrapped: Unwrapped) -> None:
         shell, outer = self._shell, self._wrappers
-        wrapper = Wrapper(unwrapped.name, tuple(unwrapped.settings), *shell.place(), tuple(words))
+        settings = tuple(unwrapped.settings)
+        wrapper = Wrapper(unwrapped.name, settings, *shell.place(), concealed_words(words))
         rest, text = unwrapped.rest, wrapper.get("--wrap") if wrapper.name == "sbatch" else None
         if not rest and not text:
             self._record(words)

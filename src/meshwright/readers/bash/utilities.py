@@ -5,11 +5,12 @@ Each function gives None for a use that it does not know, and the output is then
 
 import posixpath
 import re
-import shlex
 from collections.abc import Callable
 
 from meshwright.readers.bash import patterns
-from meshwright.readers.bash.arithmetic import OPERATIONS, NotComputable, decimal_value
+from meshwright.readers.bash.arithmetic import OPERATIONS, NotComputable
+from meshwright.readers.bash.decimals import decimal_value
+from meshwright.readers.bash.printing import NEWLINE, lines_of, terminated
 from meshwright.readers.bash.words import unescaped
 from meshwright.readers.values import (
     UNKNOWN,
@@ -23,79 +24,10 @@ from meshwright.readers.values import (
     part,
     text_of,
     unknown_in,
-    unknown_value,
 )
 
-NEWLINE = literal("\n")
 MAX_SEQUENCE = 10_000
 _Known = Callable[[list[str], str], str | None]
-_FORMAT = re.compile(r"%([-+ 0#]*\d{,3}(?:\.\d{1,2})?)([a-zA-Z%])|(?:\\.|[^%\\])+|.", re.DOTALL)
-
-
-def lines_of(value: Value) -> list[Value]:
-    passage = Passage(value)
-    found = re.finditer(r"([^\n]*)\n|([^\n]+)", passage.text)
-    return [passage.part(*line.span(line.lastindex or 0)) for line in found]
-
-
-def _terminated(lines: list[Value]) -> Value:
-    return tuple(piece for line in lines for piece in (*line, *NEWLINE))
-
-
-def _with_escapes(value: Value) -> Value:
-    return tuple(
-        piece._replace(text=unescaped(piece.text), at=None) if "\\" in piece.text else piece
-        for piece in value
-    )
-
-
-def echo(arguments: list[Value]) -> Value:
-    options = ""
-    while arguments and re.fullmatch("-[neE]+", text_of(arguments[0])):
-        options, arguments = options + text_of(arguments[0]), arguments[1:]
-    line = _with_escapes(joined(arguments)) if "e" in options else joined(arguments)
-    return line if "n" in options else line + NEWLINE
-
-
-def printf(arguments: list[Value]) -> Value | None:
-    arguments = arguments[1:] if arguments and text_of(arguments[0]) == "--" else arguments
-    if not arguments or len(arguments) * len(text_of(arguments[0])) > 10**6:
-        return None
-    template, rest = Passage(arguments[0]), arguments[:0:-1]
-    output: list[Piece] = []
-    while True:
-        before = len(rest)
-        for token in _FORMAT.finditer(template.text):
-            if token[2] in (None, "%"):
-                output += _with_escapes(
-                    template.part(token.end() - 1 if token[2] else token.start(), token.end())
-                )
-            elif (field := _formatted(token[1], token[2], rest.pop() if rest else ())) is None:
-                return None
-            else:
-                output += field
-        if len(rest) in (0, before):
-            return tuple(output)
-
-
-def _formatted(flags: str, kind: str, value: Value) -> Value | None:
-    text, unknown = text_of(value), unknown_in(value)
-    if kind in "sb" and not flags:
-        return value if kind == "s" else _with_escapes(value)
-    if kind == "q" and not flags and (unknown or shlex.quote(text) != text):
-        return (
-            value if unknown else (Piece(shlex.quote(text), secret=any(p.secret for p in value)),)
-        )
-    if unknown or any(piece.secret for piece in value):
-        return unknown_value(unknown.derived()) if unknown else None
-    try:
-        number = (
-            float(text or 0) if kind in "feEg" else int(text or "0", 0) if kind in "dixo" else text
-        )
-        result = f"%{flags}{'s' if kind == 'q' else kind}" % number
-    except (ValueError, TypeError, OverflowError):
-        return None
-    return value if result == text else literal(result)
 
 
 def _dirname(arguments: list[Value], _: Value | None) -> Value | None:
@@ -135,12 +67,12 @@ def _lines(name: str, arguments: list[Value], given: Value | None) -> Value | No
         if not (found := re.fullmatch(r"(?:-n?([1-9]\d{,8}))?", options)):
             return None
         count = int(found[1] or 10)
-        return _terminated(lines[:count] if name == "head" else lines[-count:])
+        return terminated(lines[:count] if name == "head" else lines[-count:])
     keys = [identity(line) for line in lines]
     if name == "uniq" and not options:
-        return _terminated([x for i, x in enumerate(lines) if not i or keys[i] != keys[i - 1]])
+        return terminated([x for i, x in enumerate(lines) if not i or keys[i] != keys[i - 1]])
     if name == "sort" and options in ("", "-u") and all(key[:1] == UNKNOWN for key in keys):
-        return _terminated(list(dict(zip(keys, lines, strict=True)).values()) if options else lines)
+        return terminated(list(dict(zip(keys, lines, strict=True)).values()) if options else lines)
     return None
 
 
@@ -278,7 +210,7 @@ def sed(arguments: list[Value], given: Value | None) -> Value | None:
             new = part(script, *found.span(3))
             lines = [_substituted(line, pattern, new, bool(found[4])) for line in lines]
             position = found.end()
-    return _terminated(lines)
+    return terminated(lines)
 
 
 def _substituted(line: Value, pattern: re.Pattern[str], new: Value, everywhere: bool) -> Value:
@@ -314,7 +246,20 @@ _ON_KNOWN_TEXT: dict[str, _Known] = {
     "xargs": lambda arguments, text: None if arguments else " ".join(text.split()) + "\n",
 }
 _ON_LINES = ("head", "tail", "wc", "sort", "uniq")
-NAMES = {*_ON_VALUES, *_ON_KNOWN_TEXT, *_ON_LINES}
+
+
+def names_a_file(name: str, arguments: list[str]) -> bool:
+    """Return whether a filter's last argument is the file that it reads."""
+    valued = ("-n", "-d", "-f", "-F", "-v", "-m", "-k") if name != "grep" else ("-m", "-A", "-B")
+    operands = [
+        index
+        for index, text in enumerate(arguments)
+        if not text.startswith("-") and not (index and arguments[index - 1] in valued)
+    ]
+    if name in ("sed", "grep", "awk"):  # The first operand is the program or the pattern.
+        operands = operands[max(arguments.count("-e"), 1) :]
+    is_filter = name in ("sed", "grep", "awk", "cut", "head", "tail", "sort", "uniq")
+    return is_filter and operands == [len(arguments) - 1]
 
 
 def output_of(name: str, arguments: list[Value], given: Value | None) -> Value | None:

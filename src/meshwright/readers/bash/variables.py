@@ -58,6 +58,8 @@ class Variables:
         """A sourced file that was not found, which may have set any variable that seems unset."""
         self.last_unset: Unknown | None = None
         """The last unset variable that a test looked at."""
+        self.emptied: set[str] = set()
+        """The variables that are empty only because the caller left one unset: `A=${B:-}`."""
         self.doubts_unset = False
         """Whether a test of an unset variable may go either way."""
         self.depth = self._steps = 0

@@ -241,7 +241,8 @@ class WordScanner:
         return position + 1
 
     def _array(self, position: int, parts: list[Part]) -> int:
-        words, start = [], position
+        words: list[ShellWord] = []
+        start = position
         while True:
             between = _BETWEEN_ELEMENTS.match(self._text, position)
             position = between.end() if between else position

@@ -82,6 +82,8 @@ _FORMS = {
             starts="python",
         ),
     ),
+    "ft_launcher": _TORCHRUN,
+    "coverage run": _Form("-a --append -m -p --branch", starts="python"),
     "msrun": _Form(starts="python"),
     "ray job submit": _Form("--no-wait -v --verbose"),
     "enroot start": _Form("-r --root -w --rw", operands=1),
@@ -98,6 +100,7 @@ _FORMS = {
 }
 _NAMES = {
     **dict.fromkeys(("torch.distributed.run", "torch.distributed.launch"), "torchrun"),
+    "ft_launcher": "torchrun",
     **dict.fromkeys(("mpiexec.hydra", "orterun", "horovodrun"), "mpirun"),
     **dict.fromkeys(("accelerate-launch", "accelerate.commands.launch"), "accelerate"),
     **{"deepspeed.launcher.runner": "deepspeed", "ray job submit": "ray job submit"},
@@ -190,5 +193,6 @@ def _take_option(rest: list[Word], form: _Form, result: Unwrapped) -> None:
                 values.append(rest.pop())
     if name in ("-e", "--env", "-x") and form in (_DOCKER, _APPTAINER, _MPIRUN):
         result.variables.extend(values)
+    label = label.before(len(name) + 1) if equals else label
     name = SHORT_OPTIONS.get(name, name) if form is _SLURM else name
     result.settings.append(setting_of(name, values, label))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meshwright.base.errors import InputError
-from meshwright.readers.bash import utilities
+from meshwright.readers.bash import printing
 from meshwright.readers.bash.outline import Redirection
 from meshwright.readers.files import CONFIG_FORMATS, Files, absolute
 from meshwright.readers.values import (
@@ -102,7 +102,7 @@ class WrittenFiles:
         if content is None and text_of(name).endswith(_TEMPLATES):
             with suppress(InputError):
                 source = self.find(Word(name))
-                content = source and source.value()
+                content = source.value() if source else None
         if content is None:
             unknown = unknown_in(name)
             about = "nodes" if unknown and unknown.variable.endswith("NODEFILE") else ""
@@ -123,7 +123,7 @@ class WrittenFiles:
             value = shell.expander.value(document[0] if document else word.parts)
             if operator[0] == "<" and descriptor in ("", "0"):
                 reads = True
-                value = value + utilities.NEWLINE if operator == "<<<" else value
+                value = value + printing.NEWLINE if operator == "<<<" else value
                 shell.state.input = value if operator.startswith("<<") else self.read(value)
             elif operator[0] != "<" and descriptor in ("", "1"):
                 target, append = (
@@ -148,7 +148,7 @@ class WrittenFiles:
         paths = [value for value in values if not text_of(value).startswith("-")]
         if name in ("realpath", "readlink"):
             is_plain = len(paths) == 1 and not any("relative" in option for option in options)
-            return self.full_path(paths[0]) + utilities.NEWLINE if is_plain else None
+            return self.full_path(paths[0]) + printing.NEWLINE if is_plain else None
         if name == "cat":
             return sum(map(self.read, paths), ()) if paths else given
         if name == "envsubst":

@@ -73,7 +73,8 @@ def places_of(value: Value) -> Iterator[Span]:
 def spellings(text: str) -> list[str]:
     """Return how a script may have to write some text: bare, in quotes, or inside quotes."""
     escaped = re.sub(r'(["$`\\])', r"\\\1", text)
-    inside = [text, escaped, text.replace("'", "'\\''")]
+    in_document = re.sub(r"([$`\\])", r"\\\1", text)
+    inside = [text, escaped, in_document, text.replace("'", "'\\''")]
     is_plain = re.fullmatch(r"[\w@%+=:,./\[\]-]+", text) is not None
     return list(dict.fromkeys(inside if is_plain else [shlex.quote(text), *inside]))
 

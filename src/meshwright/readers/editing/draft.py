@@ -69,8 +69,8 @@ class Draft:
             words = [word for setting in settings for word in setting.words]
             for command in self.reading.commands:
                 words += command.positional
-                for each in (command, *command.wrappers):
-                    words += [word for setting in each.settings for word in setting.words]
+                for each in (command.settings, *(w.settings for w in command.wrappers)):
+                    words += [word for setting in each for word in setting.words]
             for word in words:
                 if reference := names.get(text_of(word.value)):
                     self.reading.files.references.append(reference._replace(word=word))

@@ -168,8 +168,14 @@ class _Search:
         if kind == "config":  # A table that gains its first key or loses its last one.
             is_parent = any(o == key[0] and k.startswith(f"{name}.") for o, k in self._keys)
             return is_parent and {facts.get(key), self._draft.facts.get(key)} == {None, "None"}
-        if kind != "env":
-            return False
+        if kind != "env":  # A script may copy a config's value into a flag of the same name.
+            fact = facts.get(key)
+            return kind in ("command", "wrapper") and any(
+                goal.owner[0] == "config"
+                and goal.name == name.lstrip("-")
+                and fact == [(str(goal.change.value),)]
+                for goal in self._goals
+            )
         # An exported variable may hold the changed value itself, or the whole command line.
         text = f"{self._draft.facts.get(key)} {facts.get(key)}"
         return name in self._defining or any(

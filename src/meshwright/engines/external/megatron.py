@@ -211,7 +211,7 @@ _GPT_OSS = table.where(
     default("window-attn-skip-freq", 2, when="sliding_window"),
     default("no-yarn-correction-range-round-to-int", True, when="model.rope_scaling"),
 )
-_BIASED_EXPERTS_WHOLE = Rule(
+BIASED_EXPERTS_WHOLE = Rule(
     lambda call, _, x: (call.model.family != "gpt_oss") | (x.ep >= x.tp),
     lambda _, __, x: f"experts with biases cannot be split, so ep {x.ep} must reach tp {x.tp}",
 )
@@ -294,12 +294,18 @@ class Megatron(MegatronFlags):
         modules = job.recompute_modules or megatron_options.cheap_modules(job)
         return replace(job, recompute_modules=modules)
 
+    def space(self, flow: Flow, cluster: Cluster) -> Space:
+        if flow.calls[0].lora_rank:
+            remedy = "Megatron-LM has no adapters. The megatron-bridge engine trains them."
+            raise rules.cannot(self.name, "be set up for LoRA", remedy)
+        return super().space(flow, cluster)
+
     def narrow(self, flow: Flow, cluster: Cluster) -> Space:
         check_attention(self.name, flow.calls[0])
-        megatron_options.check_options(flow.calls[0], cluster)
+        megatron_options.check_options(flow.calls[0], cluster, self.name)
         own = (*megatron_options.RULES, *megatron_stages.LAYOUT_RULES, rules.SEQUENCE_DIVIDES)
         return Space(
-            rules=(*_WIDTH_RULES, _BIASED_EXPERTS_WHOLE, *own),
+            rules=(*_WIDTH_RULES, BIASED_EXPERTS_WHOLE, *own),
             partial_recompute=True,
             ends_in_split=True,
         )

@@ -1,6 +1,6 @@
 """Megatron-LM's options for speed and memory: the free ones, their settings and their rules."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import gcd
 from typing import Any
 
@@ -76,10 +76,10 @@ def _has(model: Model, module: str) -> bool:
     return bool(needs.get(module, True))
 
 
-def check_options(call: Call, cluster: Cluster) -> None:
+def check_options(call: Call, cluster: Cluster, engine: str) -> None:
     """Refuse options that Megatron cannot combine under any layout."""
     for what, remedy in _conflicts(call, cluster):
-        raise rules.cannot("megatron", what, remedy)
+        raise rules.cannot(engine, what, remedy)
 
 
 def _conflicts(call: Call, cluster: Cluster) -> Iterator[tuple[str, str]]:
@@ -191,15 +191,34 @@ def _recompute_method(c: PlannedCall) -> str | None:
     return "block" if c.layout.recompute_layers else "uniform"
 
 
-def _recomputed_layers(c: PlannedCall) -> Any:
-    """Return the `recompute_layers` that a user's settings state."""
-    method = c.setting("recompute-method")
-    return c.setting("recompute-num-layers") if method == "block" else 0 if method else None
+def recompute_rows(spelled: Callable[[str], str]) -> table.SettingsTable:
+    """Return the rows for recomputation. `spelled` gives the setting for a field of its config."""
+    fields = ("granularity", "method", "num_layers", "modules")
+    granularity, method, layers, modules = (spelled(f"recompute_{name}") for name in fields)
 
+    def stated_layers(c: PlannedCall) -> Any:
+        stated = c.setting(method)
+        return c.setting(layers) if stated == "block" else 0 if stated else None
 
-def _stated_modules(c: PlannedCall) -> tuple[str, ...] | None:
-    modules = c.setting("recompute-modules")
-    return tuple(modules.split() if isinstance(modules, str) else modules) if modules else None
+    def stated_modules(c: PlannedCall) -> tuple[str, ...] | None:
+        names = c.setting(modules)
+        return tuple(names.split() if isinstance(names, str) else names) if names else None
+
+    return (
+        maps(granularity, "layout.recompute", unset_at="none"),
+        fixed(method, _recompute_method),
+        fixed(
+            layers,
+            lambda c: (c.layout.recompute_layers or 1) if c.layout.recompute == "full" else None,
+        ),
+        reads("layout.recompute_layers", stated_layers),
+        fixed(
+            modules,
+            lambda c: list(c.call.recompute_modules),
+            when=lambda c: c.layout.recompute == "selective" and c.call.recompute_modules,
+        ),
+        reads("call.recompute_modules", stated_modules),
+    )
 
 
 def _dispatches(c: PlannedCall) -> bool:
@@ -249,19 +268,7 @@ ROWS = (
     table.env(
         "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", when="call.expandable_segments"
     ),
-    maps("recompute-granularity", "layout.recompute", unset_at="none"),
-    fixed("recompute-method", _recompute_method),
-    fixed(
-        "recompute-num-layers",
-        lambda c: (c.layout.recompute_layers or 1) if c.layout.recompute == "full" else None,
-    ),
-    reads("layout.recompute_layers", _recomputed_layers),
-    fixed(
-        "recompute-modules",
-        lambda c: list(c.call.recompute_modules),
-        when=lambda c: c.layout.recompute == "selective" and c.call.recompute_modules,
-    ),
-    reads("call.recompute_modules", _stated_modules),
+    *recompute_rows(lambda name: name.replace("_", "-")),
     maps("tp-comm-overlap", "call.tp_overlap", _SWITCH, when=_can_overlap_tp),
     maps(
         "overlap-grad-reduce",

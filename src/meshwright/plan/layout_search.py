@@ -140,6 +140,10 @@ class LayoutSearch:
             sizes = _divisors(self._step_batch, max(most, 4) if self.thorough else most)
             if len(sizes) > 8:
                 sizes = [size for size in sizes if size < 8 or size & size - 1 == 0]
+            # Under ZeRO 3, a rank's whole batch in one pass gathers the weights least often.
+            whole, rest = divmod(self._step_batch, int(self.sizes[-1]))
+            if self.thorough and not rest and whole <= MOST_SEQUENCES:
+                sizes = sorted({*sizes, whole})
         else:
             sizes = _doubling(most) if call.kind == "inference" else list(WAVES)
         if call.token_budget:

@@ -27,12 +27,16 @@ def free_options(plan: Plan) -> dict[str, Any]:
         return {}
     call, x = plan.flow.calls[0], plan.calls[plan.order[0]].layout
     exported = getattr(find_engine(plan.engine), "options", ())
+    repeats_experts = x.recompute == "selective" and "moe" in call.recompute_modules
+    plain = x.zero < 3 and not repeats_experts
     takes_effect = {
         "fused_loss": True,
         "compile": True,
         "packing": True,
         "tp_overlap": x.tp > 1,
         "dp_overlap": x.dp * x.cp > 1 and "dp_overlap" in exported,
+        "ep_overlap": plain and x.ep > 1 and (x.pp == 1 or x.vpp > 1),
+        "training_graphs": plain and x.recompute != "full",
         "dispatcher": x.ep > 1 and call.dispatcher != "alltoall",
         "fp8_param_gather": call.dtype == "fp8",
     }

@@ -13,6 +13,8 @@ _FREE_OPTIONS = {
     "packing": "sequence packing",
     "tp_overlap": "tp overlap",
     "dp_overlap": "dp overlap",
+    "ep_overlap": "all-to-all overlap",
+    "training_graphs": "CUDA graphs",
     "dispatcher": "the {} dispatcher",
     "fp8_param_gather": "fp8 parameter gather",
 }

@@ -33,7 +33,7 @@ class LogTimesWriter:
             return
         self._samples.append((now, self._size))
         self._noted = now
-        if now - self._written >= _WRITE_EVERY_S:
+        if now - self._written >= min(1 + (now - self._started) / 10, _WRITE_EVERY_S):
             self.flush()
 
     def flush(self) -> None:

@@ -20,15 +20,19 @@ class FactorSpreads(NamedTuple):
     backend: float = 0
     """FSDP or Megatron for a trainer, and the inference server for a rollout."""
     user: float = 0
+    device: float = 0
 
 
 RL_CONSTANTS = {
     # A trainer's passes, over the same passes in pretraining.
-    "rl_arithmetic": FactorSpreads(0.15, 0.08, 0.08, user=0.03),
+    "rl_arithmetic": FactorSpreads(0.15, 0.08, 0.08, user=0.03, device=0.1),
     "rl_elementwise": FactorSpreads(0.4, 0.2, 0.3, user=0.05),
     "rl_communication": FactorSpreads(0.4, 0.2, 0.3, user=0.15),
     "rl_experts": FactorSpreads(0.7, 0.2, 0.5, user=0.1),
-    "rl_imbalance": FactorSpreads(0.5),
+    "rl_all_to_all": FactorSpreads(0.5, 0.2, user=0.15),
+    "rl_expert_loop": FactorSpreads(0.7),
+    "rl_step_imbalance": FactorSpreads(0.4),
+    "rl_pass_imbalance": FactorSpreads(0.5, user=0.2),
     "rl_launch": FactorSpreads(0.5, 0.2, 0.4, user=0.1),
     "rl_layer_host": FactorSpreads(0.8, 0.3, 0.5, user=0.1),
     "rl_update": FactorSpreads(0.8, 0.3, 0.5),
@@ -44,7 +48,7 @@ RL_CONSTANTS = {
     "rl_sync_tensors": FactorSpreads(0.7, 0.4),
     "rl_sync_sleep": FactorSpreads(0.7, 0.4, 0.5),
     # A rollout, over the same requests to a server that does nothing else.
-    "rl_decoding": FactorSpreads(0.3, 0.15, 0.1, user=0.05),
+    "rl_decoding": FactorSpreads(0.3, 0.15, 0.1, user=0.05, device=0.15),
     "rl_decoding_host": FactorSpreads(0.6, 0.3, 0.3, user=0.1),
     "rl_decoding_network": FactorSpreads(0.6, 0.2, user=0.1),
     "rl_requests": FactorSpreads(0.8, 0.4),

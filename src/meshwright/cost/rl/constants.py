@@ -20,9 +20,9 @@ def shipped_rl() -> dict[str, Any]:
     return read_document(SHIPPED_RL, RL_FORMAT)
 
 
-def shipped_scopes(engine: str, backend: str) -> dict[str, str]:
+def shipped_scopes(engine: str, backend: str, device: Device) -> dict[str, str]:
     """Return the scopes of the shipped factors that apply to a term, by their level."""
-    named = {"engine": engine, "backend": backend}
+    named = {"engine": engine, "backend": backend, "device": device.name}
     return {"all": "all"} | {level: f"{level}:{name}" for level, name in named.items() if name}
 
 
@@ -40,7 +40,9 @@ def constants_of(term: Term) -> tuple[str, ...]:
 
 def factor_on(term: Term, engine: str, device: Device, profile: Profile | None) -> float:
     shipped: Factors = shipped_rl()["factors"]
-    scopes = [shipped.get(scope, {}) for scope in shipped_scopes(engine, term.backend).values()]
+    scopes = [
+        shipped.get(scope, {}) for scope in shipped_scopes(engine, term.backend, device).values()
+    ]
     if profile:
         scopes.append(profile.factors.get(profile_scope(device), {}))
     factor = 1.0

@@ -46,8 +46,14 @@ RL_ENGINES = {
             shares_lora_reference=True,
             pads_to_caps=True,
         ),
-        RLTraits("slime", sleeps_when_colocated=True, reference="swapped", padded_batches=False),
-        RLTraits("areal", reference="own_process"),
+        RLTraits(
+            "slime",
+            server="sglang",
+            sleeps_when_colocated=True,
+            reference="swapped",
+            padded_batches=False,
+        ),
+        RLTraits("areal", server="sglang", reference="own_process"),
         RLTraits(
             "nemo-rl", sleeps_when_colocated=True, reference="swapped", takes_first_finished=False
         ),

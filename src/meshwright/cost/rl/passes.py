@@ -17,6 +17,8 @@ from meshwright.spec.model import Model
 LAYER_HOST_S = 5e-4
 """Host time per layer and forward pass that does not overlap the device's work, since the loop
 reads lengths and metrics back from the device in every micro-batch."""
+EXPERT_LOOP_S = 5e-4
+"""Host time to train one expert on one micro-batch, where transformers loops over them in Python."""
 UPDATE_S = 0.1
 """Host time per optimizer step: splitting the minibatch, reducing metrics, the gradient's norm."""
 ENTROPY_BYTES = 20
@@ -29,10 +31,8 @@ _CONSTANTS = {
     "attention": "rl_arithmetic",
     "elementwise": "rl_elementwise",
     "launch": "rl_launch",
-    **dict.fromkeys(
-        ("tensor_parallel", "context_parallel", "expert_parallel", "data_parallel"),
-        "rl_communication",
-    ),
+    "expert_parallel": "rl_all_to_all",
+    **dict.fromkeys(("tensor_parallel", "context_parallel", "data_parallel"), "rl_communication"),
 }
 _ONCE_A_STEP = ("optimizer", "offload", "data_parallel", "bubble")
 
@@ -50,13 +50,18 @@ def pass_terms(
         (part, _CONSTANTS.get(part, "rl_arithmetic"), seconds) for part, seconds in parts.items()
     ]
     busy_s = sum(seconds for part, seconds in parts.items() if part not in _ONCE_A_STEP)
-    found.append(("imbalance", "rl_imbalance", busy_s * variation * _waiting(call, x)))
+    for constant, share in _waiting(call, x).items():
+        found.append(("imbalance", constant, busy_s * variation * share))
     if call.model.experts:
-        routed_s = parts["matmul"] * _routed_share(call.model) + parts.get("expert_parallel", 0.0)
-        found.append(("imbalance", "rl_experts", routed_s / 2))
+        found.append(("imbalance", "rl_experts", parts["matmul"] * _routed_share(call.model) / 2))
     passes = 1 + (call.kind == "train") * (2 + (x.recompute == 2))
     layer_passes = micro_batches(call, x) * passes * call.model.layers / x.pp
     found.append(("launch", "rl_layer_host", layer_passes * LAYER_HOST_S))
+    if call.kind == "train" and backend == "fsdp" and call.model.experts:
+        looped_s = (
+            micro_batches(call, x) * call.model.moe_layers * call.model.experts * EXPERT_LOOP_S
+        )
+        found.append(("launch", "rl_expert_loop", looped_s / x.ep))
     if call.kind == "train":
         found.append(("optimizer", "rl_update", call.minibatches * UPDATE_S))
     elif phase == "logprob_s":
@@ -88,17 +93,23 @@ def micro_batches(call: Call, x: Layouts) -> Floats:
     return call.minibatches * np.ceil(_rank_sequences(call, x) / _micro_batch_sequences(call, x))
 
 
-def _waiting(call: Call, x: Layouts) -> Floats:
-    """Return the share of time spent waiting for other ranks, if lengths vary by their mean.
+def _waiting(call: Call, x: Layouts) -> dict[str, Floats]:
+    """Return the shares of time spent waiting for other ranks, if lengths vary by their mean.
 
-    The largest of n sums of k lengths lies about sqrt(2 ln n / k) deviations above their mean.
     All ranks meet at each optimizer step. Those that gather weights or exchange tokens meet in
     every micro-batch, and so do the stages of a pipeline.
     """
-    each_step = np.sqrt(2 * np.log(x.dp) / _rank_sequences(call, x))
     in_lockstep = np.where(x.zero == 3, x.dp, np.maximum(x.ep / (x.tp * x.cp), 1)) * x.pp
-    each_pass = np.sqrt(2 * np.log(in_lockstep) / _micro_batch_sequences(call, x))
-    return np.hypot(each_step, each_pass * (BUDGETED_VARIATION if call.token_budget else 1))
+    each_pass = _largest_of(in_lockstep) / np.sqrt(_micro_batch_sequences(call, x))
+    return {
+        "rl_step_imbalance": _largest_of(x.dp) / np.sqrt(_rank_sequences(call, x)),
+        "rl_pass_imbalance": each_pass * (BUDGETED_VARIATION if call.token_budget else 1),
+    }
+
+
+def _largest_of(count: Num) -> Floats:
+    """Return by how many deviations the largest of so many normal draws exceeds their mean."""
+    return np.asarray(np.maximum(np.sqrt(2 * np.log(count)) - 0.6, 0))
 
 
 def _routed_share(model: Model) -> float:

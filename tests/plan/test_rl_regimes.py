@@ -1,0 +1,230 @@
+import json
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+
+from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.cli import main
+from meshwright.engines import find_engine
+from meshwright.plan.infeasible import NothingFits
+from meshwright.runs.planning import Request
+from meshwright.runs.rl_estimating import estimate_rl_job
+from meshwright.spec.catalogue import resolve_model
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.devices import find_device
+from meshwright.spec.job import Batch, Job, Pin
+from meshwright.spec.plan_file import load_plan, save_plan
+
+ENGINES = ("verl", "slime", "areal", "nemo-rl")
+FLAGS = ("--model", "qwen3-8b", "--flow", "grpo", "--gpus", "16", "--batch", "128")
+FLAGS += ("--response-len", "8192", "--mean-response-len", "2000")
+
+
+def job(model="qwen3-8b", gpus=16, device="h100", flow="grpo", **options):
+    batch = Batch(128, prompt_len=512, response_len=8192, mean_response_len=2000)
+    options = {"batch": batch, "without": ("reward",)} | options
+    return Job(resolve_model(model), Cluster(find_device(device), gpus, 8), flow, **options)
+
+
+def planned(asked, engine="verl"):
+    return Request(asked, engine, use_cache=False).plan()
+
+
+def invoke(*args):
+    return CliRunner().invoke(main, list(args))
+
+
+def random_job(engine, rng):
+    cap = rng.choice((1024, 4096, 16384))
+    batch = Batch(
+        rng.choice((32, 96, 512)),
+        prompt_len=rng.choice((256, 2048)),
+        response_len=cap,
+        mean_response_len=rng.choice((0, cap // 8, cap // 3)),
+        samples_per_prompt=rng.choice((4, 8, 16)),
+        minibatches=rng.choice((1, 4)),
+    )
+    return job(
+        rng.choice(("qwen3-1.7b", "llama-3-8b", "qwen3-32b", "qwen3-30b-a3b")),
+        rng.choice((8, 16, 32, 64)),
+        flow=rng.choice(("grpo", "grpo", "ppo")),
+        batch=batch,
+        regime=rng.choice(find_engine(engine).regimes),
+    )
+
+
+def random_pins(asked, rng):
+    choices = {
+        "actor_train": {
+            **dict.fromkeys(("tp", "pp", "cp", "ep", "vpp"), (1, 2, 4, 8)),
+            "zero": (0, 1, 3),
+            "micro_batch": (1, 2, 3, 8, 32),
+            "recompute": ("none", "selective", "full"),
+            "gpus": range(4, asked.cluster.gpus + 1, 4),
+        },
+        "actor_generate": {
+            **dict.fromkeys(("tp", "ep", "pp"), (1, 2, 4, 8, 16)),
+            "micro_batch": (24, 48, 200, 1000),
+            "memory_percent": (40, 63, 80),
+            "gpus": range(4, asked.cluster.gpus + 1, 4),
+        },
+    }
+    name = rng.choice(list(choices))
+    keys = rng.sample(list(choices[name]), rng.choice((1, 2)))
+    return {name: Pin(**{key: rng.choice(choices[name][key]) for key in keys})}
+
+
+def assert_no_pin_wins(engine, seed, tries):
+    """Return how many of the pinned jobs had a plan to compare."""
+    rng = random.Random(f"{engine} {seed}")
+    asked, compared = random_job(engine, rng), 0
+    try:
+        free = planned(asked, engine)
+    except MeshwrightError:
+        free = None
+    for _ in range(tries):
+        pins = random_pins(asked, rng)
+        try:
+            pinned = planned(replace(asked, pins=pins), engine)
+        except MeshwrightError:
+            continue
+        if pinned.verdict == "fits":
+            compared += 1
+            assert free and free.iteration_s <= 1.01 * pinned.iteration_s, (seed, pins)
+    return compared
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_no_pin_beats_the_free_plan(engine):
+    assert sum(assert_no_pin_wins(engine, seed, tries=5) for seed in range(4)) >= 4
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_plan_in_each_regime_is_its_own_estimate_and_can_be_exported(engine):
+    for regime in find_engine(engine).regimes:
+        plan = planned(job(regime=regime), engine)
+        rollout, trainer = plan.calls["actor_generate"], plan.calls["actor_train"]
+        assert plan.flow.regime == regime and plan.verdict == "fits"
+        assert (rollout.span == trainer.span) == (regime == "colocated")
+        if regime in ("colocated", "split"):
+            assert sum(plan.phases.values()) == pytest.approx(plan.iteration_s)
+        else:
+            assert max(plan.phases.values()) < plan.iteration_s < sum(plan.phases.values())
+        own = find_engine(engine)
+        export = own.export(plan)
+        read = own.read((*own.program(plan.flow), *export.args), export.files, job())
+        again = estimate_rl_job(read, own.space(plan.flow, plan.cluster))
+        assert again.iteration_s == pytest.approx(plan.iteration_s, rel=1e-3), regime
+
+
+def dapo_on_h20(gpus, cap, mean, samples, **options):
+    batch = Batch(
+        512,
+        prompt_len=2048,
+        mean_prompt_len=160,
+        response_len=cap,
+        mean_response_len=mean,
+        samples_per_prompt=samples,
+        minibatches=16,
+    )
+    without = ("reward", "reference")
+    return planned(job("qwen2.5-7b", gpus, "h20", batch=batch, without=without, **options))
+
+
+@pytest.mark.parametrize("mean", [800, 1400, 2500])
+def test_asynchrony_is_ranked_as_verl_measured_it(mean):
+    # verl's one_step_off.md: 749 s colocated, and 520 s with 12 GPUs training and 4 generating.
+    colocated = dapo_on_h20(16, 20480, mean, 12)
+    one_off = dapo_on_h20(16, 20480, mean, 12, regime="one-step-off", rollout_gpus=4)
+    assert one_off.iteration_s < colocated.iteration_s
+    # Its fully_async.md: 356 s colocated, 231 s streaming, and 151 s with partial rollout.
+    apart = {"regime": "async", "rollout_gpus": 64}
+    regimes = [{}, apart | {"staleness": 0}, apart | {"staleness": 0.5, "partial_rollout": True}]
+    steps = [dapo_on_h20(128, 28672, mean, 16, **each).iteration_s for each in regimes]
+    assert steps == sorted(steps, reverse=True)
+
+
+def test_a_plan_shows_its_phases_and_the_other_regimes(tmp_path):
+    page = tmp_path / "plan.html"
+    text = invoke("plan", *FLAGS, "--engine", "verl", "--html", str(page)).stdout
+    for part in ("Colocated and synchronous", "weight sync", "Likely range", "--regime async"):
+        assert part in text
+    assert "all GPUs" not in text and "changes the algorithm" in page.read_text()
+    plan = json.loads(invoke("plan", *FLAGS, "--engine", "verl", "--json").stdout)
+    others = {each["regime"]: each for each in plan["other_regimes"]}
+    assert plan["regime"] not in others
+    assert all(each["changes_algorithm"] == (each["staleness"] > 0) for each in others.values())
+    asked = json.loads(invoke("plan", *FLAGS, "--engine", "verl", "--regime", "async", "--json").stdout)
+    assert asked["iteration_s"] == others["async"]["iteration_s"]
+    assert asked["trainer_gpus"] + asked["rollout_gpus"] == 16
+
+
+def test_a_stored_plan_keeps_its_regime_and_phases(tmp_path):
+    plan = planned(job(staleness=2))
+    save_plan(plan, tmp_path / "plan.json")
+    assert load_plan(tmp_path / "plan.json") == plan
+    assert "Fully asynchronous (staleness 2)" in invoke("plan", "--load", f"{tmp_path}/plan.json").stdout
+
+
+def test_an_estimate_of_given_layouts_has_the_whole_step():
+    pins = ("--pin", "actor_train:zero=3,micro_batch=2", "--pin", "actor_generate:tp=2")
+    flags = (*FLAGS, "--engine", "verl", "--regime", "one-step-off", "--rollout-gpus", "8", *pins)
+    found = json.loads(invoke("estimate", *flags, "--json").stdout)
+    assert (found["regime"], found["trainer_gpus"]) == ("one-step-off", 8)
+    assert found["step_s"] == json.loads(invoke("plan", *flags, "--json").stdout)["iteration_s"]
+    assert "limits the step" in invoke("estimate", *flags).stdout
+
+
+def test_the_trainer_sleeps_only_where_the_host_can_hold_it():
+    asked = job("qwen3-32b", 8)
+    plan = planned(asked)
+    assert plan.flow.call("actor_train").offload_trainer and plan.host_bytes > 2**38
+    assert plan.calls["actor_train"].static_bytes == 0
+    small = replace(asked, cluster=replace(asked.cluster, host_memory_bytes=2**37))
+    with pytest.raises(NothingFits, match="host memory"):
+        planned(small)
+
+
+def test_a_job_too_large_is_told_how_many_gpus_would_do():
+    with pytest.raises(NothingFits, match="actor_train needs at least") as refusal:
+        planned(job("llama-3-70b", 8))
+    gpus = refusal.value.fewest_gpus()
+    assert planned(job("llama-3-70b", gpus)).verdict == "fits"
+
+
+@pytest.mark.parametrize(
+    ("engine", "options", "message"),
+    [
+        ("areal", {"regime": "colocated"}, "areal has no colocated regime"),
+        ("rl", {"regime": "async"}, "rl has no async regime"),
+        ("rl", {"oversample": 2}, "rl cannot be planned with oversample"),
+        ("", {"regime": "split", "staleness": 2}, "in the split regime it is 0"),
+        ("", {"regime": "colocated", "rollout_gpus": 8}, "runs on the trainer's GPUs"),
+        ("", {"regime": "colocated", "flow": "async-grpo"}, "flow is asynchronous"),
+        ("", {"rollout_gpus": 16}, "leaves none of 16"),
+        ("", {"tool_s": 1.0}, "calls no tool"),
+        ("", {"regime": "async", "flow": "dpo"}, "does not both generate and train"),
+    ],
+)
+def test_a_regime_that_cannot_be_is_named(engine, options, message):
+    with pytest.raises(InputError, match=message):
+        planned(job(**options), engine)
+
+
+def test_the_built_in_engine_keeps_its_own_costs_in_a_regime():
+    plan = planned(job("qwen3-0.6b", 4, batch=Batch(8), regime="split", without=()), "rl")
+    assert not set(plan.calls["actor_generate"].span) & set(plan.calls["actor_train"].span)
+    assert not plan.phases
+
+
+def test_an_engines_plan_needs_no_numba():
+    program = (
+        "import sys; from meshwright.cli import main\n"
+        "main(sys.argv[1:], standalone_mode=False); assert 'numba' not in sys.modules"
+    )
+    command = [sys.executable, "-c", program, "plan", *FLAGS, "--engine", "slime", "--no-cache"]
+    subprocess.run(command, check=True, capture_output=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from meshwright.base.units import GIB
 from meshwright.cli import main
 from meshwright.cost.estimate import estimate
 from meshwright.cost.layouts import Layouts
@@ -68,10 +69,11 @@ def test_uneven_lengths_cost_a_pipeline_more_than_a_token_budget_lets_them():
 
 def test_a_sleeping_trainer_moves_its_state_to_the_host_and_pays_for_that():
     awake, asleep = step(trainer=MEGATRON), step(trainer=MEGATRON, offload_trainer=True)
-    assert asleep.calls["actor_train"].static_bytes == 0 < awake.calls["actor_train"].static_bytes
+    assert asleep.calls["actor_train"].static_bytes < 5 * GIB
+    assert awake.calls["actor_train"].static_bytes > 30 * GIB
     assert asleep.host_bytes > 12 * MODEL.parameters > awake.host_bytes
     assert asleep.step_s > awake.step_s
-    assert step("slime", MEGATRON).calls["actor_train"].static_bytes == 0
+    assert step("slime", MEGATRON).calls["actor_train"].static_bytes < 5 * GIB
 
 
 def test_each_engine_keeps_its_reference_in_its_own_way():

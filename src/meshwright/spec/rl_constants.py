@@ -25,7 +25,7 @@ class FactorSpreads(NamedTuple):
 
 RL_CONSTANTS = {
     # A trainer's passes, over the same passes in pretraining.
-    "rl_arithmetic": FactorSpreads(0.15, 0.08, 0.08, user=0.03, device=0.1),
+    "rl_arithmetic": FactorSpreads(0.15, 0.08, 0.08, user=0.03, device=0.2),
     "rl_elementwise": FactorSpreads(0.4, 0.2, 0.3, user=0.05),
     "rl_communication": FactorSpreads(0.4, 0.2, 0.3, user=0.15),
     "rl_experts": FactorSpreads(0.7, 0.2, 0.5, user=0.1),
@@ -44,12 +44,19 @@ RL_CONSTANTS = {
     "rl_sleep": FactorSpreads(0.7, 0.4, 0.3),
     # Giving the inference servers the new weights.
     "rl_sync_fixed": FactorSpreads(0.7, 0.5),
-    "rl_sync_bytes": FactorSpreads(0.7, 0.5, 0.4),
+    "rl_sync_bytes": FactorSpreads(0.3, 0.2, 0.2),
+    "rl_broadcast": FactorSpreads(0.4, 0.3),
     "rl_sync_tensors": FactorSpreads(0.7, 0.4),
     "rl_sync_sleep": FactorSpreads(0.7, 0.4, 0.5),
     # A rollout, over the same requests to a server that does nothing else.
-    "rl_decoding": FactorSpreads(0.3, 0.15, 0.1, user=0.05, device=0.15),
-    "rl_decoding_host": FactorSpreads(0.6, 0.3, 0.3, user=0.1),
+    "rl_decoding": FactorSpreads(0.3, 0.15, 0.1, user=0.05, device=0.2),
+    "rl_prefill": FactorSpreads(0.3),
+    "rl_decoding_launch": FactorSpreads(0.5, 0.2, 0.2, user=0.1),
+    "rl_sampling": FactorSpreads(0.6, 0.3, 0.3, user=0.1),
+    "rl_eager": FactorSpreads(0.7),
+    "rl_eager_tp": FactorSpreads(0.7),
+    "rl_eager_experts": FactorSpreads(0.5),
+    "rl_stragglers": FactorSpreads(0.5),
     "rl_decoding_network": FactorSpreads(0.6, 0.2, user=0.1),
     "rl_requests": FactorSpreads(0.8, 0.4),
     "rl_rollout_fixed": FactorSpreads(0.8, 0.4),

@@ -31,6 +31,8 @@ class RLTraits:
     """Without packing, every sequence is computed at the prompt's and the response's caps."""
     padded_batches: bool = True
     """The driver holds the batch as tensors that are padded to the longest allowed sequence."""
+    bf16_gradients: bool = False
+    """Megatron sums gradients in bf16 unless the job says otherwise."""
     takes_first_finished: bool = True
     """An asynchronous trainer takes whichever samples finish first, not those of a given step."""
 
@@ -55,7 +57,11 @@ RL_ENGINES = {
         ),
         RLTraits("areal", server="sglang", reference="own_process"),
         RLTraits(
-            "nemo-rl", sleeps_when_colocated=True, reference="swapped", takes_first_finished=False
+            "nemo-rl",
+            sleeps_when_colocated=True,
+            reference="swapped",
+            bf16_gradients=True,
+            takes_first_finished=False,
         ),
     )
 }

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import ceil
 
+from meshwright.cost.columns import Num
 from meshwright.cost.layouts import Layouts
 from meshwright.cost.results import Estimates, Term
 from meshwright.cost.rl.engines import RLTraits
@@ -12,11 +13,16 @@ from meshwright.spec.flow import Call
 
 REQUEST_S = 1e-3
 """The driver's time for one response: sending the request, decoding the text, padding it."""
-ROLLOUT_S = 2.0
+EAGER_EXTRA = 0.3
+"""What all-reduces or experts add to the time of launching a decoding step's kernels."""
+ROLLOUT_S = 1.0
 """Starting and ending a rollout, whatever its size."""
 
 _CONSTANTS = {
-    **dict.fromkeys(("sampling", "launch"), "rl_decoding_host"),
+    "sampling": "rl_sampling",
+    "launch": "rl_decoding_launch",
+    "stragglers": "rl_stragglers",
+    "prefill": "rl_prefill",
     **dict.fromkeys(("tensor_parallel", "expert_parallel"), "rl_decoding_network"),
 }
 
@@ -51,8 +57,8 @@ def rollout_estimate(
     served = replace(call, global_batch=ceil(requests * batches), in_flight=in_flight)
     found = plain(served, x, server)
     terms = [
-        Term("generate_s", part, _CONSTANTS.get(part, "rl_decoding"), server, seconds / batches)
-        for part, seconds in found.time_parts.items()
+        Term("generate_s", part, constant, server, seconds / batches)
+        for part, constant, seconds in _server_parts(call, x, found)
     ]
     handling = {
         "rl_rollout_fixed": ROLLOUT_S,
@@ -64,6 +70,20 @@ def rollout_estimate(
     terms.append(Term("generate_s", "tools", "", "", tools_s))
     terms.append(Term("reward_s", "rewards", "", "", call.reward_s))
     return replace(found, terms=tuple(terms))
+
+
+def _server_parts(call: Call, x: Layouts, found: Estimates) -> list[tuple[str, str, Num]]:
+    """Return the parts of the server's time, each with the name of its factor."""
+    constants, parts = dict(_CONSTANTS), found.time_parts
+    if call.cuda_graphs:
+        return [(part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()]
+    # Without CUDA graphs Python launches every kernel, and routing and all-reduces are its slowest.
+    constants["launch"] = "rl_eager"
+    slower = {"rl_eager_tp": x.tp > 1, "rl_eager_experts": call.model.experts > 0}
+    return [
+        *((part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()),
+        *(("launch", name, on * EAGER_EXTRA * parts["launch"]) for name, on in slower.items()),
+    ]
 
 
 def _tool_seconds(call: Call, requests: int, in_flight: int) -> float:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from meshwright.base.units import GIB
 from meshwright.cost.columns import Floats, total
 from meshwright.cost.layouts import Layouts
 from meshwright.cost.memory import CONTEXT_BYTES
@@ -14,6 +15,9 @@ from meshwright.cost.rl.passes import micro_batches, pass_terms
 from meshwright.cost.rl.transfers import batch_seconds, host_copy_seconds, sync_terms
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
+
+IDLE_TRAINER_BYTES = 4 * GIB
+"""What an idle trainer keeps besides its state: its context, communicators and workspaces."""
 
 
 class PlainEstimator(Protocol):
@@ -53,7 +57,9 @@ class TrainerCosts:
         call = self._as_run(call)
         found = self._passes(call, x, phase_of(call))
         if call.kind == "train":
-            return self._trained(call, x, self._with_frozen_width(call, found))
+            return self._beside_server(
+                call, self._trained(call, x, self._with_frozen_width(call, found))
+            )
         if phase_of(call) == "reference_s":
             return self._reference(call, x, self._with_frozen_width(call, found))
         return found
@@ -64,6 +70,8 @@ class TrainerCosts:
         # A trainer builds its own layers, and converts a quantised checkpoint as it loads it.
         if self.engine.name and call.model.quantisation and phase_of(call) != "reward_s":
             changes["model"] = replace(call.model, quantisation=None)
+        if self.engine.bf16_gradients and self.backend == "megatron" and not call.grad_dtype:
+            changes["grad_dtype"] = "bf16"
         if call.packing is None:
             changes["packing"] = True
         elif not call.packing and self.engine.pads_to_caps:
@@ -119,6 +127,14 @@ class TrainerCosts:
             static_bytes=np.zeros(len(x)),
             host_parts=found.host_parts | host,
         )
+
+    def _beside_server(self, call: Call, found: Estimates) -> Estimates:
+        """Add what a colocated trainer and server, two processes on one GPU, leave each other."""
+        if call.scalar_head or not (self.engine.name and is_colocated(call)):
+            return found
+        parts = found.memory_parts | {"buffers": found.memory_parts["buffers"] + CONTEXT_BYTES}
+        static = np.minimum(found.static_bytes + IDLE_TRAINER_BYTES, total(parts))
+        return replace(found, static_bytes=static, memory_parts=parts)
 
     def _scoring_terms(self, call: Call, x: Layouts) -> list[Term]:
         """Return the terms of the actor's forward pass over the samples, before it trains."""

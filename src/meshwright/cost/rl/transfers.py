@@ -16,6 +16,8 @@ SYNC_S = 1.0
 """Waking the servers, emptying caches and collecting garbage, whatever the model's size."""
 SYNC_BYTES_PER_S = 2e10
 """The rate at which whole tensors are gathered, converted and loaded, one after another."""
+BROADCAST_BYTES_PER_S = 6e10
+"""The same for servers on other GPUs, which receive packed buckets while the next are gathered."""
 TENSOR_S = 2e-4
 """Host time to gather, rename and load one tensor."""
 TENSORS_PER_LAYER, TENSORS_PER_EXPERT = 10, 3
@@ -45,12 +47,15 @@ def sync_terms(
     model, size = call.model, moved_bytes(call)
     leaves_node = (x.gpus if is_colocated(call) else cluster.gpus) > cluster.gpus_per_node
     network_rate = 1e9 * cluster.node_network_gbps / 8
-    bytes_s = size * (1 / SYNC_BYTES_PER_S + np.where(leaves_node, 1 / network_rate, 0))
+    sending_s = size * np.where(leaves_node, 1 / network_rate, 0)
+    constant, rate = ("rl_sync_bytes", SYNC_BYTES_PER_S)
+    if not is_colocated(call):
+        constant, rate = ("rl_broadcast", BROADCAST_BYTES_PER_S)
     experts = model.moe_layers * model.experts
     tensors = model.layers * TENSORS_PER_LAYER + experts * TENSORS_PER_EXPERT
     found = {
         "rl_sync_fixed": SYNC_S,
-        "rl_sync_bytes": bytes_s,
+        constant: size / rate + sending_s,
         "rl_sync_tensors": tensors * TENSOR_S,
         "rl_sync_sleep": 2 * host_copy_seconds(sleeping_bytes, cluster),
     }

@@ -74,7 +74,9 @@ ScopesOf = Callable[[RLRun, Term], Mapping[str, str]]
 
 
 def published_scopes(run: RLRun, term: Term) -> dict[str, str]:
-    return shipped_scopes(run.framework, term.backend, run.cluster.device) | {"source": f"source:{run.source}"}
+    return shipped_scopes(run.framework, term.backend, run.cluster.device) | {
+        "source": f"source:{run.source}"
+    }
 
 
 def own_scopes(run: RLRun, _: Term) -> dict[str, str]:

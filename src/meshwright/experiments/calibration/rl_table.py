@@ -35,6 +35,7 @@ RL_COLUMNS = (
     *("prompt_len", "max_response_len", "clip_ratio", "has_reference", "has_critic"),
     *("dynamic_sampling", "colocated", "rollout_gpus", "rollout_tp", "rollout_pp", "rollout_ep"),
     *("gpu_memory_utilization", "max_num_seqs", "max_tokens_per_gpu", "minibatches"),
+    "offload_optimizer",
     *("generate_includes_sync", "logprob_includes_reference", *_SWITCHES, *MEASURED_TIMES),
     *(option.name for option in _OPTIONS),
 )
@@ -57,7 +58,7 @@ class RLRow(RowCells):
             self.assume("network_gbps", f"{cluster.node_network_gbps:g} Gbit/s per node")
         flow = self._flow(cluster)
         engine = self.choice("engine", _ENGINES, "")
-        return RLRun(
+        run = RLRun(
             self.cells.get("id", position),
             flow,
             cluster,
@@ -68,6 +69,23 @@ class RLRow(RowCells):
             self._switch("logprob_includes_reference", False),
             self.cells.get("source", ""),
         )
+        return self._saving_memory(run)
+
+    def _saving_memory(self, run: RLRun) -> RLRun:
+        """Switch on the savings that such jobs use, if the row omits them and needs them to fit."""
+        if run.estimate().fits:
+            return run
+        savings = {"fused_loss": "fused_loss"}
+        if run.flow.calls[0].model.experts and run.placements["actor_train"].layout.zero == 1:
+            savings["offload_optimizer"] = "offload"
+        lean, assumed = run, []
+        for column in (column for column in savings if column not in self.cells):
+            lean = replace(lean, flow=_switched_on(lean.flow, savings[column]))
+            assumed.append(column)
+            if lean.estimate().fits:
+                self.table.assumed[f"fit only with {' and '.join(assumed)}, which is assumed"] += 1
+                return lean
+        return run
 
     def _switch(self, name: str, default: bool) -> bool:
         return self.choice(name, YES_NO, default)
@@ -87,6 +105,7 @@ class RLRow(RowCells):
         options: dict[str, Any] = self.options(_OPTIONS)
         options |= {key: self._switch(c, False) for c, key in _SWITCHES.items() if c in self.cells}
         budget = self.count("max_tokens_per_gpu", options.pop("token_budget", 0), least=0)
+        options["offload_optimizer"] = self._switch("offload_optimizer", False)
         apart = 0 < self.count("rollout_gpus", least=0) < cluster.gpus
         if not self._switch("colocated", not apart):
             options["rollout_gpus"] = self.count("rollout_gpus", least=0) or self.assume(
@@ -171,6 +190,13 @@ class RLRow(RowCells):
             micro_batch=self.count("max_num_seqs", flow.calls[0].global_batch),
             memory_percent=round(100 * share),
         ).layout_on(gpus)
+
+
+def _switched_on(flow: Flow, option: str) -> Flow:
+    """Return the flow with an option on in its training calls."""
+    on: dict[str, Any] = {option: True}
+    calls = (replace(call, **on) if call.kind == "train" else call for call in flow.calls)
+    return replace(flow, calls=tuple(calls))
 
 
 def _check_splits(flow: Flow, x: Layout) -> None:

@@ -18,7 +18,7 @@ _HANG_STEPS = 5
 """A pause between steps is a hang from this many step times, unless it recurs or is a save."""
 _STALL_STEPS = 2
 """A single step that takes this many step times longer than its neighbours has stalled."""
-_LEAST_HANG_S = 1.0
+_LEAST_STALL_S, _LEAST_HANG_S, _LEAST_FINAL_HANG_S = 0.25, 2.0, 10.0
 _HOUR_S = 3600
 
 
@@ -143,7 +143,7 @@ class _Account:
         level_s = np.where(warm[slow], self._usual_s, np.maximum(beside_s, self._usual_s))
         excess_s = (step_s[slow] - level_s).clip(0) * spans[slow]
         saved = self._rows.get("saved")[slow] > 0
-        stalled = excess_s > np.maximum(_STALL_STEPS * level_s, _LEAST_HANG_S)
+        stalled = excess_s > np.maximum(_STALL_STEPS * level_s, _LEAST_STALL_S)
         excess_s *= warm[slow] | saved | stalled
         self._totals["startup_s"] += excess_s[warm[slow]].sum()
         self._totals["saving_s"] += excess_s[saved & ~warm[slow]].sum()
@@ -156,7 +156,7 @@ class _Account:
         """Add pauses that nothing explains. One that recurs, as evaluation does, is no hang."""
         usual_s = np.median(pauses_s) if len(pauses_s) else 0
         alike = (pauses_s > usual_s / 1.5) & (pauses_s < usual_s * 1.5)
-        routine = alike & (alike.sum() >= 3)
+        routine = (alike & (alike.sum() >= 3)) | (pauses_s < _LEAST_HANG_S)
         self._totals["waiting_s"] += pauses_s[routine].sum()
         self._totals["hangs_s"] += pauses_s[~routine].sum()
 
@@ -175,7 +175,7 @@ class _Account:
         if "saved" in self._rows:
             saved = np.diff(np.nancumsum(self._rows["saved"])[lasts]) > 0
         saving = saved & (idle_s > 0)
-        long = ~saving & (idle_s > max(_HANG_STEPS * self._usual_s, 2 * _LEAST_HANG_S))
+        long = ~saving & (idle_s > max(_HANG_STEPS * self._usual_s, _LEAST_HANG_S))
         self._totals["saving_s"] += idle_s[saving].sum()
         self._add_long_pauses(idle_s[long])
         # Rounded timestamps make these both too long and too short, which cancels out.
@@ -220,7 +220,7 @@ class _Account:
         # What remains passed after the last step.
         left_s -= startup_s + idle_s.sum()
         hung_s = sum(max(0, end - max(start, last_time)) for start, end in attempt.hangs)
-        is_long = left_s > max(_HANG_STEPS * self._usual_s, 10 * _LEAST_HANG_S)
+        is_long = left_s > max(_HANG_STEPS * self._usual_s, _LEAST_FINAL_HANG_S)
         if left_s <= 0:
             part = "waiting_s"
         elif hung_s:

@@ -76,6 +76,11 @@ def phase_remarks(summary: Summary) -> list[str]:
         )
     if (clipped := lengths.get("clip_ratio", 0)) >= _MANY_CLIPPED:
         remarks.append(f"{clipped:.0%} of the responses are cut off at the length cap.")
+    if summary.generate_includes_sync and (summary.reserved_bytes or summary.peak_bytes):
+        remarks.append(
+            "This verl's memory figures can exceed the device, since they count the rollout "
+            "engine's pool even while it sleeps."
+        )
     if sum(step_parts(summary).values()) > 1.05 * (summary.mean_step_s or float("inf")):
         remarks.append("The phases add up to more than the step, since some run at the same time.")
     return remarks

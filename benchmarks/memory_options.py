@@ -157,9 +157,7 @@ def with_qlora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
                 )
                 old.weight = torch.nn.Parameter(old.weight.new_zeros(()).expand(old.weight.shape))
                 old.forward = lambda x, w=packed, s=state: bnb.matmul_4bit(x, w.t(), s)
-    return get_peft_model(
-        model, LoraConfig(r=rank, target_modules="all-linear"), autocast_adapter_dtype=False
-    )
+    return get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
 
 
 def optimizers_for(call: Call, model: torch.nn.Module) -> list[torch.optim.Optimizer]:

@@ -18,7 +18,7 @@ from meshwright.spec.placement import Placement, Plan
 from meshwright.spec.regimes import ASYNCHRONOUS
 from meshwright.spec.rules import POSSIBLE
 
-TRAINERS = ("megatron", "deepspeed", "torchtitan", "maxtext", "mindspeed")
+TRAINERS = ("megatron", "megatron-bridge", "deepspeed", "torchtitan", "maxtext", "mindspeed")
 RL = ("verl", "slime", "areal", "nemo-rl")
 HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
 EXPORTERS = (*TRAINERS, *HUGGING_FACE, *RL, "realhf")
@@ -59,7 +59,7 @@ def by_hand(name, job, layouts, first_gpus=None):
 
 def plain_plan(name):
     """Return a plan of the engine's usual flow on two nodes."""
-    trainer = Layout(dp=16, zero=1 if name in ("megatron", "realhf") else 3)
+    trainer = Layout(dp=16, zero=1 if name in ("megatron", "megatron-bridge", "realhf") else 3)
     if name not in RL:
         return by_hand(name, job(flow=find_engine(name).flows[0], gpus=16), {"*": trainer})
     layouts = {"*": Layout(dp=8, zero=1), "actor_generate": Layout(dp=4, tp=2, micro_batch=8)}

@@ -88,6 +88,30 @@ def megatron(export, gpus, _):
     return {"train": megatron_trainer(flags(export.args), gpus)}
 
 
+def megatron_bridge(export, gpus, _):
+    f = {}
+    for word in export.args:
+        name, _, text = word.lstrip("+-").partition("=")
+        f[name] = json.loads(text) if re.fullmatch(r"\d+|true|false|null", text) else text
+    tp, pp, ep = (f[f"model.{k}_model_parallel_size"] for k in ("tensor", "pipeline", "expert"))
+    cp, micro_batch = f["model.context_parallel_size"], f["train.micro_batch_size"]
+    dp, rest = divmod(gpus, tp * pp * cp)
+    assert rest == f["train.global_batch_size"] % dp == 0 and micro_batch == 1
+    assert gpus % (f.get("model.expert_tensor_parallel_size", tp) * ep * pp) == 0
+    assert f["optimizer.use_distributed_optimizer"] == f["ddp.use_distributed_optimizer"]
+    assert f["ddp.use_distributed_optimizer"] or not f["ddp.overlap_param_gather"]
+    assert (f["mode"] == "lora") == ("peft.dim" in f)
+    facts = {
+        **{"dp": dp, "tp": tp, "pp": pp, "cp": cp, "ep": ep, "micro_batch": micro_batch},
+        "vpp": f["model.virtual_pipeline_model_parallel_size"] or 1,
+        "zero": int(f["ddp.use_distributed_optimizer"]),
+        "recompute": f["model.recompute_granularity"] or "none",
+        "step_batch": f["train.global_batch_size"],
+        "seq_len": f["dataset.seq_length"],
+    }
+    return {"train": facts}
+
+
 def deepspeed(export, gpus, _):
     config = json.loads(export.files["deepspeed.json"])
     zero, micro_batch = config["zero_optimization"], config["train_micro_batch_size_per_gpu"]

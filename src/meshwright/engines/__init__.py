@@ -7,7 +7,14 @@ from meshwright.engines.interface import Command, Engine, Export, Role, SettingE
 
 __all__ = ["Command", "Engine", "Export", "Role", "SettingError", "engine_names", "find_engine"]
 
-_EXTERNAL_TRAINING = ("megatron", "deepspeed", "torchtitan", "maxtext", "mindspeed")
+_EXTERNAL_TRAINING = (
+    "megatron",
+    "megatron-bridge",
+    "deepspeed",
+    "torchtitan",
+    "maxtext",
+    "mindspeed",
+)
 _EXTERNAL = (*_EXTERNAL_TRAINING, "verl", "slime", "areal", "nemo-rl", "realhf")
 _OWN = {"command": "command", "train": "builtin.train", "rl": "builtin.rl", "evolve": "evolve"}
 BUILT_IN = {name: f"{__name__}.{module}" for name, module in _OWN.items()}
@@ -15,6 +22,7 @@ BUILT_IN |= {name: f"{__name__}.external.{name.replace('-', '_')}" for name in _
 _HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
 BUILT_IN |= {name: f"{__name__}.external.huggingface.{name}" for name in _HUGGING_FACE}
 _SPELLINGS = {name: name for name in _HUGGING_FACE} | {"nemorl": "nemo-rl"}
+_SPELLINGS |= {"megatronbridge": "megatron-bridge"}
 _SPELLINGS |= dict.fromkeys(("hf", "hftrainer", "huggingface", "transformers"), "trainer")
 """Other names of engines, in lower case and without separators."""
 

@@ -11,18 +11,19 @@ import numpy as np
 from meshwright.cost.layouts import Layouts
 from meshwright.plan.table import Rows
 
-MOST_UNPIPELINED, MOST_PIPELINED = 1024, 128
+MOST_UNPIPELINED, MOST_OTHERS = 1024, 128
 
 
 def hybrid_layouts(rows: Rows, memory_bytes: int, gpus_per_node: int) -> Layouts:
     """Return the promising ones of `rows`, each with groups of 2^n ranks and of 2^n nodes."""
     x = rows.layouts
-    fitting = np.flatnonzero((rows.peak_bytes <= memory_bytes) & (x.zero > 1))
+    fitting = np.flatnonzero((rows.peak_bytes <= memory_bytes) & (x.zero > 0))
     order = fitting[np.argsort(rows.time_us[fitting], kind="stable")]
-    # Without a pipeline the weights move for every micro-batch, so a slow layout can gain much.
-    plain = order[x.pp[order] == 1]
+    # Where the weights move for every micro-batch, even a slow layout can gain much.
+    moves_often = (x.pp[order] == 1) & (x.zero[order] > 1)
+    plain = order[moves_often]
     plain = plain[np.argsort(-x.gpus[plain], kind="stable")][:MOST_UNPIPELINED]
-    chosen = np.concatenate([plain, order[x.pp[order] > 1][:MOST_PIPELINED]])
+    chosen = np.concatenate([plain, order[~moves_often][:MOST_OTHERS]])
     replicas = (x.dp * x.cp)[chosen, None]
     doubling = 2 ** np.arange(int(replicas.max(initial=1)).bit_length())
     # np.unique would import numpy.ma, which takes longer than all of this.

@@ -1,0 +1,167 @@
+"""A command, a config or a log's printed settings that may be a job, and the engine that it is for."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from meshwright.base.errors import InputError
+from meshwright.readers.commands import Command as ShellCommand
+from meshwright.readers.configs import Config
+from meshwright.readers.reading import Reading
+from meshwright.readers.settings import Setting, setting_of
+
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+_CONFIG_FLAGS = ("--config", "--job.config_file", "--job.config-file", "--config_file")
+_NOT_TRAINING = re.compile(
+    r"conver|infer|generat(?!ive)|(?<![a-z])eval|preprocess|export|quantiz|merge|server|serve\b"
+    r"|hf2|2hf|2mcore|2megatron|tokeniz|download|train_compile"
+)
+_PROGRAM_WORDS = ("axolotl", "llamafactory-cli", "lmf", "trl", "swift", "megatron")
+_TRAINING_WORDS = ("train", "sft", "pt", "dpo", "grpo", "kto", "rlhf", "reward", "rloo")
+_TRL_SETTINGS = {
+    *("use_peft", "packing", "dataset_text_field", "dataset_mixer", "dataset_mixture"),
+    *("num_generations", "max_completion_length", "max_prompt_length", "lora_target_modules"),
+    *("dataset_num_proc", "dataset_train_split", "precompute_ref_log_probs", "use_vllm"),
+}
+_UNSUPPORTED = {
+    r"^openrlhf": "OpenRLHF",
+    r"^megatron$": "Megatron-SWIFT",
+    r"^tune$": "torchtune",
+    r"deepy\.py": "GPT-NeoX",
+}
+
+
+@dataclass(frozen=True)
+class JobEntry:
+    """Where a job's settings start. It has a command, a config, or only `printed` settings."""
+
+    reading: Reading | None = None
+    command: ShellCommand | None = None
+    file: Path | None = None
+    line: int = 0
+    printed: Sequence[Setting] = ()
+
+    @property
+    def program(self) -> str:
+        return self.command.program if self.command else ""
+
+    @property
+    def words(self) -> list[str]:
+        """The program's arguments that are no settings, such as `train` and a file's name."""
+        return [word.text for word in self.command.positional] if self.command else []
+
+    @property
+    def place(self) -> str:
+        if self.file is None:
+            return "the command line"
+        return f"{self.file}:{self.line}" if self.line else str(self.file)
+
+    @cached_property
+    def config_setting(self) -> Setting | None:
+        """The argument that names the job's main config file."""
+        if not self.command:
+            return None
+        named = self.command.get(*_CONFIG_FLAGS)
+        if named and (named.unknown or str(named.value).endswith(CONFIG_SUFFIXES)):
+            return named
+        files = (word for word in self.command.positional if word.text.endswith(CONFIG_SUFFIXES))
+        return next((setting_of("config", [word]) for word in files), None)
+
+    @cached_property
+    def config(self) -> Config | None:
+        """The job's main config file, if it has one and that is there."""
+        if not self.reading:
+            return None
+        if not self.command:
+            return self.reading.entry_config
+        named = self.config_setting
+        return self.reading.config(named, self.command) if named else None
+
+    @cached_property
+    def names(self) -> set[str]:
+        """The names of its settings, with underscores and without leading dashes."""
+        settings = [*self.printed, *(self.command.settings if self.command else ())]
+        settings += self.config.settings.values() if self.config else ()
+        return {setting.key.replace("-", "_") for setting in settings}
+
+    def has(self, *names: str) -> bool:
+        """Return whether it has one of these settings. A name that ends in a dot is a section."""
+        sections = tuple(name for name in names if name.endswith("."))
+        return not self.names.isdisjoint(names) or any(n.startswith(sections) for n in self.names)
+
+    def runs(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self.program, re.IGNORECASE))
+
+    def error(self, message: str, remedy: str = "") -> InputError:
+        return InputError(message, file=self.file, line=self.line or None, remedy=remedy)
+
+
+def may_train(entry: JobEntry) -> bool:
+    """Return False for a program that converts, evaluates or serves, whatever settings it takes."""
+    name = Path(entry.program).name
+    if name in _PROGRAM_WORDS:
+        return next(iter(entry.words), "") in _TRAINING_WORDS
+    if entry.command and not re.search(r"[./\ufffd]", entry.program):
+        # Of the programs without a path or a suffix, cp and cat also take a config.
+        return bool(entry.command.wrappers or len(entry.command.settings) > 3)
+    return not _NOT_TRAINING.search(name.lower()) or bool(re.search("train(?!_compile)", name))
+
+
+def _is_trainer(entry: JobEntry) -> bool:
+    steps = entry.has("gradient_accumulation_steps", "num_train_epochs")
+    return entry.has("per_device_train_batch_size") or (steps and entry.has("output_dir"))
+
+
+def _is_trl(entry: JobEntry) -> bool:
+    if entry.runs(r"^trl$|^trl\.|(^|/)trl/"):
+        return True
+    usual_script = entry.runs(r"(sft|dpo|grpo)\w*\.py$") and entry.has("dataset_name", "beta")
+    return _is_trainer(entry) and (usual_script or entry.has(*_TRL_SETTINGS))
+
+
+# The first test that holds decides, since later engines' settings also occur in earlier ones.
+_SIGNS: dict[str, Callable[[JobEntry], bool]] = {
+    "verl-sft": lambda e: e.runs(r"verl.*sft_trainer") or e.has("model.partial_pretrain"),
+    "verl": lambda e: e.has("actor_rollout_ref.") or e.runs(r"verl.*main_ppo"),
+    "slime": lambda e: e.has("rollout_batch_size", "actor_num_nodes", "actor_num_gpus_per_node"),
+    "areal": lambda e: e.has("allocation_mode", "gconfig.", "actor.backend", "cluster.fileroot"),
+    "nemo-rl": lambda e: (
+        (e.has("policy.") and e.has("grpo.", "ppo.", "sft.", "dpo.", "defaults", "cluster."))
+        or e.has("policy.model_name", "policy.megatron_cfg.", "policy.dtensor_cfg.")
+        or e.runs(r"examples/run_(vlm_)?(grpo|ppo)\w*\.py$")
+    ),
+    "torchtitan": lambda e: e.runs("torchtitan") or e.has("model.flavor", "job.config_file"),
+    "maxtext": lambda e: (
+        e.runs("maxtext.*train")
+        or (e.has("base_config") and e.has("per_device_batch_size", "model_name", "hardware"))
+        or e.has("ici_fsdp_parallelism", "remat_policy")
+    ),
+    "axolotl": lambda e: (
+        e.runs("^axolotl") or (e.has("base_model") and e.has("sequence_len", "datasets"))
+    ),
+    "llamafactory": lambda e: (
+        e.runs("llamafactory|^lmf$") or (e.has("stage") and e.has("finetuning_type", "template"))
+    ),
+    "trl": lambda e: _is_trl(e) and not e.runs("^swift$"),
+    "trainer": _is_trainer,
+    "megatron": lambda e: (
+        e.has("micro_batch_size", "tensor_model_parallel_size", "global_batch_size", "batch_size")
+        and e.has("num_layers", "encoder_num_layers", "seq_length")
+        and bool(e.command or e.printed)
+    ),
+}
+IMPORTED_ENGINES = tuple(name for name in _SIGNS if name != "verl-sft")
+
+
+def unsupported_engine(entry: JobEntry) -> str:
+    """Return the name of a known trainer whose settings look like ours and mean other things."""
+    return next((name for pattern, name in _UNSUPPORTED.items() if entry.runs(pattern)), "")
+
+
+def recognise(entry: JobEntry) -> str:
+    """Return the name of the importer for an entry, or nothing if it is no training job."""
+    if not may_train(entry) or unsupported_engine(entry):
+        return ""
+    return next((name for name, holds in _SIGNS.items() if holds(entry)), "")

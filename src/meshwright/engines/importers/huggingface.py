@@ -1,0 +1,244 @@
+"""Users' jobs for transformers' Trainer, TRL, axolotl and LLaMA-Factory."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from meshwright.engines.importers import accelerate_files
+from meshwright.engines.importers.importer import Importer, external_engine
+from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.spec.job import Job, Pin
+
+_MODELS = ("model_name_or_path", "base_model", "model_name", "model", "model_path", "model_id")
+_MODELS += ("pretrained_model_name_or_path", "config_name")
+_LENGTHS = ("model_max_length", "max_seq_length", "block_size", "max_length", "max_seq_len")
+_LENGTHS += ("seq_length", "seq_len", "cutoff_len", "max_len", "sequence_length")
+_LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora", "lora", "use_qlora")
+_LORA_KINDS = ("train_type", "tuner_type", "sft_type", "peft_type")
+_FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantization", "use_4bit")
+_ONLY_IN_OLDER_TRL = ("max_seq_length", "evaluation_strategy", "dataset_mixer", "max_prompt_length")
+_NO_REFERENCE = ("orpo", "simpo", "cpo")
+_OTHER_METHODS = re.compile(
+    r"(?<![a-z])(ppo|kto|rloo|reward|rm|prm|online_dpo|gkd|xpo|nash|bco|distill\w*)(?![a-z])"
+)
+
+
+class TrainerImporter(Importer):
+    """Reads `TrainingArguments`, and the names that users' own scripts usually add to them."""
+
+    model_settings: ClassVar = {"actor": _MODELS, "reward": ("reward_model_name_or_path",)}
+
+    def gather(self, sheet: SettingSheet) -> None:
+        super().gather(sheet)
+        accelerate_files.gather_files(sheet)
+
+    def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
+        return ("accelerate.num_processes", "accelerate.num_machines")
+
+    def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
+        total, machines = self.gpu_settings(sheet)
+        if total not in sheet:
+            return None
+        gpus = sheet.count(total, "--gpus N")
+        nodes = sheet.get(machines, 1)
+        return gpus, gpus // nodes if isinstance(nodes, int) and nodes > 1 else 0
+
+    def translate(self, sheet: SettingSheet, job: Job) -> None:
+        self.translate_own(sheet, job)
+        accelerate_files.translate_sharding(sheet, job.cluster)
+        self.default_precision(sheet, job)
+        for name in ("load_in_8bit", "use_galore", "use_badam", "use_apollo", "use_unsloth"):
+            if sheet.get(name):
+                sheet.ignore(name, "is not priced, so the job may need less memory.")
+        # Some forks state the total, and so the number of ranks.
+        sheet.state("step_batch", lambda total: total, "global_batch_size")
+        if "step_batch" in sheet.facts and "gradient_accumulation_steps" in sheet:
+            names = ("global_batch_size", "gradient_accumulation_steps")
+            own = sheet.first("per_device_train_batch_size", "micro_batch_size")
+            sheet.state("layout.dp", _ranks_for, *names, own)
+
+    def translate_own(self, sheet: SettingSheet, job: Job) -> None:
+        """Restate the settings that are not those of `TrainingArguments`."""
+        method = sheet.text("rlhf_type") or Path(sheet.entry.program).stem
+        if sheet.get("rlhf_type") or re.search("dpo|grpo", method) or _OTHER_METHODS.search(method):
+            message = f"{method} is a method that is read only from TRL, axolotl or LLaMA-Factory"
+            raise sheet.entry.error(message, "If the script takes TRL's settings, give --engine trl.")
+        sheet.state("call.seq_len", _positive, sheet.first(*_LENGTHS))
+        switch, kind = sheet.first(*_LORA_SWITCHES), sheet.first(*_LORA_KINDS)
+
+        def rank(on: Any, kind: Any, rank: Any) -> int:
+            if on is None and kind is None:
+                return int(rank or 0)
+            return int(rank or 8) if on or "lora" in str(kind).lower() else 0
+
+        sheet.state("call.lora_rank", rank, switch, kind, sheet.first("lora_r", "lora_rank"))
+        bits = sheet.first("bits", "quant_bits", "quantization_bit")
+        sheet.state("call.qlora", lambda on, n: bool(on) or n == 4, sheet.first(*_FOUR_BITS), bits)
+        sheet.state("call.packing", bool, sheet.first("packing", "padding_free"))
+        if sheet.entry.runs("^swift$"):
+            sheet.default("gradient_checkpointing", True)
+            sheet.default("per_device_train_batch_size", 1)
+            sheet.derive("bf16", lambda dtype: dtype == "bfloat16", "dtype")
+            sheet.state("layout.cp", lambda size: size, "sequence_parallel_size")
+
+    def default_precision(self, sheet: SettingSheet, job: Job) -> None:
+        if sheet.get("bf16") == "auto" or ("bf16" not in sheet and self._prefers_bf16):
+            has_bf16 = job.cluster.device.has_bf16
+            sheet.put("bf16", has_bf16 and not sheet.get("fp16"), "bf16")
+            sheet.put("fp16", not sheet.get("bf16"), "fp16")
+
+    @property
+    def _prefers_bf16(self) -> bool:
+        return bool(getattr(self.engine, "prefers_bf16", False))
+
+    def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
+        name = sheet.first("attn_implementation", "flash_attn", "attn_impl")
+        return {"flash_attention": 0} if sheet.get(name) in ("eager", "disabled") else {}
+
+
+def _positive(value: Any) -> Any:
+    return value if value is not None and value > 0 else None
+
+
+def _ranks_for(total: int, steps: int, micro_batch: int | None) -> int | None:
+    ranks, rest = divmod(total, steps * (micro_batch or 1))
+    return None if rest else ranks
+
+
+class TrlImporter(TrainerImporter):
+    def translate_own(self, sheet: SettingSheet, job: Job) -> None:
+        self._translate_flow(sheet)
+        sheet.rename("max_length", *_LENGTHS)
+        sheet.rename("use_liger_kernel", "use_liger")
+        sheet.rename("use_peft", *_LORA_SWITCHES)
+        is_older = any(name in sheet for name in _ONLY_IN_OLDER_TRL)
+        if is_older:
+            sheet.default("gradient_checkpointing", False)
+            sheet.state("call.fused_loss", bool, "use_liger_kernel")
+        if sheet.get("trl.scripts") == "grpo" and "beta" not in sheet:
+            sheet.assumed["has_reference"] = (
+                "Without `beta` there is no reference, as since TRL 0.18. Earlier releases had one."
+            )
+        if sheet.get("vllm_mode") == "server" or "vllm_server_host" in sheet:
+            sheet.put("vllm_server", bool(sheet.get("use_vllm")), "vllm_mode")
+            sheet.drop("vllm_mode")
+
+    def _translate_flow(self, sheet: SettingSheet) -> None:
+        entry = sheet.entry
+        method = entry.words[0] if entry.program == "trl" else Path(entry.program).name.lower()
+        flow = next((name for name in ("grpo", "dpo", "sft") if name in method), "")
+        if not flow and _OTHER_METHODS.search(method.removesuffix(".py")):
+            raise entry.error(f"{method} is a method that cannot be estimated", "SFT, DPO and GRPO can.")
+        if any(name in method for name in _NO_REFERENCE):
+            flow = "dpo"
+            sheet.put("precompute_ref_log_probs", True)
+        if any(name in sheet for name in ("num_generations", "reward_funcs", "use_vllm")):
+            flow = flow or "grpo"
+        if not flow and "beta" in sheet:
+            flow = "dpo"
+            sheet.assumed["flow"] = "The job has a `beta`, so it is taken to be DPO. See --flow."
+        if flow:
+            sheet.put("trl.scripts", flow)
+
+    def finish(self, sheet: SettingSheet, job: Job) -> Job:
+        if not (sheet.get("vllm_server") and job.flow == "grpo"):
+            return job
+        reading = sheet.entry.reading
+        commands = reading.commands if reading else ()
+        servers = [c for c in commands if "vllm-serve" in (word.text for word in c.positional)]
+        sizes = {}
+        for kind in ("tensor", "data"):
+            names = (f"--{kind}_parallel_size", f"--{kind}-parallel-size")
+            found = servers[-1].get(*names) if servers else None
+            sizes[kind] = int(found.value) if found and str(found.value).isdecimal() else 1
+        gpus = max(sizes["tensor"] * sizes["data"], 1)
+        if not servers:
+            sheet.assumed["rollout_gpus"] = "The vLLM server is taken to have one GPU of its own."
+        pin = Pin(first_gpu=job.cluster.gpus, gpus=gpus, tp=sizes["tensor"], dp=sizes["data"])
+        pins = {**job.pins, "actor_generate": job.pins["actor_generate"] | pin}
+        return replace(job, pins=pins, cluster=replace(job.cluster, gpus=job.cluster.gpus + gpus))
+
+
+class AxolotlImporter(TrainerImporter):
+    starts_ranks = True
+
+    def gather(self, sheet: SettingSheet) -> None:
+        super().gather(sheet)
+        if "accelerate.num_processes" not in sheet:
+            sheet.rename("accelerate.num_processes", "num_processes")
+
+    def translate_own(self, sheet: SettingSheet, job: Job) -> None:
+        if sheet.get("rl") in ("ipo", *_NO_REFERENCE):
+            sheet.put("precompute_ref_log_probs", sheet.get("rl") != "ipo", "rl")
+            sheet.put("rl", "dpo", "rl")
+        if sheet.get("reward_model"):
+            raise sheet.error("reward_model", "training a reward model cannot be estimated")
+        sheet.rename("context_parallel_size", "sequence_parallel_degree")
+        sheet.state("layout.ep", lambda size: size, "expert_parallel_size")
+        sheet.rename("bf16", "bfloat16")
+        sheet.state("call.dtype", lambda on: "fp8" if on else None, "fp8")
+        if "gradient_accumulation_steps" not in sheet and "batch_size" in sheet:
+            sheet.derive(
+                "gradient_accumulation_steps",
+                lambda total, micro_batch: total // (micro_batch or 1),
+                *("batch_size", "micro_batch_size"),
+            )
+        if isinstance(sheet.get("gradient_checkpointing"), str):  # offload, offload_disk, unsloth
+            sheet.put("activation_offloading", True, "gradient_checkpointing")
+            sheet.put("gradient_checkpointing", True, "gradient_checkpointing")
+        sheet.state("call.offload_activations", bool, "activation_offloading")
+        sheet.state("call.compile", lambda on: on is True, "torch_compile")
+        sheet.state("call.qlora", lambda kind, on: bool(kind and on), "adapter", "load_in_4bit")
+        if any(name.startswith("fsdp_config.") for name in sheet.values):
+            sheet.default("fsdp_version", 2)
+        mesh = ("dp_shard_size", "dp_replicate_size", "context_parallel_size")
+        accelerate_files.state_mesh(sheet, *mesh)
+        if sheet.get("unfrozen_parameters"):
+            sheet.ignore("unfrozen_parameters", "is priced as training every parameter.")
+
+
+class LlamaFactoryImporter(TrainerImporter):
+    starts_ranks = True
+
+    def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
+        command = sheet.entry.command
+        if command and not command.processes:
+            names = ("NNODES", "NPROC_PER_NODE")
+            sheet.load(None, [command.env[name] for name in names if name in command.env])
+        if "NPROC_PER_NODE" not in sheet:
+            return super().gpus(sheet)
+        each = sheet.count("NPROC_PER_NODE", "--gpus N")
+        return each * sheet.count("NNODES", "--gpus N", 1), each
+
+    def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
+        return ("NPROC_PER_NODE", "NNODES", *super().gpu_settings(sheet))
+
+    def translate_own(self, sheet: SettingSheet, job: Job) -> None:
+        if sheet.get("do_train") is not True and (sheet.get("do_predict") or "export_dir" in sheet):
+            raise sheet.entry.error("this job does not train")
+        if sheet.get("stage") == "pt":
+            sheet.default("packing", True)
+            sheet.put("stage", "sft", "stage")
+        sheet.derive("bf16", lambda on: on or None, "pure_bf16")
+        sheet.derive("neat_packing", lambda on: on or None, "packing")
+        sheet.state("layout.cp", lambda size: size, "sequence_parallel_size")
+        if sheet.get("finetuning_type") in ("freeze", "oft"):
+            sheet.ignore("finetuning_type", "is priced as training every parameter.")
+        if sheet.get("quantization_bit", 4) != 4:
+            sheet.ignore("quantization_bit", "is priced as 16 bits, so the job needs less memory.")
+            sheet.drop("quantization_bit")
+        if sheet.get("pure_bf16"):
+            sheet.ignore("pure_bf16", "is priced with fp32 master weights, which the job lacks.")
+
+
+_IMPORTERS = {
+    "trainer": TrainerImporter,
+    "trl": TrlImporter,
+    "axolotl": AxolotlImporter,
+    "llamafactory": LlamaFactoryImporter,
+}
+
+
+def importer_for(name: str) -> Importer:
+    return _IMPORTERS[name](external_engine(name))

@@ -1,0 +1,92 @@
+"""The base class of importers, and the list of them."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import ClassVar
+
+from meshwright.base.errors import InputError
+from meshwright.engines import find_engine
+from meshwright.engines.exporter import Exporter
+from meshwright.engines.importers.model_names import model_from_setting
+from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.spec.flow import Flow
+from meshwright.spec.job import Job
+from meshwright.spec.model import Model
+
+_MODULES = dict.fromkeys(("trainer", "trl", "axolotl", "llamafactory"), "huggingface")
+_MODULES |= dict.fromkeys(("verl", "slime", "areal", "nemo-rl"), "rl")
+_MODULES |= {"verl-sft": "rl_sft", "nemo-rl-sft": "rl_sft"}
+_MODULES |= {name: name for name in ("megatron", "torchtitan", "maxtext")}
+
+
+class Importer:
+    """Prepares a user's settings for an engine's table. Its methods are called in this order."""
+
+    model_settings: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """The settings that can name each model of the flow."""
+    starts_ranks: bool = False
+    """Whether its program takes every GPU of the node if no launcher starts it."""
+
+    def __init__(self, engine: Exporter) -> None:
+        self.engine = engine
+
+    def gather(self, sheet: SettingSheet) -> None:
+        """Load the job's settings, and those of the files that they name."""
+        entry = sheet.entry
+        named = entry.config_setting
+        if named and not entry.config:
+            remedy = "Run this from the folder that the job starts in, or name that file as the job."
+            if named.unknown:
+                message = f"the job's config is not known: {named.unknown.cause}"
+            else:
+                message = f"the job's config {named.text} is not there"
+            raise InputError(message, file=named.file, line=named.line or None, remedy=remedy)
+        sheet.load_entry()
+
+    def for_settings(self, sheet: SettingSheet) -> "Importer":
+        """Return the importer for these settings, where one engine has several trainers."""
+        return self
+
+    def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
+        """Return the names of the settings that count the job's GPUs, if no launcher does."""
+        return ()
+
+    def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
+        """Return the GPUs in all and in a node, if the settings count them. 0 is not stated."""
+        return None
+
+    def model(self, sheet: SettingSheet, role: str) -> Model | None:
+        """Return the model that the settings give for `actor`, `critic` or another role."""
+        name = sheet.first(*self.model_settings.get(role, ()), "")
+        return model_from_setting(sheet, name, role) if name in sheet else None
+
+    def translate(self, sheet: SettingSheet, job: Job) -> None:
+        """Restate what the table has no row for. `job` has only the model and the cluster."""
+
+    def finish(self, sheet: SettingSheet, job: Job) -> Job:
+        """Return the job that the table gave, with what no row can express."""
+        return job
+
+    def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
+        """Return the traits of the framework that the settings replace."""
+        return {}
+
+    def framework(self, sheet: SettingSheet, flow: Flow) -> str:
+        return self.engine.cost_traits(flow)
+
+
+def external_engine(name: str) -> Exporter:
+    engine = find_engine(name)
+    if not (isinstance(engine, Exporter) and engine.table):
+        raise InputError(f"the {engine.name} engine has no settings to read")
+    return engine
+
+
+def find_importer(name: str) -> Importer:
+    """Return the importer of this name. Any other engine is read through its table alone."""
+    if name not in _MODULES:
+        name = external_engine(name).name
+    if name not in _MODULES:
+        return Importer(external_engine(name))
+    importer: Importer = import_module(f"{__package__}.{_MODULES[name]}").importer_for(name)
+    return importer

@@ -1,0 +1,111 @@
+"""Users' jobs for verl, slime, AReaL and NeMo RL, whose tables also know their older settings."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from meshwright.engines.importers.importer import Importer, external_engine, find_importer
+from meshwright.engines.importers.inheritance import load_inherited, resolve_references
+from meshwright.engines.importers.megatron import translate_trainer
+from meshwright.engines.importers.megatron_model import model_from_flags
+from meshwright.engines.importers.model_names import model_from_setting
+from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.spec.job import Job
+from meshwright.spec.model import Model
+
+_VERL_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
+_GPU_COUNTS = ("nodes", "gpus_per_node", "num-gpus", "num-gpus-per-node")
+
+
+class RLImporter(Importer):
+    def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
+        return tuple(name for name in sheet.sources if name.endswith(_GPU_COUNTS))
+
+    def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
+        engine: Any = self.engine
+        try:
+            return engine.total_gpus(sheet.values)  # type: ignore[no-any-return]
+        except (TypeError, ValueError):
+            names = self.gpu_settings(sheet)
+            name = next((n for n in names if not isinstance(sheet.get(n, 1), int)), "")
+            raise sheet.error(name, f"{sheet.written(name)} is no count of GPUs") from None
+
+    def model(self, sheet: SettingSheet, role: str) -> Model | None:
+        engine: Any = self.engine
+        name = sheet.first(*engine.model_settings.get(role, ()), "")
+        return model_from_setting(sheet, name, role) if name in sheet else None
+
+    def finish(self, sheet: SettingSheet, job: Job) -> Job:
+        engine: Any = self.engine
+        for name, sentence in engine.unpriced(sheet.values).items():
+            sheet.used.add(name)
+            sheet.assumed[name] = sentence
+        return job
+
+
+class VerlImporter(RLImporter):
+    def gather(self, sheet: SettingSheet) -> None:
+        entry = sheet.entry
+        sheet.load_arguments()
+        name = sheet.text("config-name").removesuffix(".yaml")
+        path = self._own_config(sheet, name) if name not in ("", *_VERL_CONFIGS) else None
+        config = entry.reading.config_at(path) if entry.reading and path else entry.config
+        if config:
+            load_inherited(sheet, config, "defaults", built_in=_VERL_CONFIGS)
+            sheet.load_arguments()
+            if "ppo_megatron_trainer" in sheet.text("defaults"):
+                sheet.put("config-name", "ppo_megatron_trainer", "defaults")
+        elif name not in ("", *_VERL_CONFIGS):
+            sheet.ignore("config-name", "is not here, so verl's defaults stand for its settings.")
+        resolve_references(sheet)
+
+    def _own_config(self, sheet: SettingSheet, name: str) -> Path | None:
+        """Return the file of `--config-name`. Hydra looks for it beside the program."""
+        command = sheet.entry.command
+        start = (command and command.folder) or Path()
+        program = sheet.entry.program
+        beside = Path(program if program.endswith(".py") else program.replace(".", "/")).parent
+        folder = sheet.text("config-path") or sheet.text("config-dir") or "config"
+        paths = (each / folder / f"{name}.yaml" for each in (start / beside, start))
+        return next(filter(os.path.isfile, paths), None)
+
+
+class SlimeImporter(RLImporter):
+    def gather(self, sheet: SettingSheet) -> None:
+        sheet.load_arguments()
+
+    def model(self, sheet: SettingSheet, role: str) -> Model | None:
+        if role != "actor":
+            return None
+        return model_from_flags(sheet) or super().model(sheet, role)
+
+    def translate(self, sheet: SettingSheet, job: Job) -> None:
+        translate_trainer(sheet, job.model)
+
+
+class OmegaConfImporter(RLImporter):
+    """For AReaL and NeMo RL: a YAML file that may build on others, and overrides."""
+
+    def gather(self, sheet: SettingSheet) -> None:
+        if sheet.entry.config:
+            load_inherited(sheet, sheet.entry.config, "defaults")
+            sheet.load_arguments()
+        else:
+            super().gather(sheet)
+        resolve_references(sheet)
+
+    def for_settings(self, sheet: SettingSheet) -> Importer:
+        sections = {name.partition(".")[0] for name in sheet.values}
+        if self.engine.name == "areal":
+            if sheet.entry.config and not sections & {"gconfig", "rollout"}:
+                raise sheet.entry.error("only AReaL's RL jobs can be estimated, and this is none")
+        elif sections & {"sft", "dpo"} and not sections & {"grpo", "ppo"}:
+            return find_importer("nemo-rl-sft")
+        elif other := sections & {"distillation", "rm"}:
+            raise sheet.entry.error(f"NeMo RL's {min(other)} is a method that cannot be estimated")
+        return self
+
+
+def importer_for(name: str) -> Importer:
+    kind = {"verl": VerlImporter, "slime": SlimeImporter}.get(name, OmegaConfImporter)
+    return kind(external_engine(name))

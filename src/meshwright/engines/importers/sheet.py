@@ -1,0 +1,262 @@
+"""All the settings of a user's job under their canonical names, each with where it is written."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from meshwright.base.errors import InputError
+from meshwright.engines.importers.entry import JobEntry
+from meshwright.engines.reading.arguments import typed_value
+from meshwright.engines.shared.syntax import Values, flattened, shown
+from meshwright.readers.configs import Config
+from meshwright.readers.settings import Setting
+
+if TYPE_CHECKING:
+    from meshwright.readers.editing import Change
+
+_TAKES_A_VALUE = re.compile(
+    r"(size|len|length|layers|heads|groups|steps|rank|_r|path|degree|nodes|node|gpus?|experts|topk"
+    r"|granularity|method|type|format|model|name|config|file|stage|prompt|engine|rollout|backend"
+    r"|checkpoint|estimator|coef|beta|generations|deepspeed|fsdp|processes|machines)$|num[-_]"
+)
+_GROUPED_DIGITS = re.compile(r"\d{1,9}(_\d{1,9}){1,5}")
+
+
+class SettingSource(NamedTuple):
+    """A setting as the user wrote it, and the command, wrapper or config that holds it."""
+
+    setting: Setting
+    holder: Any = None
+    """None for what cannot be edited, such as a setting that a log prints."""
+
+    @property
+    def place(self) -> str:
+        setting = self.setting
+        return f"{setting.file}:{setting.line}" if setting.file else "the command line"
+
+    @property
+    def text(self) -> str:
+        """The setting and its value, and the variable that the value comes from."""
+        setting = self.setting
+        value = "" if setting.value is True and not setting.words else shown(setting.value)
+        value = setting.text if setting.words else value
+        joiner = " " if setting.name.startswith("-") else "="
+        variable = f" (${setting.variable})" if setting.variable else ""
+        return f"{setting.name}{joiner}{value}".rstrip() + variable
+
+    def error(self, message: str, remedy: str = "") -> InputError:
+        return InputError(
+            message, file=self.setting.file, line=self.setting.line or None, remedy=remedy
+        )
+
+    def unknown_error(self, flag: str) -> InputError:
+        """Return the error for a value that the estimate needs and only running could give."""
+        unknown = self.setting.unknown
+        if unknown is None:
+            return self.error(f"{self.text} cannot be estimated", f"Give {flag}.")
+        verb = "whether it is given" if self.setting.doubtful else "its value"
+        setter = f"Set {unknown.variable}, or give" if unknown.unset and unknown.variable else "Give"
+        message = f"the estimate needs {self.setting.name}, and {verb} is not known: {unknown.cause}"
+        return InputError(
+            message,
+            file=unknown.file or self.setting.file,
+            line=unknown.line or self.setting.line or None,
+            remedy=f"{setter} {flag}.",
+        )
+
+
+class SettingSheet:
+    """The settings of one job, and what its importer has found out about them."""
+
+    def __init__(
+        self, entry: JobEntry, key: Callable[[str], str], changes: Sequence["Change"] = ()
+    ) -> None:
+        self.entry, self.key, self._changes = entry, key, changes
+        self.values: Values = {}
+        self.unknown: dict[str, SettingSource] = {}
+        """The settings whose value only running could give. They are not in `values`."""
+        self.sources: dict[str, tuple[SettingSource, ...]] = {}
+        self.holders: list[Any] = []
+        self.used: set[str] = set()
+        """The names that the importer has asked for."""
+        self.facts: dict[str, tuple[Any, tuple[str, ...]]] = {}
+        """Quantities of the training call that no row of the table gives, with their settings."""
+        self.lacking: dict[str, SettingSource] = {}
+        """Those of such quantities that depend on an unknown setting."""
+        self.assumed: dict[str, str] = {}
+        """Sentences on what was assumed, by the fact or the setting that they concern."""
+        self.reported: Values = {}
+        """Facts that the engine's users know under another value than the cost model does."""
+        self.faults: list[InputError] = []
+        """Why the engine would not start."""
+
+    def load(self, holder: Any, settings: Iterable[Setting], prefix: str = "") -> None:
+        """Add settings, in place of earlier ones of the same names."""
+        self.holders += [holder] if holder else []
+        is_typed = isinstance(holder, Config)
+        for setting in self._changed(holder, settings):
+            name, source = self.key(prefix + setting.key), SettingSource(setting, holder)
+            value = setting.value if is_typed else _typed(setting.value)
+            if setting.unknown and _is_switch(setting):
+                value = True
+            elif setting.unknown:
+                self.drop(name)
+                self.unknown[name], self.sources[name] = source, (source,)
+                continue
+            if isinstance(value, str) and _GROUPED_DIGITS.fullmatch(value):
+                value = int(value)
+            inner = flattened(value) if isinstance(value, dict) else {}
+            named = {self.key(f"{name}.{key}"): each for key, each in inner.items()}
+            for each_name, each in (named or {name: value}).items():
+                self.unknown.pop(each_name, None)
+                self.values[each_name], self.sources[each_name] = each, (source,)
+
+    def _changed(self, holder: Any, settings: Iterable[Setting]) -> list[Setting]:
+        settings = list(settings)
+        for change in self._changes:
+            if change.target is holder:
+                from meshwright.readers.editing import REMOVED
+
+                name = change.name.lstrip("+")
+                old = [each for each in settings if each.name == name] or [Setting(name, None)]
+                settings = [each for each in settings if each.name != name]
+                if change.value is not REMOVED:
+                    settings.append(old[-1]._replace(value=change.value, unknown=None, words=()))
+        return settings
+
+    def load_config(self, config: Config, prefix: str = "") -> None:
+        self.load(config, config.settings.values(), prefix)
+
+    def load_entry(self) -> None:
+        """Add the entry's config, and on top of it its arguments."""
+        entry = self.entry
+        if entry.config:
+            self.load_config(entry.config)
+        self.load_arguments()
+
+    def load_arguments(self) -> None:
+        self.load(None, self.entry.printed)
+        if self.entry.command:
+            self.load(self.entry.command, self.entry.command.settings)
+
+    def named_config(self, name: str) -> Config | None:
+        """Return the file that a setting names, if it is there."""
+        entry = self.entry
+        if not (entry.reading and name in self.sources):
+            return None
+        return entry.reading.config(self.sources[name][0].setting, entry.command)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.unknown or self.values.get(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Return a setting's value. One that is absent, null or unknown has the default."""
+        self.used.add(name)
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def need(self, name: str, flag: str, default: Any = None) -> Any:
+        """Return a setting's value. If it is unknown, the error names the flag to give."""
+        if name in self.unknown:
+            raise self.unknown[name].unknown_error(flag)
+        return self.get(name, default)
+
+    def count(self, name: str, flag: str, default: int = 0) -> int:
+        """Return a setting that must be a whole number."""
+        value = self.need(name, flag, default)
+        if isinstance(value, bool) or not isinstance(value, int) or abs(value) >= 2**31:
+            raise self.error(name, f"{self.written(name)} is no usable whole number")
+        return value
+
+    def text(self, name: str) -> str:
+        """Return what is known of a setting's text, such as the last part of a path."""
+        if name in self.unknown:
+            return self.unknown[name].setting.text
+        return str(self.get(name, ""))
+
+    def first(self, *names: str) -> str:
+        """Return the first of the names that has a value, or else the first of all."""
+        return next((name for name in names if name in self), names[0])
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self.values.pop(name, None)
+            self.unknown.pop(name, None)
+
+    def put(self, name: str, value: Any, *origins: str) -> None:
+        """Give a setting a value, which follows from the settings `origins`."""
+        sources = self.sources_of(origins)
+        self.drop(name)
+        self.values[name], self.sources[name] = value, sources
+
+    def default(self, name: str, value: Any) -> None:
+        if name not in self:
+            self.put(name, value)
+
+    def rename(self, name: str, *older_names: str) -> None:
+        """Give an absent setting the value that it has under one of its older names."""
+        if name not in self:
+            self.derive(name, lambda value: value, self.first(*older_names))
+
+    def derive(self, name: str, formula: Callable[..., Any], *origins: str) -> None:
+        """Work out a setting from others, if any of them is given. A result of None is ignored."""
+        if source := self._first_unknown(origins):
+            sources = self.sources_of(origins)
+            self.drop(name)
+            self.unknown[name], self.sources[name] = source, sources
+        elif any(origin in self for origin in origins):
+            value = self._evaluate(formula, origins)
+            if value is not None:
+                self.put(name, value, *origins)
+
+    def state(self, quantity: str, formula: Callable[..., Any], *origins: str) -> None:
+        """Work out a quantity such as `layout.zero` from settings. A result of None is ignored."""
+        if source := self._first_unknown(origins):
+            self.lacking[quantity] = source
+        elif (value := self._evaluate(formula, origins)) is not None:
+            self.facts[quantity] = value, origins
+
+    def _first_unknown(self, names: Sequence[str]) -> SettingSource | None:
+        self.used.update(names)
+        return next((self.unknown[name] for name in names if name in self.unknown), None)
+
+    def _evaluate(self, formula: Callable[..., Any], origins: Sequence[str]) -> Any:
+        try:
+            return formula(*map(self.get, origins))
+        except (TypeError, ValueError, ArithmeticError, LookupError):
+            given = [name for name in origins if name in self]
+            written = " with ".join(map(self.written, given))
+            raise self.error(self.first(*origins), f"{written} cannot be estimated") from None
+
+    def sources_of(self, names: Iterable[str]) -> tuple[SettingSource, ...]:
+        found = (each for name in names if name in self for each in self.sources.get(name, ()))
+        return tuple({id(source): source for source in found}.values())
+
+    def written(self, name: str) -> str:
+        """Return a setting in the user's own words."""
+        sources = self.sources.get(name)
+        return sources[0].text if sources else f"{name} {shown(self.values.get(name))}"
+
+    def error(self, name: str, message: str, remedy: str = "") -> InputError:
+        """Return an error that points at a setting's line."""
+        sources = self.sources.get(name)
+        return (sources[0] if sources else self.entry).error(message, remedy)
+
+    def ignore(self, name: str, why: str) -> None:
+        """Note that the estimate leaves out a setting that matters to time or memory."""
+        self.used.add(name)
+        places = "".join(f" ({source.place})" for source in self.sources.get(name, ())[:1])
+        self.assumed[name] = f"{self.written(name)}{places} {why}"
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_typed, value)]
+    return typed_value(value) if isinstance(value, str) else value
+
+
+def _is_switch(setting: Setting) -> bool:
+    """Return whether a flag takes no value, and is only followed by a variable that is empty."""
+    unknown = setting.unknown
+    is_empty = bool(unknown and unknown.unset) and not setting.doubtful and len(setting.text) <= 1
+    return is_empty and setting.name.startswith("-") and not _TAKES_A_VALUE.search(setting.name)

@@ -1,0 +1,1 @@
+"""Reading the job that a user already has: a script, a command, a config, a log, a run or a recipe."""

@@ -1,0 +1,177 @@
+"""From the settings of one job to a `UserJob`, through its engine's importer and table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import lcm
+from typing import TYPE_CHECKING
+
+from meshwright.base.errors import InputError
+from meshwright.cost.layouts import broken
+from meshwright.engines import SettingError
+from meshwright.engines.importers.entry import JobEntry
+from meshwright.engines.importers.importer import Importer, find_importer
+from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.engines.reading.facts import Fact, Slot
+from meshwright.engines.reading.tracing import ReadingTrace, read_traced
+from meshwright.engines.shared.syntax import PROGRAM
+from meshwright.engines.shared.table import training_call
+from meshwright.readers.settings import Setting
+from meshwright.runs.user_jobs import evidence, on_top
+from meshwright.runs.user_jobs.flags import JobFlags
+from meshwright.runs.user_jobs.hardware import JobHardware, find_hardware
+from meshwright.runs.user_jobs.user_job import RequestAsWritten, UserJob
+from meshwright.spec.flows import build_flow
+from meshwright.spec.job import Job
+from meshwright.spec.rules import POSSIBLE
+from meshwright.spec.space import Space
+
+if TYPE_CHECKING:
+    from meshwright.readers.editing import Change
+
+
+def import_job(
+    name: str, entry: JobEntry, flags: JobFlags, changes: Sequence["Change"] = ()
+) -> UserJob:
+    """Return the job of an entry, as the importer `name` reads it with the flags on top."""
+    attempt = _Import(find_importer(name), entry, flags, changes)
+    if (fewest := attempt.fewest_gpus()) is not None:
+        attempt = _Import(find_importer(name), entry, flags, changes, usual_gpus=fewest)
+    user_job = attempt.user_job()
+    return replace(user_job, reread=lambda more: import_job(name, entry, flags, [*changes, *more]))
+
+
+class _Import:
+    """One reading of a job's settings. `usual_gpus` stands in where nothing counts the GPUs."""
+
+    def __init__(
+        self,
+        importer: Importer,
+        entry: JobEntry,
+        flags: JobFlags,
+        changes: Sequence["Change"],
+        usual_gpus: int = 0,
+    ) -> None:
+        self.flags, self.sheet = flags, SettingSheet(entry, importer.engine.key, changes)
+        self.sheet.overrides = [Setting(*text.split("=", 1)) for text in flags.overrides]
+        importer.gather(self.sheet)
+        self.importer = importer.for_settings(self.sheet)
+        self.sheet.values[PROGRAM] = entry.program
+        self.hardware: JobHardware = find_hardware(self.importer, self.sheet, flags)
+        cluster = self.hardware.cluster
+        cluster = replace(cluster, gpus=usual_gpus or cluster.gpus)
+        model = flags.model("actor") or self.importer.model(self.sheet, "actor")
+        if model is None:
+            raise self._no_model()
+        flow = flags.flow or next(iter(self.importer.engine.flows), "train")
+        self.base = Job(model, cluster, flow, all_gpus=False)
+        if "reward" in flags.models:
+            self.base = replace(self.base, models={"reward": model})
+        self.importer.translate(self.sheet, self.base)
+        self.job, self.trace = self._read()
+        self.main = training_call(build_flow(self.job)).name
+
+    def _no_model(self) -> InputError:
+        entry, remedy = self.sheet.entry, "Give --model MODEL."
+        gaps = [*(entry.reading.gaps if entry.reading else ()), *evidence.opaque_words(entry)]
+        cause = f", perhaps because of {gaps[0]}" if gaps else ""
+        return entry.error(f"the job's settings name no model{cause}", remedy)
+
+    def _read(self) -> tuple[Job, ReadingTrace]:
+        """Read the settings. Flags supply those that the estimate needs and that are unknown."""
+        sheet = self.sheet
+        supplied: dict[Slot | str, Fact] = {
+            quantity: Fact((value,), names, (quantity,))
+            for quantity, (value, names) in sheet.facts.items()
+        }
+        read = partial(
+            read_traced, self.importer.engine, sheet.values, self.base, keeps_flow=bool(self.flags.flow)
+        )
+        try:
+            job, trace = read(supplied)
+            if stand_ins := on_top.stand_ins(sheet, trace, job, self.flags):
+                job, trace = read(stand_ins | supplied)
+        except SettingError as error:
+            raise sheet.error(error.key[-1], error.message, error.remedy) from None
+        return job, trace
+
+    def fewest_gpus(self) -> int | None:
+        """Return the GPUs to assume instead, if one node was assumed and cannot hold the layout."""
+        pin, gpus = self.job.pins[self.main], self.base.cluster.gpus
+        fewest = (pin.pp or 1) * lcm((pin.tp or 1) * (pin.cp or 1), pin.ep or 1)
+        return fewest if self.hardware.basis == "assumed" and gpus % fewest else None
+
+    def user_job(self) -> UserJob:
+        sheet, flags = self.sheet, self.flags
+        job = self.importer.finish(sheet, self._with_other_models(self._on_its_gpus(self.job)))
+        faults = [*sheet.faults]
+        faults += [sheet.error(sheet.first(*names), text) for text, names in self.trace.broken.items()]
+        if on_top.changes_layout(flags):  # The arithmetic is then no longer the job's own.
+            faults = []
+        job = on_top.with_flags(job, flags, self.hardware.own_gpus)
+        faults += self._broken_rules(job)
+        framework = self.importer.framework(sheet, build_flow(job))
+        space = Space(self.importer.engine.name, framework, partial_recompute=True)
+        request = RequestAsWritten(job, space.engine, profile=flags.profile, space=space)
+        switches = self.importer.switches(sheet, job)
+        found = UserJob(request, sheet.entry.place, fault=_cannot_start(faults), switches=switches)
+        return evidence.with_evidence(found, self.importer, sheet, self.trace, self.hardware, flags)
+
+    def _on_its_gpus(self, job: Job) -> Job:
+        """Return the job on the GPUs that its settings take, if those are not the ones we gave."""
+        sheet, given = self.sheet, job.cluster.gpus
+        taken = max((pin.first_gpu or 0) + (pin.gpus or 0) for pin in job.pins.values())
+        names = self.trace.sources.get(Slot(self.main, "layout.gpus"), ())
+        if taken != given and not self.hardware.own_gpus:
+            if self.hardware.basis == "flag" and taken < given:
+                sheet.assumed["gpus"] = (
+                    f"The job's own settings fix its degrees, which take {taken} of the {given} "
+                    "GPUs. To spread it over all, give --dp."
+                )
+            elif self.hardware.basis != "assumed":
+                message = f"its degrees take {taken} GPUs, and it is started on {given}"
+                sheet.faults.append(sheet.error(sheet.first(*names, ""), message))
+                return job
+        elif self.hardware.basis == "assumed" and not names:
+            counted = "one node's" if given == job.cluster.gpus_per_node else "the fewest it needs"
+            sheet.assumed["gpus"] = (
+                f"Nothing in the job counts its GPUs, so it gets {given}, {counted}. Give --gpus."
+            )
+        return replace(job, cluster=replace(job.cluster, gpus=taken))
+
+    def _with_other_models(self, job: Job) -> Job:
+        models = {}
+        roles = dict.fromkeys(call.weights for call in build_flow(replace(job, models={})).calls)
+        for role in (*roles, *self.flags.models):
+            if role == "actor" or not (role in self.flags.models or self._differs(role)):
+                continue
+            if model := self.flags.model(role) or self.importer.model(self.sheet, role):
+                models[role] = model
+        return replace(job, models=models)
+
+    def _differs(self, role: str) -> bool:
+        """Return whether the settings name another model for a role than for the actor."""
+        named = (self.importer.model_setting(self.sheet, each) for each in (role, "actor"))
+        own, actors = map(self.sheet.text, named)
+        return own not in ("", actors)
+
+    def _broken_rules(self, job: Job) -> list[InputError]:
+        """Return what no engine could run. An RL engine pads or trims its batches by itself."""
+        calls = build_flow(job).calls
+        if any(call.kind == "generate" for call in calls):
+            return []
+        pin = job.pin(call := training_call(build_flow(job)))
+        try:
+            layout = pin.layout_on(pin.gpus or job.cluster.gpus)
+        except InputError as error:
+            return [self.sheet.entry.error(error.message)]
+        return [self.sheet.entry.error(text) for text in broken(POSSIBLE, call, job.cluster, layout)]
+
+
+def _cannot_start(faults: Sequence[InputError]) -> InputError | None:
+    if not faults:
+        return None
+    first = faults[0]
+    remedy = first.remedy or "Change the job, or try other numbers with flags such as --gpus."
+    message = f"the job cannot start as written: {first.message}"
+    return InputError(message, file=first.file, line=first.line, remedy=remedy)

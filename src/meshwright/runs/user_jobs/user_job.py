@@ -1,0 +1,141 @@
+"""A job as it was read from a user's files, with the evidence for each fact."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from meshwright.base.errors import InputError
+from meshwright.engines.shared.table import find_call, training_call
+from meshwright.runs.estimating import Breakdown, estimate_request
+from meshwright.runs.planning import Request
+from meshwright.spec.flow import Flow
+from meshwright.spec.flows import build_flow
+from meshwright.spec.job import Job, Pin
+from meshwright.spec.layout import LAYOUT_KEYS, Layout
+from meshwright.spec.space import Space
+
+if TYPE_CHECKING:
+    from meshwright.engines.importers.sheet import SettingSheet, SettingSource
+    from meshwright.readers.editing import Change
+
+_SHAPE_KEYS = ("layers", "hidden", "heads", "kv_heads", "ffn", "experts", "vocab")
+
+
+@dataclass(frozen=True)
+class RequestAsWritten(Request):
+    """A job that is already as its engine runs it, and so is under none of our exports' rules."""
+
+    space: Space = field(default_factory=Space)
+
+    def prepared(self) -> tuple[Job, Space]:
+        return self.job, self.space
+
+
+@dataclass(frozen=True)
+class UserJob:
+    """What `read_job` found. Facts go by the keys of `read`, or by an option's name."""
+
+    request: Request
+    place: str
+    """Where the job starts, such as `train.sh:40`."""
+    sources: Mapping[str, tuple["SettingSource", ...]] = field(default_factory=dict)
+    """The settings that decide each fact. Another call's go by names like `actor_generate.tp`."""
+    flagged: Sequence[str] = ()
+    """The facts that a flag decides."""
+    assumed: Mapping[str, str] = field(default_factory=dict)
+    """A sentence for each fact that the job does not state, and each setting that is not priced."""
+    defaults: Sequence[str] = ()
+    """The facts that the job leaves at the engine's default."""
+    unread: Sequence[str] = ()
+    """What was not understood and might matter to time or memory, each with its place."""
+    fault: InputError | None = None
+    """Why the engine would not start the job as it is written."""
+    switches: Mapping[str, int] = field(default_factory=dict)
+    """The traits of the framework that the job's settings replace, for the cost model."""
+    sheet: "SettingSheet | None" = None
+    """All of the engine's settings. A recipe or a run that we planned has none."""
+    reread: Callable[[Sequence["Change"]], "UserJob"] | None = field(default=None, repr=False)
+
+    @property
+    def engine(self) -> str:
+        return self.request.engine
+
+    @cached_property
+    def job(self) -> Job:
+        """The job as its engine would run it."""
+        return self.request.prepared()[0]
+
+    @cached_property
+    def flow(self) -> Flow:
+        return build_flow(self.job)
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """Each call's layout. In a recipe, the planner's where the recipe leaves it open."""
+        if not isinstance(self.request, RequestAsWritten):
+            return {each.call.name: each.layout for each in self.estimate()}
+        return {call.name: _layout(self.job.pin(call)) for call in self.flow.calls}
+
+    @property
+    def read(self) -> dict[str, Any]:
+        """The job's main facts, as the JSON of `mw estimate` gives them."""
+        facts = job_facts(self.engine, self.job, self.layouts)
+        if self.fault and facts["gpus"] != self.layouts[training_call(self.flow).name].gpus:
+            facts["dp"] = facts["dp"] if len(self.flow.calls) > 1 else None
+        reported = self.sheet.reported if self.sheet else {}
+        return facts | {key: v for key, v in reported.items() if key not in self.flagged}
+
+    def estimate(self) -> list[Breakdown]:
+        """Return each call's time and memory. Raises the `fault` of a job that cannot start."""
+        if self.fault:
+            raise self.fault
+        return estimate_request(self.request, self.written_layout, switches=self.switches)
+
+    @property
+    def written_layout(self) -> Pin | None:
+        """For a job of one call whose settings decide its layout, that layout."""
+        calls = self.flow.calls
+        is_whole = isinstance(self.request, RequestAsWritten) and len(calls) == 1
+        return self.job.pin(calls[0]) if is_whole else None
+
+    def with_settings(self, changes: Sequence["Change"]) -> "UserJob":
+        """Return the job as it would be read after these changes, without touching a file."""
+        if self.reread is None:
+            raise InputError(f"{self.place} has no settings of an engine to change")
+        return self.reread(changes)
+
+
+def _layout(pin: Pin) -> Layout:
+    return Layout(**{key: value for key, value in pin.given.items() if key in LAYOUT_KEYS})
+
+
+def job_facts(engine: str, job: Job, layouts: Mapping[str, Layout]) -> dict[str, Any]:
+    """Return a job's main facts under flat keys. Those of a layout are the training call's."""
+    flow = build_flow(job)
+    main, generator = training_call(flow), find_call(flow, ("actor", "generate"))
+    facts: dict[str, Any] = {"engine": engine or None, "flow": flow.name, "model": main.model.name}
+    facts |= {key: getattr(main.model, key) for key in _SHAPE_KEYS}
+    facts |= {"device": job.cluster.device.name, "gpus": job.cluster.gpus}
+    facts |= {"gpus_per_node": min(job.cluster.gpus_per_node, job.cluster.gpus)}
+    facts |= {"dtype": main.dtype, "lora_rank": main.lora_rank, "seq_len": main.seq_len}
+    facts |= {"global_batch": flow.prompts}
+    if layout := layouts.get(main.name):
+        keys = ("dp", "tp", "pp", "vpp", "cp", "ep", "zero", "fsdp_group", "recompute")
+        facts |= {key: getattr(layout, key) for key in keys}
+        # DPO counts pairs, and a token budget takes the place of a micro-batch.
+        per_sample = main.global_batch // (flow.prompts * flow.samples_per_prompt)
+        facts["micro_batch"] = None if main.token_budget else layout.micro_batch // per_sample
+    facts["token_budget"] = main.token_budget
+    facts["has_reference"] = any(call.weights == "reference" for call in flow.calls)
+    facts["has_critic"] = any(call.weights == "critic" for call in flow.calls)
+    if not generator:
+        return facts
+    facts |= {"samples_per_prompt": flow.samples_per_prompt, "minibatches": main.minibatches}
+    facts |= {"prompt_len": main.seq_len - main.response_len, "response_len": main.response_len}
+    if server := layouts.get(generator.name):
+        is_apart = job.pin(generator).first_gpu or (layout and layout.gpus < job.cluster.gpus)
+        facts["colocated"] = not (is_apart or flow.asynchronous and job.pin(main).gpus is None)
+        facts["rollout_gpus"] = server.gpus
+        facts["rollout_tp"] = max(server.tp, server.ep) * server.pp
+    return facts

@@ -1,0 +1,94 @@
+"""What was read from a user's job, what was assumed, and what was not understood."""
+
+from typing import TYPE_CHECKING, Any
+
+from meshwright.measure.text import plain
+from meshwright.runs.user_jobs.user_job import UserJob
+from meshwright.views.table import Table
+
+if TYPE_CHECKING:
+    from meshwright.engines.importers.sheet import SettingSource
+
+_ALWAYS_SHOWN = ("model", "gpus", "dp", "global_batch")
+_NEVER_SHOWN = ("engine", "gpus_per_node", "has_critic")
+_MOST_SOURCES, _MOST_UNREAD, _LONGEST_SETTING = 3, 12, 72
+
+
+def user_job_json(found: UserJob, facts: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys that the JSON of a command has for a job that was read."""
+    defaults = {key: f"{facts[key]} is {found.engine}'s default." for key in found.defaults}
+    sources = {
+        key: [_source_json(source) for source in found.sources[key]]
+        for key in facts
+        if key in found.sources
+    }
+    return {
+        "read": facts,
+        "assumed": {**found.assumed, **defaults},
+        "sources": sources,
+        "unread": list(found.unread),
+    }
+
+
+def _source_json(source: "SettingSource") -> dict[str, Any]:
+    setting = source.setting
+    place = {"file": setting.file and str(setting.file), "line": setting.line or None}
+    return {"setting": setting.name, "variable": setting.variable or None, **place}
+
+
+def user_job_text(found: UserJob) -> str:
+    """Return the facts that the job states, each with its line, and then all that it does not."""
+    facts = found.read
+    rows = [
+        row
+        for key, value in facts.items()
+        if key not in _NEVER_SHOWN and _is_shown(found, key, value)
+        for row in _rows(found, key, value)
+    ]
+    title = f"Read from {found.place}: {found.engine}, {facts['flow']}."
+    parts = [f"{plain(title)}\n{_indented(Table(('', '', '', ''), rows).text())}"]
+    assumed = list(found.assumed.values())
+    if defaults := ", ".join(f"{key} {facts[key]}" for key in found.defaults):
+        assumed.append(f"Left at {found.engine}'s defaults: {defaults}.")
+    if assumed:
+        parts.append(_listing("Assumed:", assumed))
+    if found.unread:
+        rest = len(found.unread) - _MOST_UNREAD
+        more = [f"... and {rest} more; see --json."] if rest > 0 else []
+        listed = [*(text[:200] for text in found.unread[:_MOST_UNREAD]), *more]
+        parts.append(_listing("Not in the estimate, and may matter:", listed))
+    return "\n\n".join(parts)
+
+
+def _is_shown(found: UserJob, key: str, value: Any) -> bool:
+    if value is None or (not value and key in ("lora_rank", "fsdp_group", "token_budget")):
+        return False
+    is_stated = key in found.sources or key in found.flagged
+    return key in _ALWAYS_SHOWN or (is_stated and (key, value) != ("vpp", 1))
+
+
+def _rows(found: UserJob, key: str, value: Any) -> list[tuple[str, str, str, str]]:
+    text = {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
+    sources = found.sources.get(key, ())
+    if key in found.flagged:
+        return [(key, text, "your flag", "")]
+    if key == "dp" and (not sources or len(sources) > 2 or "tp" in found.sources and found.sources["tp"][0] in sources):
+        return [(key, text, "", "the GPUs that the other degrees leave")]
+    if key == "global_batch":  # The other factors have rows of their own.
+        others = [s for k in ("dp", "micro_batch", "gpus") for s in found.sources.get(k, ())]
+        sources = tuple(source for source in sources if source not in others) or sources
+    rows = [("", "", each.place, _shortened(each.text)) for each in sources[:_MOST_SOURCES]]
+    return [(key, text, *(rows[0][2:] if rows else ("", ""))), *rows[1:]]
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_SETTING // 2
+    return text if len(text) <= _LONGEST_SETTING else f"{text[:half]}...{text[-half:]}"
+
+
+def _indented(text: str) -> str:
+    return "\n".join(f"  {line}" for line in text.splitlines())
+
+
+def _listing(title: str, lines: list[str]) -> str:
+    return "\n".join((title, *(f"  {plain(line)}" for line in lines)))

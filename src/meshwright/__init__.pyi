@@ -61,6 +61,8 @@ from meshwright.runs.state import read_status as read_status
 from meshwright.runs.state import read_statuses as read_statuses
 from meshwright.runs.submit import submit as submit
 from meshwright.runs.tuning import numerics_options as numerics_options
+from meshwright.runs.user_jobs.reading import read_job as read_job
+from meshwright.runs.user_jobs.user_job import UserJob as UserJob
 from meshwright.spec.catalogue import resolve_model as resolve_model
 from meshwright.spec.cluster import Cluster as Cluster
 from meshwright.spec.cluster import Device as Device

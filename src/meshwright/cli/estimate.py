@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from meshwright.base.errors import InputError
 from meshwright.cli.documents import FILE, refuse_flags
+from meshwright.cli.job_argument import JobCommand, job_choice, read_job_argument
 from meshwright.cli.job_options import declared_flags, given_options, job_options, read_request
-from meshwright.cli.output import json_option, notice, print_json
+from meshwright.cli.output import json_option, notice, print_json, print_result
 from meshwright.cost.frameworks import framework_key
 from meshwright.cost.rl.engines import RL_ENGINES
 from meshwright.cost.switches import Switches
@@ -19,18 +20,22 @@ from meshwright.spec.options import JobOptions
 from meshwright.spec.profile import load_profile
 from meshwright.views.table import csv_text
 
+if TYPE_CHECKING:
+    from meshwright.runs.user_jobs.user_job import UserJob
+
 # A key that is also an option of the job, as `recompute` is, has its flag from there.
 _JOB_KEYS = {each.name for each in options_of(JobOptions)}
 _LAYOUT = [o for o in options_of(Pin) if o.name in LAYOUT_KEYS and o.name not in _JOB_KEYS]
 
 
-@click.command("estimate")
+@click.command("estimate", cls=JobCommand)
 @job_options
+@job_choice
 @click.option(
     "--gpus",
     type=click.IntRange(1, MAX_DEGREE),
     metavar="N",
-    help="How many GPUs. By default as many as the layout needs, or one node.",
+    help="How many GPUs. By default the job's, or as many as the layout needs, or one node.",
 )
 @declared_flags([*_LAYOUT, *options_of(Switches)])
 @click.option("--framework", metavar="NAME", help="The framework to model. By default the engine.")
@@ -38,14 +43,19 @@ _LAYOUT = [o for o in options_of(Pin) if o.name in LAYOUT_KEYS and o.name not in
 @click.option("--runs", type=FILE, help="Estimate each row of a CSV, and print a CSV.")
 @json_option
 def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
-    """Estimate one layout's time and memory, or a table of runs.
+    """Estimate the time and memory of a job, of one layout, or of a table of runs.
 
-    Without layout flags, the layout is the planner's. With any, dp takes the GPUs that the other
-    degrees leave, and ZeRO, micro-batch and recompute are the fastest that fit.
+    JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe, and flags go on
+    top of it. Scripts are read, never run. After --, give a script's arguments, or a command in
+    place of JOB.
+
+    For a recipe or --model, the layout is the planner's. With any layout flag, dp takes the GPUs
+    that the other degrees leave, and ZeRO, micro-batch and recompute are the fastest that fit.
 
     \b
+    mw estimate train.sh
+    mw estimate --gpus 16 -- axolotl train qlora.yaml
     mw estimate --model llama-3-70b --gpus 64 --tp 4 --pp 4 --vpp 5
-    mw estimate recipe.yaml
     mw estimate --runs runs.csv > predictions.csv
     """
     if runs:
@@ -54,27 +64,42 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
     from meshwright.runs.estimating import estimate_request, gpus_for
     from meshwright.views.estimate_text import estimates_json, estimates_text
 
-    gpus, only, framework = flags.pop("gpus"), flags.pop("call"), flags.pop("framework")
+    gpus, framework = flags.pop("gpus"), flags.pop("framework")
     switches = {name: int(value) for name, value in given_options(Switches, flags).items()}
+    how = {"only": flags.pop("call"), "framework": framework, "switches": switches}
     written = Pin(**{option.name: flags[option.name] for option in _LAYOUT})
     if written.fsdp_group and written.zero is None:
         written = replace(written, zero=3)
     if written.fsdp_group and written.zero == 0:
         raise InputError("--fsdp-group has no meaning with --zero 0", remedy="Leave one out.")
-    request = read_request(flags, gpus)
-    if not (gpus or flags["recipe"]):
-        request = read_request(flags, gpus_for(written, request.job.cluster.gpus))
-    if (
-        framework
-        and framework.lower() not in ("generic", *RL_ENGINES)
-        and not framework_key(framework)
-    ):
+    is_known = not framework or framework.lower() in ("generic", *RL_ENGINES)
+    if not (is_known or framework_key(framework)):
         notice(f"The framework {framework!r} is not known, so the generic constants are used.")
-    found = estimate_request(request, written, only=only, framework=framework, switches=switches)
+    if user_job := read_job_argument(flags, gpus, written):
+        _estimate_job(user_job, how, as_json)
+        return
+    request = read_request(flags, gpus)
+    if not gpus:
+        request = read_request(flags, gpus_for(written, request.job.cluster.gpus))
+    found = estimate_request(request, written, **how)
+    print_result(as_json, estimates_json(found), estimates_text(found))
+
+
+def _estimate_job(user_job: "UserJob", how: dict[str, Any], as_json: bool) -> None:
+    """Print what was read and then its estimate, or the error of a job that cannot start."""
+    from meshwright.views.estimate_text import estimates_json, estimates_text
+    from meshwright.views.user_job_text import refused_json, user_job_json, user_job_text
+
+    try:
+        found = user_job.estimate(**how)
+    except InputError as error:
+        if user_job.sheet:
+            print_result(as_json, refused_json(user_job, error), user_job_text(user_job) + "\n")
+        raise
     if as_json:
-        print_json(estimates_json(found))
+        print_json(estimates_json(found) | user_job_json(user_job, found))
     else:
-        click.echo(estimates_text(found))
+        click.echo("\n\n".join(filter(None, (user_job_text(user_job), estimates_text(found)))))
 
 
 def _table(path: Path, flags: dict[str, Any], as_json: bool) -> None:

@@ -11,21 +11,21 @@ import click
 from meshwright.base.errors import InputError, unknown
 from meshwright.base.units import MIB, parse_bytes
 from meshwright.engines import engine_names, find_engine
-from meshwright.spec.catalogue import model_names, resolve_model
+from meshwright.spec.catalogue import model_names
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.declaration import JobError, Option, options_of
-from meshwright.spec.devices import DEVICES, find_device
+from meshwright.spec.devices import DEFAULT_DEVICE, DEVICES, find_device
 from meshwright.spec.flows import FLOWS
 from meshwright.spec.job import Batch, Job, Pin
 from meshwright.spec.options import JobOptions
-from meshwright.spec.profile import Profile, load_profile
+from meshwright.spec.profile import load_profile
 
 if TYPE_CHECKING:
     from meshwright.runs.planning import Request
+    from meshwright.runs.user_jobs.flags import JobFlags
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-DEFAULT_DEVICE = "h100"
 COUNT = click.IntRange(1, 10**9)
 
 
@@ -85,7 +85,7 @@ def given_options(owner: type, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 _OPTIONS = (
-    click.argument("recipe", required=False, type=click.Path(path_type=Path)),
+    click.argument("recipe", required=False, metavar="[JOB]", type=click.Path(path_type=Path)),
     click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]..."),
     click.option(
         "--model",
@@ -152,51 +152,42 @@ def job_options(command: Command) -> Command:
     return command
 
 
+def job_flags(flags: dict[str, Any], gpus: int | None = None) -> "JobFlags":
+    """Return what the options of `job_options` say on top of a job."""
+    from meshwright.runs.user_jobs.flags import JobFlags
+
+    return JobFlags(
+        models=_models(flags["model"]),
+        device=flags["device"],
+        gpus=gpus,
+        gpus_per_node=flags["gpus_per_node"],
+        network_gbps=flags["network_gbps"],
+        host_memory_bytes=flags["host_memory"],
+        engine=(flags["engine"] or "").lower(),
+        flow=flags["flow"],
+        profile=flags["profile"] and load_profile(flags["profile"]),
+        options=given_options(Batch, flags) | given_options(JobOptions, flags),
+        pins=_pins(flags["pin"]),
+        overrides=flags["overrides"],
+    )
+
+
 def read_request(flags: dict[str, Any], gpus: int | None = None) -> "Request":
     """Return what the recipe, if any, and the flags on top of it ask for."""
     from meshwright.runs.planning import Request
 
-    models = _models(flags["model"])
+    on_top = job_flags(flags, gpus)
     if flags["recipe"]:
-        request = _from_recipe(flags["recipe"], flags["overrides"])
-        job = request.job
-        if "actor" in models:
-            job = replace(job, model=resolve_model(models.pop("actor")))
-    elif "actor" in models:
-        device = find_device(DEFAULT_DEVICE)
-        node = flags["gpus_per_node"] or device.gpus_per_node
-        job = Job(resolve_model(models.pop("actor")), Cluster(device, node, node))
-        request = Request(job)
-    else:
-        raise InputError("no model is named", remedy="Give a recipe, or --model llama-3-8b.")
-    if engine := (flags["engine"] or "").lower():
-        if engine != request.engine:
-            request = replace(request, engine=engine, settings={}, arguments=())
-        if not flags["recipe"]:
-            job = replace(job, flow=next(iter(find_engine(engine).flows), "train"))
-    if flags["profile"]:
-        request = replace(request, profile=load_profile(flags["profile"]))
-    batch = given_options(Batch, flags)
-    if "global_batch" in batch:
-        batch["per_gpu"] = None
-    job = replace(
-        job,
-        cluster=_cluster(job.cluster, flags, gpus, request.profile),
-        flow=job.flow if flags["flow"] is None else flags["flow"],
-        models={**job.models, **{name: resolve_model(value) for name, value in models.items()}},
-        batch=replace(job.batch, **batch),
-        pins=_pins(dict(job.pins), flags["pin"]),
-        **given_options(JobOptions, flags),
-    )
-    if flags["offload"] and job.flow in ("train", "sft"):
-        raise InputError(
-            f"--offload is for frozen models, and the {job.flow} flow has none",
-            remedy="Did you mean --offload-optimizer?",
-        )
-    flagged = [*batch, *given_options(JobOptions, flags), *(["flow"] if flags["flow"] else [])]
-    flagged += [key for pin in _pins({}, flags["pin"]).values() for key in pin.given]
-    places = {**request.places, **dict.fromkeys(flagged, "the command line")}
-    return replace(request, job=job, places=places)
+        return on_top.on_request(_from_recipe(flags["recipe"], flags["overrides"]))
+    model = on_top.model("actor")
+    if model is None:
+        raise InputError("no model is named", remedy="Give a job, or --model llama-3-8b.")
+    device = on_top.stated_device() or find_device(DEFAULT_DEVICE)
+    node = on_top.gpus_per_node or device.gpus_per_node
+    flows = find_engine(on_top.engine).flows if on_top.engine else ()
+    job = Job(model, Cluster(device, node, node), next(iter(flows), "train"))
+    others = {role: value for role, value in on_top.models.items() if role != "actor"}
+    return replace(on_top, models=others, device=device).on_request(Request(job))
 
 
 def _from_recipe(path: Path, overrides: tuple[str, ...]) -> "Request":
@@ -226,23 +217,8 @@ def _models(texts: tuple[str, ...]) -> dict[str, str]:
     return models
 
 
-def _cluster(
-    cluster: Cluster, flags: dict[str, Any], gpus: int | None, profile: Profile | None
-) -> Cluster:
-    device = cluster.device
-    if flags["device"] is not None:
-        device = find_device(flags["device"], known=profile.devices if profile else None)
-    if device != cluster.device:
-        cluster = replace(cluster, device=device, gpus_per_node=device.gpus_per_node)
-        if not flags["recipe"]:
-            cluster = replace(cluster, gpus=flags["gpus_per_node"] or device.gpus_per_node)
-    changes = {key: flags[key] for key in ("gpus_per_node", "network_gbps") if flags[key]}
-    if flags["host_memory"]:
-        changes["host_memory_bytes"] = flags["host_memory"]
-    return replace(cluster, gpus=gpus or cluster.gpus, **changes)
-
-
-def _pins(pins: dict[str, Pin], texts: tuple[str, ...]) -> dict[str, Pin]:
+def _pins(texts: tuple[str, ...]) -> dict[str, Pin]:
+    pins: dict[str, Pin] = {}
     keys = {option.name: option for option in options_of(Pin)}
     for text in texts:
         call, _, pairs = text.rpartition(":")

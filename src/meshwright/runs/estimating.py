@@ -1,6 +1,6 @@
 """Estimates of a job's time and memory, broken down into their parts, for `mw estimate`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import gcd, lcm
 from typing import Any
@@ -27,7 +27,7 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.memory_limit import MemoryLimit, MemoryVerdict
 from meshwright.spec.placement import Plan
 from meshwright.spec.profile import Profile
-from meshwright.spec.rules import POSSIBLE
+from meshwright.spec.rules import POSSIBLE, Rule
 
 _ARITHMETIC = ("matmul", "attention", "vision")
 
@@ -156,11 +156,12 @@ def break_down(
     framework: str = "",
     switches: Mapping[str, int] | None = None,
     headroom: float | None = None,
+    rules: Sequence[Rule] = POSSIBLE,
 ) -> Breakdown:
-    """Return one layout's estimate, or raise `InputError` if the layout cannot run."""
+    """Return one layout's estimate, or raise `InputError` if the layout breaks one of `rules`."""
     cluster.device.check_dtype(call.dtype)
     if reasons := [
-        *broken(POSSIBLE, call, cluster, layout),
+        *broken(rules, call, cluster, layout),
         *_broken_switches(call, layout, switches or {}),
     ]:
         raise InputError(f"{call.name} cannot run as {layout}: {'; '.join(reasons)}")
@@ -240,10 +241,10 @@ def estimate_request(
         for call in ((plan and plan.flow) or flow).calls
         if only in (None, call.name)
     ]
-    return _together(found, plan) if len(found) > 1 else found
+    return with_totals(found, plan) if len(found) > 1 else found
 
 
-def _together(found: list[Breakdown], plan: Plan | None) -> list[Breakdown]:
+def with_totals(found: list[Breakdown], plan: Plan | None) -> list[Breakdown]:
     """Add what the calls come to together. Without a plan, they all start at the first GPU."""
     active_bytes = max(each.reserved_bytes - each.static_bytes for each in found)
     stacked_bytes = sum(each.static_bytes for each in found) + active_bytes

@@ -47,7 +47,7 @@ def resolve_model(value: str | Mapping[str, Any], base: Path | None = None) -> M
         return model
     if name and path.is_dir():
         raise InputError("this folder has no config.json", file=path)
-    if _HUB_ID.fullmatch(name):
+    if is_hub_id(name):
         return _read(_download_config(name), name, name)
     if "/" in name:
         raise InputError("no such model folder", file=path)
@@ -56,6 +56,10 @@ def resolve_model(value: str | Mapping[str, Any], base: Path | None = None) -> M
         remedy=f"{nearest(name, model_names())} A model is a catalogue name, a size such as "
         "llama-22b, a Hub id, a folder or a shape.",
     )
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name))
 
 
 def _from_catalogue(name: str) -> Model | None:

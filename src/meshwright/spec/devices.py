@@ -48,6 +48,7 @@ def _product(name: str) -> str:
     return re.sub("^(rtx|ascend)", "", joined)
 
 
+DEFAULT_DEVICE = "h100"
 DEVICES, _ALIASES = read_devices(Path(__file__).with_name("devices.toml").read_text())
 _PRODUCTS = {name: _product(name) for name in DEVICES}
 # The device that each product means when no memory size is given.

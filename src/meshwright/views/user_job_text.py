@@ -1,9 +1,12 @@
 """What was read from a user's job, what was assumed, and what was not understood."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from meshwright.base.errors import InputError
 from meshwright.measure.text import plain
-from meshwright.runs.user_jobs.user_job import UserJob
+from meshwright.runs.estimating import Breakdown
+from meshwright.runs.user_jobs.user_job import RequestAsWritten, UserJob, job_facts
 from meshwright.views.table import Table
 
 if TYPE_CHECKING:
@@ -14,8 +17,15 @@ _NEVER_SHOWN = ("engine", "gpus_per_node", "has_critic")
 _MOST_SOURCES, _MOST_UNREAD, _LONGEST_SETTING = 3, 12, 72
 
 
-def user_job_json(found: UserJob, facts: dict[str, Any]) -> dict[str, Any]:
-    """Return the keys that the JSON of a command has for a job that was read."""
+def user_job_json(found: UserJob, estimates: Sequence[Breakdown] = ()) -> dict[str, Any]:
+    """Return the keys that the JSON of a command has for a job that was read.
+
+    For a recipe, `estimates` spare planning it again.
+    """
+    if estimates and not isinstance(found.request, RequestAsWritten):
+        facts = job_facts(found.engine, found.job, {e.call.name: e.layout for e in estimates})
+    else:
+        facts = found.read
     defaults = {key: f"{facts[key]} is {found.engine}'s default." for key in found.defaults}
     sources = {
         key: [_source_json(source) for source in found.sources[key]]
@@ -30,6 +40,12 @@ def user_job_json(found: UserJob, facts: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def refused_json(found: UserJob, error: InputError) -> dict[str, Any]:
+    """Return the JSON for a job that was read and cannot start."""
+    refusal = {"parameters": found.job.model.parameters, "verdict": "does_not_fit"}
+    return refusal | {"starts": False, "error": str(error)} | user_job_json(found)
+
+
 def _source_json(source: "SettingSource") -> dict[str, Any]:
     setting = source.setting
     place = {"file": setting.file and str(setting.file), "line": setting.line or None}
@@ -38,6 +54,8 @@ def _source_json(source: "SettingSource") -> dict[str, Any]:
 
 def user_job_text(found: UserJob) -> str:
     """Return the facts that the job states, each with its line, and then all that it does not."""
+    if not found.sheet:
+        return _listing("Assumed:", list(found.assumed.values())) if found.assumed else ""
     facts = found.read
     rows = [
         row
@@ -72,7 +90,11 @@ def _rows(found: UserJob, key: str, value: Any) -> list[tuple[str, str, str, str
     sources = found.sources.get(key, ())
     if key in found.flagged:
         return [(key, text, "your flag", "")]
-    if key == "dp" and (not sources or len(sources) > 2 or "tp" in found.sources and found.sources["tp"][0] in sources):
+    if key == "dp" and (
+        not sources
+        or len(sources) > 2
+        or ("tp" in found.sources and found.sources["tp"][0] in sources)
+    ):
         return [(key, text, "", "the GPUs that the other degrees leave")]
     if key == "global_batch":  # The other factors have rows of their own.
         others = [s for k in ("dp", "micro_batch", "gpus") for s in found.sources.get(k, ())]

@@ -1,4 +1,4 @@
-"""How a job on transformers' Trainer is sharded: by its own settings, DeepSpeed's or accelerate's."""
+"""How a Trainer's job is sharded: by its own settings, DeepSpeed's or accelerate's."""
 
 import re
 from typing import Any
@@ -100,7 +100,9 @@ def _translate_deepspeed(sheet: SettingSheet, usual_stage: int) -> None:
             sheet.ignore(device, "is priced as offloading to host memory.")
             sheet.put(device, "cpu", device)
     sheet.derive(
-        f"{_ZERO}.offload_optimizer.device", lambda on: "cpu" if on else None, f"{_ZERO}.cpu_offload"
+        f"{_ZERO}.offload_optimizer.device",
+        lambda on: "cpu" if on else None,
+        f"{_ZERO}.cpu_offload",
     )
     if sheet.get(_STAGE) != 3:
         sheet.drop(f"{_ZERO}.offload_param.device")
@@ -123,7 +125,10 @@ def _translate_fsdp(sheet: SettingSheet, cluster: Cluster) -> None:
         sheet.state("layout.fsdp_group", lambda *_: group, *strategies)
     offload = named("offload_params", "cpu_offload")
     sheet.state(
-        "call.offload_parameters", lambda on, words: bool(on) or "offload" in str(words), offload, "fsdp"
+        "call.offload_parameters",
+        lambda on, words: bool(on) or "offload" in str(words),
+        offload,
+        "fsdp",
     )
     checkpointing = named("activation_checkpointing")
     sheet.derive("gradient_checkpointing", lambda on: on or None, checkpointing)
@@ -131,7 +136,9 @@ def _translate_fsdp(sheet: SettingSheet, cluster: Cluster) -> None:
     for degree in ("tp", "cp"):
         size = f"accelerate.parallelism_config_{degree}_size"
         sheet.state(f"layout.{degree}", lambda value: value, size)
-    state_mesh(sheet, *(f"accelerate.parallelism_config_dp_{k}_size" for k in ("shard", "replicate")))
+    state_mesh(
+        sheet, *(f"accelerate.parallelism_config_dp_{k}_size" for k in ("shard", "replicate"))
+    )
 
 
 def state_mesh(sheet: SettingSheet, shard: str, replicate: str, context: str = "") -> None:

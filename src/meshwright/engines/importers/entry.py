@@ -1,10 +1,11 @@
-"""A command, a config or a log's printed settings that may be a job, and the engine that it is for."""
+"""A command, a config or a log's settings that may be a job, and the engine that it is for."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from meshwright.base.errors import InputError
 from meshwright.readers.commands import Command as ShellCommand
@@ -42,6 +43,9 @@ class JobEntry:
     file: Path | None = None
     line: int = 0
     printed: Sequence[Setting] = ()
+    printed_gpus: Setting | None = None
+    model_config: Mapping[str, Any] | None = None
+    """The model's config.json, if a log prints it."""
 
     @property
     def program(self) -> str:

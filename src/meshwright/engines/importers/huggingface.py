@@ -5,19 +5,42 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from meshwright.engines.external.huggingface.family import TrainerFamily
 from meshwright.engines.importers import accelerate_files
 from meshwright.engines.importers.importer import Importer, external_engine
 from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.engines.shared.rl import GENERATOR
+from meshwright.engines.shared.table import find_call, training_call
+from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job, Pin
 
-_MODELS = ("model_name_or_path", "base_model", "model_name", "model", "model_path", "model_id")
-_MODELS += ("pretrained_model_name_or_path", "config_name")
-_LENGTHS = ("model_max_length", "max_seq_length", "block_size", "max_length", "max_seq_len")
-_LENGTHS += ("seq_length", "seq_len", "cutoff_len", "max_len", "sequence_length")
+_MODELS = (
+    "model_name_or_path",
+    "base_model",
+    "model_name",
+    "model",
+    "model_path",
+    "model_id",
+    "pretrained_model_name_or_path",
+    "config_name",
+)
+_LENGTHS = (
+    "model_max_length",
+    "max_seq_length",
+    "block_size",
+    "max_length",
+    "max_seq_len",
+    "seq_length",
+    "seq_len",
+    "cutoff_len",
+    "max_len",
+    "sequence_length",
+)
 _LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora", "lora", "use_qlora")
 _LORA_KINDS = ("train_type", "tuner_type", "sft_type", "peft_type")
 _FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantization", "use_4bit")
 _ONLY_IN_OLDER_TRL = ("max_seq_length", "evaluation_strategy", "dataset_mixer", "max_prompt_length")
+_ACCELERATE_COUNTS = ("accelerate.num_processes", "accelerate.num_machines")
 _NO_REFERENCE = ("orpo", "simpo", "cpo")
 _OTHER_METHODS = re.compile(
     r"(?<![a-z])(ppo|kto|rloo|reward|rm|prm|online_dpo|gkd|xpo|nash|bco|distill\w*)(?![a-z])"
@@ -27,6 +50,7 @@ _OTHER_METHODS = re.compile(
 class TrainerImporter(Importer):
     """Reads `TrainingArguments`, and the names that users' own scripts usually add to them."""
 
+    engine: TrainerFamily
     model_settings: ClassVar = {"actor": _MODELS, "reward": ("reward_model_name_or_path",)}
 
     def gather(self, sheet: SettingSheet) -> None:
@@ -34,10 +58,10 @@ class TrainerImporter(Importer):
         accelerate_files.gather_files(sheet)
 
     def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
-        return ("accelerate.num_processes", "accelerate.num_machines")
+        return _ACCELERATE_COUNTS
 
     def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
-        total, machines = self.gpu_settings(sheet)
+        total, machines = _ACCELERATE_COUNTS
         if total not in sheet:
             return None
         gpus = sheet.count(total, "--gpus N")
@@ -63,7 +87,9 @@ class TrainerImporter(Importer):
         method = sheet.text("rlhf_type") or Path(sheet.entry.program).stem
         if sheet.get("rlhf_type") or re.search("dpo|grpo", method) or _OTHER_METHODS.search(method):
             message = f"{method} is a method that is read only from TRL, axolotl or LLaMA-Factory"
-            raise sheet.entry.error(message, "If the script takes TRL's settings, give --engine trl.")
+            raise sheet.entry.error(
+                message, "If the script takes TRL's settings, give --engine trl."
+            )
         sheet.state("call.seq_len", _positive, sheet.first(*_LENGTHS))
         switch, kind = sheet.first(*_LORA_SWITCHES), sheet.first(*_LORA_KINDS)
 
@@ -83,18 +109,21 @@ class TrainerImporter(Importer):
             sheet.state("layout.cp", lambda size: size, "sequence_parallel_size")
 
     def default_precision(self, sheet: SettingSheet, job: Job) -> None:
-        if sheet.get("bf16") == "auto" or ("bf16" not in sheet and self._prefers_bf16):
+        if sheet.get("bf16") == "auto" or ("bf16" not in sheet and self.engine.prefers_bf16):
             has_bf16 = job.cluster.device.has_bf16
             sheet.put("bf16", has_bf16 and not sheet.get("fp16"), "bf16")
             sheet.put("fp16", not sheet.get("bf16"), "fp16")
 
-    @property
-    def _prefers_bf16(self) -> bool:
-        return bool(getattr(self.engine, "prefers_bf16", False))
-
     def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
         name = sheet.first("attn_implementation", "flash_attn", "attn_impl")
         return {"flash_attention": 0} if sheet.get(name) in ("eager", "disabled") else {}
+
+    def framework(self, sheet: SettingSheet, flow: Flow) -> str:
+        name = self.engine.training_traits(training_call(flow))
+        generator = find_call(flow, GENERATOR)
+        if not generator:
+            return name
+        return f"{name}+{'vllm' if generator.rollout == 'vllm' else 'transformers'}"
 
 
 def _positive(value: Any) -> Any:
@@ -129,7 +158,9 @@ class TrlImporter(TrainerImporter):
         method = entry.words[0] if entry.program == "trl" else Path(entry.program).name.lower()
         flow = next((name for name in ("grpo", "dpo", "sft") if name in method), "")
         if not flow and _OTHER_METHODS.search(method.removesuffix(".py")):
-            raise entry.error(f"{method} is a method that cannot be estimated", "SFT, DPO and GRPO can.")
+            raise entry.error(
+                f"{method} is a method that cannot be estimated", "SFT, DPO and GRPO can."
+            )
         if any(name in method for name in _NO_REFERENCE):
             flow = "dpo"
             sheet.put("precompute_ref_log_probs", True)

@@ -1,6 +1,7 @@
 """The base class of importers, and the list of them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import ClassVar
 
@@ -9,7 +10,9 @@ from meshwright.engines import find_engine
 from meshwright.engines.exporter import Exporter
 from meshwright.engines.importers.model_names import model_from_setting
 from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.engines.shared.syntax import nested
 from meshwright.spec.flow import Flow
+from meshwright.spec.hf_config import model_from_config
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
@@ -34,8 +37,10 @@ class Importer:
         """Load the job's settings, and those of the files that they name."""
         entry = sheet.entry
         named = entry.config_setting
-        if named and not entry.config:
-            remedy = "Run this from the folder that the job starts in, or name that file as the job."
+        if named and not (entry.config or entry.printed):
+            remedy = (
+                "Run this from the folder that the job starts in, or name that file as the job."
+            )
             if named.unknown:
                 message = f"the job's config is not known: {named.unknown.cause}"
             else:
@@ -57,8 +62,18 @@ class Importer:
 
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         """Return the model that the settings give for `actor`, `critic` or another role."""
-        name = sheet.first(*self.model_settings.get(role, ()), "")
+        name = self.model_setting(sheet, role)
+        if role == "actor" and (config := sheet.entry.model_config):
+            with suppress(InputError):  # An excerpt of a log may hold only a part of it.
+                return model_from_config(nested(dict(config)), sheet.text(name) or "the model", "")
         return model_from_setting(sheet, name, role) if name in sheet else None
+
+    def model_setting(self, sheet: SettingSheet, role: str) -> str:
+        return sheet.first(*self.model_settings.get(role, ()), "")
+
+    def model_sources(self, sheet: SettingSheet) -> Sequence[str]:
+        """Return the settings that the actor's model was read from."""
+        return (self.model_setting(sheet, "actor"),)
 
     def translate(self, sheet: SettingSheet, job: Job) -> None:
         """Restate what the table has no row for. `job` has only the model and the cluster."""
@@ -72,7 +87,8 @@ class Importer:
         return {}
 
     def framework(self, sheet: SettingSheet, flow: Flow) -> str:
-        return self.engine.cost_traits(flow)
+        """Return the name of the job's cost traits."""
+        return "+".join(filter(None, (self.engine.framework, self.engine.generation_framework)))
 
 
 def external_engine(name: str) -> Exporter:

@@ -1,11 +1,12 @@
 """Users' jobs for Megatron-LM, its earlier releases, and forks such as Megatron-DeepSpeed."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from meshwright.engines.importers.importer import Importer, external_engine
-from meshwright.engines.importers.megatron_model import model_from_flags
+from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
@@ -40,16 +41,11 @@ class MegatronImporter(Importer):
         if sheet.get("deepspeed") is False:
             sheet.drop("deepspeed")
 
-    def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
-        return ("world-size",) if sheet.entry.printed else ()
-
-    def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
-        if sheet.entry.printed and "world-size" in sheet:
-            return sheet.count("world-size", "--gpus N"), 0
-        return None
-
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         return model_from_flags(sheet) if role == "actor" else None
+
+    def model_sources(self, sheet: SettingSheet) -> Sequence[str]:
+        return SHAPE_SETTINGS
 
     def translate(self, sheet: SettingSheet, job: Job) -> None:
         sheet.rename("tensor-model-parallel-size", "model-parallel-size")

@@ -39,14 +39,13 @@ _LATENT = {
     "mla_rope_dim": ("qk-pos-emb-head-dim", 64),
     "mla_v_dim": ("v-head-dim", 128),
 }
-SHAPE_SETTINGS = {
-    "layers": "num-layers",
-    "hidden": "hidden-size",
-    "heads": "num-attention-heads",
-    "kv_heads": "num-query-groups",
-    "ffn": "ffn-hidden-size",
-    "experts": "num-experts",
-}
+SHAPE_SETTINGS = (
+    "num-layers",
+    "hidden-size",
+    "num-attention-heads",
+    "ffn-hidden-size",
+    "num-experts",
+)
 
 
 def model_from_flags(sheet: SettingSheet) -> Model | None:
@@ -65,7 +64,9 @@ def model_from_flags(sheet: SettingSheet) -> Model | None:
     for name in _OTHER_LAYERS:
         if sheet.get(name):
             message = f"{sheet.written(name)} gives the model layers that flags do not describe"
-            raise sheet.error(name, message, f"Give {_FLAG}, such as the folder of its config.json.")
+            raise sheet.error(
+                name, message, f"Give {_FLAG}, such as the folder of its config.json."
+            )
     if sheet.get("spec") and not twin:
         sheet.ignore("spec", "may change the layers, which are taken to be the usual ones.")
     shape |= _family(sheet, shape) | {"vocab": _vocab(sheet, twin)}

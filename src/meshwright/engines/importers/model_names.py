@@ -1,4 +1,4 @@
-"""Finding the model that a job names by a folder, a Hub id, or a path that exists only elsewhere."""
+"""The model that a job names by a folder, a Hub id, or a path that exists only elsewhere."""
 
 import os
 import re
@@ -63,7 +63,7 @@ def model_from_setting(sheet: SettingSheet, name: str, role: str = "actor") -> M
     """Return the model that a setting names, noting in `sheet` if it is only a guess."""
     flag = "--model MODEL" if role == "actor" else f"--model {role}=MODEL"
     text, command = sheet.text(name), sheet.entry.command
-    if name not in sheet.unknown and (model := _exact(text, command and command.folder)):
+    if name not in sheet.unknown and (model := _exact(text, command.folder if command else None)):
         return model
     if guess := guess_model(text):
         sheet.assumed["model" if role == "actor" else role] = (

@@ -1,15 +1,15 @@
 """Users' jobs for verl, slime, AReaL and NeMo RL, whose tables also know their older settings."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from meshwright.engines.importers.importer import Importer, external_engine, find_importer
 from meshwright.engines.importers.inheritance import load_inherited, resolve_references
 from meshwright.engines.importers.megatron import translate_trainer
-from meshwright.engines.importers.megatron_model import model_from_flags
-from meshwright.engines.importers.model_names import model_from_setting
+from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
 from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.engines.shared.rl_exporter import RLExporter
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
@@ -18,26 +18,24 @@ _GPU_COUNTS = ("nodes", "gpus_per_node", "num-gpus", "num-gpus-per-node")
 
 
 class RLImporter(Importer):
+    engine: RLExporter
+
     def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
         return tuple(name for name in sheet.sources if name.endswith(_GPU_COUNTS))
 
     def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
-        engine: Any = self.engine
         try:
-            return engine.total_gpus(sheet.values)  # type: ignore[no-any-return]
+            return self.engine.total_gpus(sheet.values)
         except (TypeError, ValueError):
             names = self.gpu_settings(sheet)
             name = next((n for n in names if not isinstance(sheet.get(n, 1), int)), "")
             raise sheet.error(name, f"{sheet.written(name)} is no count of GPUs") from None
 
-    def model(self, sheet: SettingSheet, role: str) -> Model | None:
-        engine: Any = self.engine
-        name = sheet.first(*engine.model_settings.get(role, ()), "")
-        return model_from_setting(sheet, name, role) if name in sheet else None
+    def model_setting(self, sheet: SettingSheet, role: str) -> str:
+        return sheet.first(*self.engine.model_settings.get(role, ()), "")
 
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
-        engine: Any = self.engine
-        for name, sentence in engine.unpriced(sheet.values).items():
+        for name, sentence in self.engine.unpriced(sheet.values).items():
             sheet.used.add(name)
             sheet.assumed[name] = sentence
         return job
@@ -78,6 +76,9 @@ class SlimeImporter(RLImporter):
         if role != "actor":
             return None
         return model_from_flags(sheet) or super().model(sheet, role)
+
+    def model_sources(self, sheet: SettingSheet) -> Sequence[str]:
+        return SHAPE_SETTINGS if "hidden-size" in sheet else super().model_sources(sheet)
 
     def translate(self, sheet: SettingSheet, job: Job) -> None:
         translate_trainer(sheet, job.model)

@@ -1,4 +1,4 @@
-"""The supervised trainers that come with verl and NeMo RL. We read their settings, and export none."""
+"""The supervised trainers of verl and NeMo RL, whose settings we read and do not export."""
 
 from typing import Any, ClassVar
 
@@ -99,7 +99,9 @@ class NemoRlSft(SupervisedTrainer):
         *table.where(
             _nemo_on_megatron,
             *_megatron_degrees("policy.megatron_cfg"),
-            maps("policy.megatron_cfg.activation_checkpointing", "layout.recompute", _CHECKPOINTING),
+            maps(
+                "policy.megatron_cfg.activation_checkpointing", "layout.recompute", _CHECKPOINTING
+            ),
             reads("call.lora_rank", lambda c: _nemo_lora_rank("megatron_cfg.peft", c)),
         ),
         *table.where(

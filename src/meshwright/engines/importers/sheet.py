@@ -55,8 +55,12 @@ class SettingSource(NamedTuple):
         if unknown is None:
             return self.error(f"{self.text} cannot be estimated", f"Give {flag}.")
         verb = "whether it is given" if self.setting.doubtful else "its value"
-        setter = f"Set {unknown.variable}, or give" if unknown.unset and unknown.variable else "Give"
-        message = f"the estimate needs {self.setting.name}, and {verb} is not known: {unknown.cause}"
+        setter = (
+            f"Set {unknown.variable}, or give" if unknown.unset and unknown.variable else "Give"
+        )
+        message = (
+            f"the estimate needs {self.setting.name}, and {verb} is not known: {unknown.cause}"
+        )
         return InputError(
             message,
             file=unknown.file or self.setting.file,
@@ -69,14 +73,23 @@ class SettingSheet:
     """The settings of one job, and what its importer has found out about them."""
 
     def __init__(
-        self, entry: JobEntry, key: Callable[[str], str], changes: Sequence["Change"] = ()
+        self,
+        entry: JobEntry,
+        key: Callable[[str], str],
+        overrides: Sequence[Setting] = (),
+        changes: Sequence["Change"] = (),
     ) -> None:
         self.entry, self.key, self._changes = entry, key, changes
+        self.overrides = overrides
+        """The settings that the user gives us, which go on top of the job's arguments."""
+        self.replaced: set[str] = set()
+        """The job's own settings that overrides replace."""
         self.values: Values = {}
         self.unknown: dict[str, SettingSource] = {}
         """The settings whose value only running could give. They are not in `values`."""
         self.sources: dict[str, tuple[SettingSource, ...]] = {}
         self.holders: list[Any] = []
+        """The configs, wrappers and command that were loaded, in that order."""
         self.used: set[str] = set()
         """The names that the importer has asked for."""
         self.facts: dict[str, tuple[Any, tuple[str, ...]]] = {}
@@ -92,7 +105,7 @@ class SettingSheet:
 
     def load(self, holder: Any, settings: Iterable[Setting], prefix: str = "") -> None:
         """Add settings, in place of earlier ones of the same names."""
-        self.holders += [holder] if holder else []
+        self.holders += [holder] if holder and holder not in self.holders else []
         is_typed = isinstance(holder, Config)
         for setting in self._changed(holder, settings):
             name, source = self.key(prefix + setting.key), SettingSource(setting, holder)
@@ -135,9 +148,13 @@ class SettingSheet:
         self.load_arguments()
 
     def load_arguments(self) -> None:
-        self.load(None, self.entry.printed)
         if self.entry.command:
             self.load(self.entry.command, self.entry.command.settings)
+        self.load(None, self.entry.printed)
+        for name in (self.key(setting.key) for setting in self.overrides):
+            if any(each.setting not in self.overrides for each in self.sources.get(name, ())):
+                self.replaced.add(name)
+        self.load(None, self.overrides)
 
     def named_config(self, name: str) -> Config | None:
         """Return the file that a setting names, if it is there."""

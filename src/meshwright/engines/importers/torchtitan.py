@@ -1,7 +1,7 @@
 """Users' jobs for torchtitan: TOML files of any release, config functions, and flags on top."""
 
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 from meshwright.engines.importers.importer import Importer, external_engine
 from meshwright.engines.importers.model_names import guess_model
@@ -40,10 +40,16 @@ _OLDER_NAMES = {
     },
 }
 _ONE_STAGE_PER_RANK = ("1f1b", "gpipe")
-_FP8_SWITCHES = ("float8.enable_float8_linear", "training.enable_float8_linear", "training.fp8_linear")
+_FP8_SWITCHES = (
+    "float8.enable_float8_linear",
+    "training.enable_float8_linear",
+    "training.fp8_linear",
+)
 
 
 class TorchtitanImporter(Importer):
+    model_settings: ClassVar = {"actor": ("model",)}
+
     def gather(self, sheet: SettingSheet) -> None:
         entry = sheet.entry
         sheet.load_arguments()
@@ -59,7 +65,9 @@ class TorchtitanImporter(Importer):
         for word in entry.command.arguments if entry.command else ():
             if word.text.startswith(_SUBCOMMAND):
                 mode = word.text.removeprefix(_SUBCOMMAND)
-                sheet.load(None, [Setting("activation_checkpoint.mode", mode, word.file, word.line)])
+                sheet.load(
+                    None, [Setting("activation_checkpoint.mode", mode, word.file, word.line)]
+                )
 
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         if role != "actor":
@@ -70,7 +78,9 @@ class TorchtitanImporter(Importer):
         # Its Llama 3 has the RoPE of 3.1.
         listed = guess_model(name.replace("llama3-", "llama3.1-").replace("qwen3_5-", "qwen3.5-"))
         if not listed:
-            raise sheet.error(flavor, f"torchtitan's {name} is not in the catalogue", f"Give {flag}.")
+            raise sheet.error(
+                flavor, f"torchtitan's {name} is not in the catalogue", f"Give {flag}."
+            )
         sheet.put("model", listed, flavor, family)
         return resolve_model(listed)
 
@@ -155,7 +165,9 @@ def _translate_pipeline(sheet: SettingSheet) -> None:
     if "zb" in sheet.text(schedule).lower() or "Zero" in sheet.text(schedule):
         sheet.ignore(schedule, "is priced as interleaved 1F1B, whose bubble is larger.")
     sheet.derive(
-        schedule, lambda s: "1F1B" if s.lower() in _ONE_STAGE_PER_RANK else "Interleaved1F1B", schedule
+        schedule,
+        lambda s: "1F1B" if s.lower() in _ONE_STAGE_PER_RANK else "Interleaved1F1B",
+        schedule,
     )
 
 

@@ -42,7 +42,9 @@ def load_config_function(sheet: SettingSheet) -> None:
     elif name in _SHIPPED:
         at = sheet.sources["config"][0].setting
         sheet.load(None, [Setting(key, v, at.file, at.line) for key, v in _SHIPPED[name].items()])
-        sheet.ignore("config", "is taken to be as torchtitan ships it, since its source is not here.")
+        sheet.ignore(
+            "config", "is taken to be as torchtitan ships it, since its source is not here."
+        )
     else:
         why = "names a function whose source is not here, so torchtitan's defaults stand for it."
         sheet.ignore("config", why)

@@ -24,18 +24,19 @@ def parse_arguments(words: Sequence[str]) -> Values:
         name, equals, text = word.partition("=")
         if word.startswith("--") or _ASSIGNMENT.match(word):
             name = name.lstrip("-~")
-            found[name] = _value(text) if equals else True
+            found[name] = typed_value(text) if equals else True
             flag, texts = "" if equals else name, []
             continue
         if flag:
             texts.append(word)
-            found[flag] = _value(word) if len(texts) == 1 else [*map(_value, texts)]
+            found[flag] = typed_value(word) if len(texts) == 1 else [*map(typed_value, texts)]
         if word.endswith((".yaml", ".yml")):
             found.setdefault("config", word)
     return found
 
 
-def _value(text: str) -> Any:
+def typed_value(text: str) -> Any:
+    """Return the number, switch, list or text that an argument's value stands for."""
     if text.lower() in _WORDS or text == "None":
         return _WORDS.get(text.lower())
     if _NUMBER.fullmatch(text) and len(text) <= _MOST_DIGITS:
@@ -47,7 +48,7 @@ def _value(text: str) -> Any:
             return json.loads(text)
         except (ValueError, RecursionError):
             if re.fullmatch(r"\[[^][{}]*\]", text):  # Hydra needs no quotes in a list.
-                return [_value(item.strip()) for item in text[1:-1].split(",")]
+                return [typed_value(item.strip()) for item in text[1:-1].split(",")]
     return text
 
 

@@ -143,11 +143,12 @@ class SettingsReading:
     def _read_flow(self) -> None:
         """Read the rows for `job.flow` and `job.without`, which decide what calls there are."""
         if self.whole or ("flow" not in self.places and self.job.flow == self.engine.flows[0]):
-            self.job = replace(self.job, flow=next(self._results("job.flow"), self.job.flow))
-        lacking = [name for name in self._results("job.without") if name not in self.job.models]
+            self.job = replace(self.job, flow=next(self.results("job.flow"), self.job.flow))
+        lacking = [name for name in self.results("job.without") if name not in self.job.models]
         self.job = replace(self.job, without=tuple(dict.fromkeys((*self.job.without, *lacking))))
 
-    def _results(self, quantity: str) -> Iterator[str]:
+    def results(self, quantity: str) -> Iterator[str]:
+        """Yield what the rows for `job.flow` or `job.without` say."""
         rows = tuple(row for row in self.engine.table if row.quantity == quantity)
         if rows:
             reader = self._start()[1]

@@ -4,7 +4,7 @@ An export is consistent by construction, and a user's job need not be. So this r
 fault: it notes each one, keeps the fact that it learnt first, and goes on.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from meshwright.engines.reading.facts import UNKNOWN, Contradiction, Fact, Facts
 from meshwright.engines.reading.jobs import SettingsReading
 from meshwright.engines.reading.rows import COUNTS, BadValue, Entry, RowReader
 from meshwright.engines.shared.syntax import Values
+from meshwright.engines.shared.table import training_call
 from meshwright.engines.shared.user_settings import UserSettings
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.job import Job
@@ -21,6 +22,9 @@ from meshwright.spec.space import Group
 
 if TYPE_CHECKING:
     from meshwright.engines.exporter import Exporter
+
+Supplied = Mapping[Slot | str, Fact]
+"""Facts that hold whatever the table reads, by their slot or the training call's quantity."""
 
 _TERMS = {
     "gpus": "GPUs",
@@ -51,13 +55,13 @@ class ReadingTrace:
 
 
 def read_traced(
-    engine: "Exporter", values: Values, job: Job, supplied: Mapping[Slot, Any]
+    engine: "Exporter", values: Values, job: Job, supplied: Supplied, *, keeps_flow: bool = False
 ) -> tuple[Job, ReadingTrace]:
     """Return `job` as the engine would run it with these settings, and how that was found.
 
-    `job` gives the models and the cluster. `supplied` stands in for settings that are not known.
+    `job` gives the models and the cluster, and with `keeps_flow` the flow.
     """
-    reading = _TracedReading(engine, job, values, supplied)
+    reading = _TracedReading(engine, job, values, supplied, keeps_flow)
     reading.assume_sizes()
     reading.assume_layouts()
     trace = reading.trace
@@ -154,7 +158,8 @@ class _TracedReader(RowReader):
 
     def our_values(self, entry: Entry, value: Any) -> list[Any]:
         ours, row = super().our_values(entry, value), entry.row
-        if row.values and row.kind == "fixed" and value and value not in row.values.values():
+        is_usual = not value or value == (self.defaults or {}).get(entry.name)
+        if row.values and row.kind == "fixed" and not is_usual and value not in row.values.values():
             choices = dict.fromkeys(str(each) for each in row.values.values() if each is not None)
             raise BadValue(entry.name, f"The values that can be estimated: {', '.join(choices)}.")
         return ours
@@ -162,8 +167,9 @@ class _TracedReader(RowReader):
 
 class _TracedReading(SettingsReading):
     def __init__(
-        self, engine: "Exporter", job: Job, values: Values, supplied: Mapping[Slot, Any]
+        self, engine: "Exporter", job: Job, values: Values, supplied: Supplied, keeps_flow: bool
     ) -> None:
+        self.keeps_flow = keeps_flow
         self.trace, self.supplied, self.asked = ReadingTrace(), supplied, list[str]()
         decided = UserSettings(own=values).decided(engine.auto_values)
         given, decided = (_WatchedSettings(each, self.asked) for each in (values, decided))
@@ -172,13 +178,17 @@ class _TracedReading(SettingsReading):
     def new_reader(self, flow: Flow, rows: list[Entry]) -> RowReader:
         facts = _TracedFacts(flow, self.job.cluster, self.given)
         facts.trace = self.trace
-        for slot, value in self.supplied.items():
-            facts.learn(slot, Fact((value,), (), (f"{slot} {value}",)))
+        for key, fact in self.supplied.items():
+            if slot := facts.slot(training_call(flow), key) if isinstance(key, str) else key:
+                facts.learn(slot, fact)
         # The models are already whole, and may be others than the settings describe.
         rows = [entry for entry in rows if not entry.row.quantity.startswith("model.")]
         reader = _TracedReader(rows, facts, self.values, self.engine.engine_defaults)
         reader.trace, reader.asked = self.trace, self.asked
         return reader
+
+    def results(self, quantity: str) -> Iterator[str]:
+        return iter(()) if self.keeps_flow and quantity == "job.flow" else super().results(quantity)
 
     def same_degrees(self) -> tuple[Group, ...]:
         if len(self.flow.calls) == 1:

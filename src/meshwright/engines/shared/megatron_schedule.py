@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshwright.engines.shared import rules, table
-from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads
+from meshwright.engines.shared.table import PlannedCall, default, fixed, reads
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.job import Job

@@ -1,1 +1,1 @@
-"""Reading the job that a user already has: a script, a command, a config, a log, a run or a recipe."""
+"""Reading the job that a user has: a script, a command, a config, a log, a run or a recipe."""

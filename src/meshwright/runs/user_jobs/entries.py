@@ -73,7 +73,9 @@ def _unread_program(entry: JobEntry) -> InputError:
     if named and not entry.config:
         cause = f"is not known: {named.unknown.cause}" if named.unknown else "is not there"
         message = f"{entry.program} takes its settings from a config, and that {cause}"
-        return entry.error(message, "Run this from the job's folder, or name that config as the job.")
+        return entry.error(
+            message, "Run this from the job's folder, or name that config as the job."
+        )
     if opaque:
         message = f"the arguments of {entry.program} are not known: {opaque[0]}"
         return entry.error(message, "Give the whole command, as `mw estimate -- COMMAND`.")

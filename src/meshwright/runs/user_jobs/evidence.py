@@ -24,14 +24,32 @@ _HARMLESS = re.compile(
     r"eval|val(id|_)|test|log(?!_prob)|save|load|ckpt|wandb|profil|dropout|alpha|coef|target|data(set|_)"
     r"|router|fusion|fused|amax|balanc|workers|timeout|async.tensor|init|modules|wrap|state_dict"
     r"|sync|use_orig|gather|limit|reentrant|bucket|prefetch|threshold|max_(live|reuse)|pin_memory"
-    r"|sub_group|overlap|contiguous|scatter|round_robin|partition|dir$|path$|standard|launcher"
+    r"|sub_group|overlap|contiguous|scatter|round_robin|partition|dir$|path$|standard|launcher|float8|scan|grouped|deepspeed.activation"
 )
 _OFF = (None, False, "", "none", "auto", "no", -1, 0)
-_DEFAULTED = ("dtype", "tp", "pp", "cp", "ep", "zero", "recompute", "micro_batch", "global_batch")
-_DEFAULTED += ("seq_len", "samples_per_prompt", "prompt_len", "response_len", "rollout_tp")
+_DEFAULTED = (
+    "dtype",
+    "tp",
+    "pp",
+    "cp",
+    "ep",
+    "zero",
+    "recompute",
+    "micro_batch",
+    "global_batch",
+    "seq_len",
+    "samples_per_prompt",
+    "prompt_len",
+    "response_len",
+    "rollout_tp",
+)
 _SAME_FACT = {"rollout_tp": "actor_generate.tp", "colocated": "actor_generate.first_gpu"}
 _SAME_FACT |= {"rollout_gpus": "actor_generate.gpus"}
-_LENGTH_FLAGS = {"seq_len": "--seq-len", "prompt_len": "--prompt-len", "response_len": "--response-len"}
+_LENGTH_FLAGS = {
+    "seq_len": "--seq-len",
+    "prompt_len": "--prompt-len",
+    "response_len": "--response-len",
+}
 
 
 def opaque_words(entry: JobEntry) -> list[Unknown]:
@@ -59,7 +77,7 @@ def with_evidence(
     sources |= {key: sources.get(other, ()) for key, other in _SAME_FACT.items()}
     sources |= {key: each for key, each in hardware.sources.items() if each}
     sources["model"] = sheet.sources_of(importer.model_sources(sheet))
-    flagged = [*flags.options, *(key for pin in flags.pins.values() for key in pin.given)]
+    flagged = [*flags.options, *(key for pin in flags.all_pins.values() for key in pin.given)]
     given = {"model": "actor" in flags.models, "device": flags.device, "flow": flags.flow}
     given["gpus"] = flags.gpus == found.job.cluster.gpus
     flagged += [key for key, value in given.items() if value]
@@ -67,7 +85,9 @@ def with_evidence(
     _check_overrides(sheet, trace)
     found = replace(found, sheet=sheet, sources=sources, flagged=tuple(flagged))
     facts = found.read
-    open_facts = [k for k in _DEFAULTED if facts.get(k) is not None and k not in (*sources, *flagged)]
+    open_facts = [
+        k for k in _DEFAULTED if facts.get(k) is not None and k not in (*sources, *flagged)
+    ]
     assumed = {key: text for key, text in sheet.assumed.items() if key not in flagged}
     stated = {str(slot) for slot, names in trace.sources.items() if names}
     generates = "response_len" in facts
@@ -92,7 +112,9 @@ def _script_notes(sheet: SettingSheet) -> dict[str, str]:
     notes = {}
     if reading and reading.guesses:
         notes["files"] = " ".join(f"{guess}." for guess in reading.guesses)
-    empty = dict.fromkeys(each.variable for each in (command.opaque if command else ()) if each.unset)
+    empty = dict.fromkeys(
+        each.variable for each in (command.opaque if command else ()) if each.unset
+    )
     if names := ", ".join(f"${name}" for name in empty if name not in ("", "@", "*")):
         notes["variables"] = f"{names}: not set, and so taken to add no arguments."
     if command and command.condition:
@@ -123,7 +145,10 @@ def _unread_settings(importer: Importer, sheet: SettingSheet, trace: ReadingTrac
     for name, sources in sheet.sources.items():
         value = sheet.values.get(name)
         is_on = name in sheet.unknown or (value not in _OFF and (value != 1 or value is True))
-        if not (sources and is_on and _MAY_MATTER.search(name.lower())) or id(sources[0]) in settled:
+        if (
+            not (sources and is_on and _MAY_MATTER.search(name.lower()))
+            or id(sources[0]) in settled
+        ):
             continue
         if not _HARMLESS.search(name.lower().replace("offload", "")):
             settled.add(id(sources[0]))

@@ -16,7 +16,6 @@ from meshwright.spec.model import Model
 from meshwright.spec.options import JobOptions
 from meshwright.spec.profile import Profile
 
-DEFAULT_DEVICE = "h100"
 _BATCH_KEYS = {each.name for each in options_of(Batch)}
 _OPTION_KEYS = _BATCH_KEYS | {each.name for each in options_of(JobOptions)}
 
@@ -38,6 +37,8 @@ class JobFlags:
     options: Mapping[str, Any] = field(default_factory=dict)
     """Keys of `Batch` and of `JobOptions`."""
     pins: Mapping[str, Pin] = field(default_factory=dict)
+    layout: Pin = field(default_factory=Pin)
+    """Keys of the trainers' layout. For a recipe, those left out are then not the planner's."""
     overrides: Sequence[str] = ()
     """`KEY=VALUE` for a recipe's key, a script's variable or an engine's setting."""
     arguments: Sequence[str] = ()
@@ -58,13 +59,18 @@ class JobFlags:
         options = {name: value for name, value in given.items() if name in _OPTION_KEYS}
         layout = {key: given[key] for key in LAYOUT_KEYS if key in given and key not in options}
         actor = {"actor": given["model"]} if "model" in given else {}
-        flags = replace(flags, models={**flags.models, **actor}, options={**flags.options, **options})
-        return flags.with_layout(Pin(**layout))
+        return replace(
+            flags,
+            models={**flags.models, **actor},
+            options={**flags.options, **options},
+            layout=flags.layout | Pin(**layout),
+        )
 
-    def with_layout(self, layout: Pin) -> "JobFlags":
-        if not layout.given:
-            return self
-        return replace(self, pins={**self.pins, "*": self.pins.get("*", Pin()) | layout})
+    @property
+    def all_pins(self) -> dict[str, Pin]:
+        """The pins, with `layout` among those for every call."""
+        common = self.pins.get("*", Pin()) | self.layout
+        return {**self.pins, "*": common} if common.given else dict(self.pins)
 
     def model(self, role: str) -> Model | None:
         value = self.models.get(role)

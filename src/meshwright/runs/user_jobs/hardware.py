@@ -7,9 +7,9 @@ from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.sheet import SettingSheet, SettingSource
 from meshwright.readers.commands import Command
 from meshwright.readers.settings import Setting
-from meshwright.runs.user_jobs.flags import DEFAULT_DEVICE, JobFlags
+from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.spec.cluster import Cluster, Device
-from meshwright.spec.devices import find_device, match_device
+from meshwright.spec.devices import DEFAULT_DEVICE, find_device, match_device
 from meshwright.spec.job import MAX_PLANNED_GPUS
 
 _NAMING_A_DEVICE = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "constraint", "partition")
@@ -35,11 +35,15 @@ def find_hardware(importer: Importer, sheet: SettingSheet, flags: JobFlags) -> J
     own = None if lacking else importer.gpus(sheet)
     sources = sheet.sources_of(names)
     gpus, each = own or (0, 0)
-    if not own and (command := sheet.entry.command):
+    if not own and (printed := sheet.entry.printed_gpus):
+        gpus, sources = printed.value, (SettingSource(printed),)
+    elif not own and (command := sheet.entry.command):
         settings = _counting_settings(command, importer, bool(flags.gpus))
         sources = tuple(SettingSource(s) for s in dict.fromkeys(map(_hashable, settings)))
         gpus, each = _launched_gpus(command, importer, node)
-    basis: Literal["flag", "job", "assumed"] = "flag" if flags.gpus else "job" if gpus else "assumed"
+    basis: Literal["flag", "job", "assumed"] = (
+        "flag" if flags.gpus else "job" if gpus else "assumed"
+    )
     if gpus and not 0 < gpus <= MAX_PLANNED_GPUS:
         message = f"the job asks for {gpus} GPUs, and at most {MAX_PLANNED_GPUS:,} can be estimated"
         raise (sources[0] if sources else sheet.entry).error(message, "Give --gpus N.")
@@ -65,7 +69,9 @@ def _device(sheet: SettingSheet, flags: JobFlags) -> tuple[Device, tuple[Setting
             continue
         words = re.findall(r"[a-z]{1,3}\d{1,4}[a-z]?(?:[-_]\d\dgb?)?", setting.text.lower())
         for word in words:
-            if device := match_device(re.sub(r"(?<=\d)g$", "gb", word) if "0" in word[-2] else word):
+            if device := match_device(
+                re.sub(r"(?<=\d)g$", "gb", word) if "0" in word[-2] else word
+            ):
                 return device, (SettingSource(setting),)
     sheet.assumed["device"] = (
         f"The job names no device, so it is estimated on {DEFAULT_DEVICE}. Give --device."

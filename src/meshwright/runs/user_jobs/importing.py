@@ -52,8 +52,9 @@ class _Import:
         changes: Sequence["Change"],
         usual_gpus: int = 0,
     ) -> None:
-        self.flags, self.sheet = flags, SettingSheet(entry, importer.engine.key, changes)
-        self.sheet.overrides = [Setting(*text.split("=", 1)) for text in flags.overrides]
+        pairs = (text.partition("=") for text in flags.overrides)
+        overrides = [Setting(name.lstrip("+"), value) for name, _, value in pairs]
+        self.flags, self.sheet = flags, SettingSheet(entry, importer.engine.key, overrides, changes)
         importer.gather(self.sheet)
         self.importer = importer.for_settings(self.sheet)
         self.sheet.values[PROGRAM] = entry.program
@@ -85,7 +86,11 @@ class _Import:
             for quantity, (value, names) in sheet.facts.items()
         }
         read = partial(
-            read_traced, self.importer.engine, sheet.values, self.base, keeps_flow=bool(self.flags.flow)
+            read_traced,
+            self.importer.engine,
+            sheet.values,
+            self.base,
+            keeps_flow=bool(self.flags.flow),
         )
         try:
             job, trace = read(supplied)
@@ -105,7 +110,9 @@ class _Import:
         sheet, flags = self.sheet, self.flags
         job = self.importer.finish(sheet, self._with_other_models(self._on_its_gpus(self.job)))
         faults = [*sheet.faults]
-        faults += [sheet.error(sheet.first(*names), text) for text, names in self.trace.broken.items()]
+        faults += [
+            sheet.error(sheet.first(*names), text) for text, names in self.trace.broken.items()
+        ]
         if on_top.changes_layout(flags):  # The arithmetic is then no longer the job's own.
             faults = []
         job = on_top.with_flags(job, flags, self.hardware.own_gpus)
@@ -165,7 +172,9 @@ class _Import:
             layout = pin.layout_on(pin.gpus or job.cluster.gpus)
         except InputError as error:
             return [self.sheet.entry.error(error.message)]
-        return [self.sheet.entry.error(text) for text in broken(POSSIBLE, call, job.cluster, layout)]
+        return [
+            self.sheet.entry.error(text) for text in broken(POSSIBLE, call, job.cluster, layout)
+        ]
 
 
 def _cannot_start(faults: Sequence[InputError]) -> InputError | None:

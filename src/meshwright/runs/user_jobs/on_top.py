@@ -21,14 +21,16 @@ _DEGREES = {"tp", "pp", "cp", "gpus"}
 
 
 def changes_layout(flags: JobFlags) -> bool:
-    return bool(flags.pins) or "global_batch" in flags.options
+    return bool(flags.all_pins) or "global_batch" in flags.options
 
 
 def _flagged_pin(flags: JobFlags, call: Call) -> Pin:
     """Return what the flags fix of a call. Those for no call in particular are for the trainers."""
-    common = Pin(recompute=flags.options.get("recompute")) | flags.pins.get("*", Pin())
+    common = Pin(recompute=flags.options.get("recompute")) | flags.all_pins.get("*", Pin())
     is_trainer = call.kind != "generate" and call.weights != "reward"
-    return (common.for_kind(call.kind) if is_trainer else Pin()) | flags.pins.get(call.name, Pin())
+    return (common.for_kind(call.kind) if is_trainer else Pin()) | flags.all_pins.get(
+        call.name, Pin()
+    )
 
 
 def stand_ins(
@@ -43,7 +45,9 @@ def stand_ins(
     needs: list[tuple[Slot, SettingSource, str]] = []
     for quantity, source in sheet.lacking.items():
         section, _, key = quantity.partition(".")
-        needs.append((Slot(JOB, key) if section == "call" else Slot(main.name, quantity), source, ""))
+        needs.append(
+            (Slot(JOB, key) if section == "call" else Slot(main.name, quantity), source, "")
+        )
     for name, slot in trace.consulted.items():
         if name in sheet.unknown:
             needs.append((slot, sheet.unknown[name], ""))
@@ -90,10 +94,10 @@ def with_flags(job: Job, flags: JobFlags, own_gpus: int) -> Job:
     if generates and "seq_len" not in options:
         options["seq_len"] = None  # It follows from the two lengths.
         options.setdefault("prompt_len", job.batch.prompt_len or _prompt_len(job))
-    if flags.pins.get("*", Pin()).micro_batch:
+    if flags.all_pins.get("*", Pin()).micro_batch:
         options.setdefault("token_budget", 0)
     old_pins = job.pins
-    job = replace(flags, options=options).with_options(replace(job, pins=flags.pins))
+    job = replace(flags, options=options).with_options(replace(job, pins=flags.all_pins))
     pins = {}
     for call in build_flow(job).calls:
         pin = old_pins.get(call.name, Pin())
@@ -125,7 +129,9 @@ def _scaled(pin: Pin, call: Call, before: int, after: int) -> Pin:
 def _merged(pin: Pin, flagged: Pin, call: Call, keeps_gpus: bool) -> Pin:
     """Return a pin under the flags, without the keys that then have no meaning."""
     pin |= flagged
-    if flagged.dp and not (flagged.gpus or keeps_gpus and flagged.dp * pin.replica_gpus < (pin.gpus or 0)):
+    if flagged.dp and not (
+        flagged.gpus or (keeps_gpus and flagged.dp * pin.replica_gpus < (pin.gpus or 0))
+    ):
         pin = replace(pin, gpus=flagged.dp * pin.replica_gpus)
     elif flagged.given.keys() & _DEGREES and not flagged.dp:
         pin = replace(pin, dp=max((pin.gpus or 1) // pin.replica_gpus, 1))

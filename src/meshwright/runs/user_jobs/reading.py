@@ -38,12 +38,15 @@ def read_with_flags(source: str | Path | Sequence[str], flags: JobFlags) -> User
     from meshwright.runs.user_jobs import stored
 
     if not isinstance(source, str | Path):
+        _check_overrides(flags)
         return read_command_job(source, flags)
     path = Path(source)
     if not os.path.isfile(path) and path.suffix not in (".yaml", ".yml"):  # noqa: PTH113
         return stored.read_run(path, flags, read_command_job, _read_log)
     head = _head(path)
     is_script = path.suffix in _SCRIPT_SUFFIXES or head.lstrip(b"\xef\xbb\xbf").startswith(b"#!")
+    if is_script or path.suffix in _LOG_SUFFIXES:
+        _check_overrides(flags)
     if is_script:
         return _read_script(path, flags)
     if path.suffix in _LOG_SUFFIXES:
@@ -51,6 +54,13 @@ def read_with_flags(source: str | Path | Sequence[str], flags: JobFlags) -> User
     if not _RECIPE_KEY.search(head) and (found := _read_other_file(path, head, flags)):
         return found
     return stored.read_recipe_job(path, flags, read_command_job)
+
+
+def _check_overrides(flags: JobFlags) -> None:
+    for text in flags.overrides:
+        if "=" not in text:
+            remedy = "Give variables and settings as NAME=VALUE, and a script's arguments after --."
+            raise InputError(f"{text!r} is not KEY=VALUE", remedy=remedy)
 
 
 def _head(path: Path) -> bytes:
@@ -98,11 +108,7 @@ def read_command_job(argv: Sequence[str], flags: JobFlags, folder: Path | None =
 def _read_shell(read: Callable[..., "Reading"], flags: JobFlags) -> UserJob:
     from meshwright.runs.user_jobs.entries import entries_of, find_jobs, no_job
 
-    for text in flags.overrides:
-        if "=" not in text:
-            remedy = "Give variables as NAME=VALUE, and a script's arguments after --."
-            raise InputError(f"{text!r} is not KEY=VALUE", remedy=remedy)
-    pairs = dict(text.split("=", 1) for text in flags.overrides)
+    pairs = dict(text.partition("=")[::2] for text in flags.overrides)
     variables = {name: value for name, value in pairs.items() if name.isidentifier()}
     env: Mapping[str, str] = {**(os.environ if flags.env is None else flags.env), **variables}
     reading = read(env=env, **_machine(flags))
@@ -151,8 +157,12 @@ def _chosen(found: Sequence["FoundJob"], path: Path | None, flags: JobFlags) -> 
         note = f"The script has {len(jobs)} commands for jobs of the same cost; this is the first."
         return replace(jobs[0], assumed={**jobs[0].assumed, "job": note})
     known = [each for each in facts if each]
-    differing = [k for k in known[0] if any(f.get(k) != known[0][k] for f in known)] if known else []
-    labels = [", ".join(f"{key} {each[key]}" for key in differing[:3] if key in each) for each in facts]
+    differing = (
+        [k for k in known[0] if any(f.get(k) != known[0][k] for f in known)] if known else []
+    )
+    labels = [
+        ", ".join(f"{key} {each[key]}" for key in differing[:3] if key in each) for each in facts
+    ]
     raise several_jobs(found, path, labels)
 
 
@@ -164,4 +174,6 @@ def _read_log(path: Path, flags: JobFlags) -> UserJob:
 
 
 def _logged_job(path: Path, flags: JobFlags) -> UserJob | None:
-    return None
+    from meshwright.runs.user_jobs.logs import job_of_log
+
+    return job_of_log(path, flags, _chosen)

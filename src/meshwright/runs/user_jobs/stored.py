@@ -37,9 +37,11 @@ def read_recipe_job(path: Path, flags: JobFlags, read_command: CommandReader) ->
     except InputError as error:
         if not resolved.recipe.model:
             raise
-        assumed["command"] = f"The role's command was not read, so this is the recipe's job: {error}"
+        assumed["command"] = (
+            f"The role's command was not read, so this is the recipe's job: {error}"
+        )
     request = flags.on_request(main_request(resolved))
-    return UserJob(request, str(path), assumed=assumed)
+    return UserJob(request, str(path), assumed=assumed, written=flags.layout)
 
 
 def _job_of_command_role(
@@ -61,7 +63,9 @@ def _job_of_command_role(
     # There is no run, so what only a run can fill in stays as it was written.
     resolved = resolved.filled({key: f"${{{key}}}" for key in resolved.late})
     recipe, role = resolved.recipe, resolved.recipe.roles[name]
-    cluster = split.cluster(split.role(name), recipe.cluster.network_gbps, recipe.cluster.host_memory)
+    cluster = split.cluster(
+        split.role(name), recipe.cluster.network_gbps, recipe.cluster.host_memory
+    )
     models = {"actor": jobs.recipe_model(resolved, "model")} if recipe.model else {}
     own = replace(
         flags,
@@ -88,7 +92,9 @@ def read_run(
         run = find_run(name)
     except InputError:
         remedy = "A model goes after --model, and KEY=VALUE after a job."
-        raise InputError("no such recipe, script, config, log or run", file=name, remedy=remedy) from None
+        raise InputError(
+            "no such recipe, script, config, log or run", file=name, remedy=remedy
+        ) from None
     if run.plan.is_file():
         return _planned_job(run, flags)
     launch = load_launch(run.launch)
@@ -117,12 +123,12 @@ def _planned_job(run: RunDir, flags: JobFlags) -> UserJob:
 
     plan = load_plan(run.plan)
     job = _job_of_plan(plan, run)
+    framework = find_engine(plan.engine or "command").space(build_flow(job), job.cluster).framework
     models = {role: model for role in flags.models if (model := flags.model(role))}
     cluster = replace(flags.on_cluster(job.cluster), gpus=job.cluster.gpus)
     job = replace(job, model=models.pop("actor", job.model), cluster=cluster)
     job = with_flags(replace(job, models={**job.models, **models}), flags, cluster.gpus)
-    engine = find_engine(plan.engine or "command")
-    space = Space(plan.engine, engine.cost_traits(build_flow(job)), partial_recompute=True)
+    space = Space(plan.engine, framework, partial_recompute=True)
     request = RequestAsWritten(job, plan.engine, profile=flags.profile, space=space)
     return UserJob(request, str(run.plan))
 

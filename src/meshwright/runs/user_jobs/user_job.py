@@ -1,15 +1,17 @@
 """A job as it was read from a user's files, with the evidence for each fact."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from meshwright.base.errors import InputError
+from meshwright.base.errors import InputError, unknown
+from meshwright.cost.rl.engines import rl_traits
 from meshwright.engines.shared.table import find_call, training_call
-from meshwright.runs.estimating import Breakdown, estimate_request
+from meshwright.runs.estimating import Breakdown, break_down, estimate_request, with_totals
 from meshwright.runs.planning import Request
-from meshwright.spec.flow import Flow
+from meshwright.runs.rl_estimating import placed_step
+from meshwright.spec.flow import Call, Flow
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job, Pin
 from meshwright.spec.layout import LAYOUT_KEYS, Layout
@@ -53,6 +55,8 @@ class UserJob:
     """Why the engine would not start the job as it is written."""
     switches: Mapping[str, int] = field(default_factory=dict)
     """The traits of the framework that the job's settings replace, for the cost model."""
+    written: Pin | None = None
+    """For a recipe, the layout that flags give in place of the planner's."""
     sheet: "SettingSheet | None" = None
     """All of the engine's settings. A recipe or a run that we planned has none."""
     reread: Callable[[Sequence["Change"]], "UserJob"] | None = field(default=None, repr=False)
@@ -75,7 +79,7 @@ class UserJob:
         """Each call's layout. In a recipe, the planner's where the recipe leaves it open."""
         if not isinstance(self.request, RequestAsWritten):
             return {each.call.name: each.layout for each in self.estimate()}
-        return {call.name: _layout(self.job.pin(call)) for call in self.flow.calls}
+        return {call.name: _layout(self.job.pin(call), call) for call in self.flow.calls}
 
     @property
     def read(self) -> dict[str, Any]:
@@ -86,18 +90,36 @@ class UserJob:
         reported = self.sheet.reported if self.sheet else {}
         return facts | {key: v for key, v in reported.items() if key not in self.flagged}
 
-    def estimate(self) -> list[Breakdown]:
-        """Return each call's time and memory. Raises the `fault` of a job that cannot start."""
+    def estimate(
+        self,
+        *,
+        only: str | None = None,
+        framework: str | None = None,
+        switches: Mapping[str, int] | None = None,
+    ) -> list[Breakdown]:
+        """Return the time and memory of each call, or of the one named `only`.
+
+        Raises the `fault` of a job that cannot start.
+        """
         if self.fault:
             raise self.fault
-        return estimate_request(self.request, self.written_layout, switches=self.switches)
-
-    @property
-    def written_layout(self) -> Pin | None:
-        """For a job of one call whose settings decide its layout, that layout."""
-        calls = self.flow.calls
-        is_whole = isinstance(self.request, RequestAsWritten) and len(calls) == 1
-        return self.job.pin(calls[0]) if is_whole else None
+        if not isinstance(self.request, RequestAsWritten):
+            options: dict[str, Any] = {"framework": framework, "switches": switches}
+            return estimate_request(self.request, self.written, only=only, **options)
+        job, flow, profile, space = self.job, self.flow, self.request.profile, self.request.space
+        if only not in (None, *self.layouts):
+            raise unknown("call", str(only), self.layouts)
+        space = space if framework is None else replace(space, framework=framework)
+        is_step = only is None and rl_traits(space.framework, flow.calls[0], job.cluster)
+        step = placed_step(job, flow, self.layouts, space, profile) if is_step else None
+        how: dict[str, Any] = {"framework": space.framework, "profile": profile, "rules": ()}
+        how |= {"switches": {**self.switches, **(switches or {})}, "headroom": job.headroom}
+        found = [
+            break_down(call, job.cluster, self.layouts[call.name], **how)
+            for call in ((step and step.flow) or flow).calls
+            if only in (None, call.name)
+        ]
+        return with_totals(found, step) if len(found) > 1 else found
 
     def with_settings(self, changes: Sequence["Change"]) -> "UserJob":
         """Return the job as it would be read after these changes, without touching a file."""
@@ -106,8 +128,10 @@ class UserJob:
         return self.reread(changes)
 
 
-def _layout(pin: Pin) -> Layout:
-    return Layout(**{key: value for key, value in pin.given.items() if key in LAYOUT_KEYS})
+def _layout(pin: Pin, call: Call) -> Layout:
+    """Return a call's layout. Without a limit, a generator takes its whole share at once."""
+    keys = {key: value for key, value in pin.given.items() if key in LAYOUT_KEYS}
+    return Layout(**{"micro_batch": -(-call.global_batch // (pin.dp or 1)), **keys})
 
 
 def job_facts(engine: str, job: Job, layouts: Mapping[str, Layout]) -> dict[str, Any]:
@@ -134,8 +158,11 @@ def job_facts(engine: str, job: Job, layouts: Mapping[str, Layout]) -> dict[str,
     facts |= {"samples_per_prompt": flow.samples_per_prompt, "minibatches": main.minibatches}
     facts |= {"prompt_len": main.seq_len - main.response_len, "response_len": main.response_len}
     if server := layouts.get(generator.name):
-        is_apart = job.pin(generator).first_gpu or (layout and layout.gpus < job.cluster.gpus)
-        facts["colocated"] = not (is_apart or flow.asynchronous and job.pin(main).gpus is None)
+        first_gpu = job.pin(generator).first_gpu
+        is_shared = layout is not None and layout.gpus + server.gpus > job.cluster.gpus
+        facts["colocated"] = (
+            is_shared if first_gpu is None else first_gpu == (job.pin(main).first_gpu or 0)
+        )
         facts["rollout_gpus"] = server.gpus
         facts["rollout_tp"] = max(server.tp, server.ep) * server.pp
     return facts

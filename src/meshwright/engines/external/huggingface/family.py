@@ -138,7 +138,7 @@ class TrainerFamily(Exporter):
         together = tuple(call.name for call in flow.calls if call.kind != "generate")
         several = len(flow.calls) > 1
         return Space(
-            framework=self._traits(calls.actor),
+            framework=self.training_traits(calls.actor),
             rules=(
                 rules.EQUAL_NODES,
                 *rules.when(lambda call, _: call.kind != "generate", *self._degree_rules(flow)),
@@ -149,7 +149,8 @@ class TrainerFamily(Exporter):
             sequential=several,
         )
 
-    def _traits(self, actor: Call) -> str:
+    def training_traits(self, actor: Call) -> str:
+        """Return the name of the cost traits of the calls that run in the Trainer."""
         name = "transformers-deepspeed" if actor.sharding == "deepspeed" else "transformers"
         if actor.lora_rank:
             return f"{name}-lora"

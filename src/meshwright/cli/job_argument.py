@@ -1,0 +1,59 @@
+"""The JOB argument: a file or a run, or a command after `--`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshwright.cli.job_options import job_flags
+from meshwright.spec.layout import Pin
+
+if TYPE_CHECKING:
+    from meshwright.runs.user_jobs.user_job import UserJob
+
+_AFTER_DASHES = "meshwright.after_dashes"
+
+job_choice = click.option(
+    "--job",
+    "choice",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Which job is meant, in a script that starts several.",
+)
+
+
+class JobCommand(click.Command):
+    """A command that keeps the words after `--` apart from its own arguments."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        words = args[at + 1 :]
+        if (
+            words
+            and Path(words[0]).suffix in (".yaml", ".yml")
+            and _has_no_job(self, ctx, args[:at])
+        ):
+            return super().parse_args(ctx, args)  # As usual, `--` only ends the options.
+        ctx.meta[_AFTER_DASHES] = words
+        return super().parse_args(ctx, args[:at])
+
+
+def _has_no_job(command: click.Command, ctx: click.Context, args: list[str]) -> bool:
+    values = command.make_parser(ctx).parse_args(list(args))[0]
+    return not isinstance(values.get("recipe"), str)
+
+
+def read_job_argument(
+    flags: dict[str, Any], gpus: int | None, layout: Pin | None = None
+) -> "UserJob | None":
+    """Return the job that the command line names, or None if it has only flags."""
+    words = click.get_current_context().meta.get(_AFTER_DASHES, [])
+    if not (flags["recipe"] or words):
+        return None
+    from meshwright.runs.user_jobs.reading import read_with_flags
+
+    on_top = replace(job_flags(flags, gpus), layout=layout or Pin(), choice=flags["choice"])
+    if not flags["recipe"]:
+        return read_with_flags(words, on_top)
+    return read_with_flags(flags["recipe"], replace(on_top, arguments=words))

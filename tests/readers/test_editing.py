@@ -208,7 +208,7 @@ def test_a_config_is_flat_settings_with_lines(name, text):
         (
             "a.yaml",
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
-            "limit of 50,000",
+            "limit of 10,000",
         ),
     ],
     ids=range(7),

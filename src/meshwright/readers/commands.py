@@ -146,6 +146,8 @@ class Command:
         for wrapper in self._launchers:
             names = options.get(_FAMILY.get(wrapper.name, wrapper.name), ())
             setting = wrapper.get(*names)
+            if names and wrapper.name in _FILL_NODES:
+                setting = setting or wrapper.get("")  # Options that are unknown may hold it.
             if setting and (setting.key != "map-by" or "ppr:" in setting.text):
                 return setting
             if options is not _NODES and wrapper.name in _FILL_NODES:
@@ -156,7 +158,7 @@ class Command:
     def nodes(self) -> Setting | None:
         torchrun = next((each for each in self.wrappers if each.name == "torchrun"), None)
         asked = self._asked(_NODES)
-        if torchrun and not torchrun.get(*_NODES["torchrun"]):
+        if torchrun and not torchrun.get(*_NODES["torchrun"], ""):
             if "PET_NNODES" in self.env:
                 return count_of(self.env["PET_NNODES"])
             if asked:  # Whatever the allocation, each copy of torchrun then works alone.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from meshwright.readers.values import UNKNOWN
 
-MAX_ENTRIES = 50_000
+MAX_ENTRIES = 10_000
 Key = tuple[str, ...]
 
 
@@ -31,6 +31,8 @@ class Entry(NamedTuple):
 
 def entries_of(text: str, format: str) -> list[Entry]:
     """Return a config's tables and values, each table before what it holds."""
+    if len(re.findall(r",|^[ \t]*[^\s#]", text, re.MULTILINE)) > 2 * MAX_ENTRIES:
+        raise ConfigSyntaxError(f"more than the limit of {MAX_ENTRIES:,} values", 0)
     if format == "yaml":
         return _Yaml(text).entries()
     scanner = _Scanner(text, format)
@@ -240,7 +242,8 @@ class _Yaml:
             if inner.start_mark.index <= node.start_mark.index:  # It is an alias.
                 break
             node = inner
-        return len(self._text[: node.end_mark.index].rstrip())
+        start: int = node.start_mark.index
+        return start + len(self._text[start : node.end_mark.index].rstrip())
 
     def _plain(self, node: Any) -> Any:
         self._spend(node)

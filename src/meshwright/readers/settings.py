@@ -165,7 +165,8 @@ def _possible_settings(word: Word) -> list[Setting]:
     for name in dict.fromkeys(name for branch in found for name in branch):
         values = [branch.get(name) for branch in found]
         setting = Setting(name, None, word.file, word.line, unknown, "", (word,), word)
-        if values[0] is not None and values.count(values[0]) == len(values):
+        is_known = values[0] is not None and UNKNOWN not in str(values[0])
+        if is_known and values.count(values[0]) == len(values):
             texts = [values[0]] if isinstance(values[0], str) else values[0]
             words = () if texts is True else tuple(words_of(texts))
             setting = setting._replace(value=values[0], unknown=None, words=words)

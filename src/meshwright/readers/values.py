@@ -152,12 +152,12 @@ def any_words(value: Value) -> Unknown | None:
 
 def identity(value: Value) -> str:
     """Return a text that two values share only if they are the same, unknown parts included."""
-    return "".join(
-        f"{UNKNOWN}{p.unknown.line}{p.unknown.cause}{p.unknown.options}".replace("/", "|")
-        if p.unknown
-        else p.text
-        for p in value
-    )
+    return "".join([_mark(piece.unknown) if piece.unknown else piece.text for piece in value])
+
+
+def _mark(unknown: Unknown) -> str:
+    origin = unknown.variable or unknown.line
+    return f"{UNKNOWN}{origin}{unknown.cause}{unknown.options}".replace("/", "|")
 
 
 def joined(values: Iterable[Value], separator: str = " ") -> Value:

@@ -51,7 +51,7 @@ def matches(shell: "Shell", value: Value, pattern: Parts) -> Truth:
     regex, text = shell.expander.pattern(pattern), shell.seen(value)
     if isinstance(regex, Unknown):
         return regex
-    compiled = patterns.compiled(regex, len(text_of(value)))
+    compiled = patterns.compiled(regex, len(text_of(value)), searches=False)
     if compiled is None:
         return shell.unknown("this pattern is not read")
     if not isinstance(text, Unknown):
@@ -195,7 +195,7 @@ class _Parser:
         shell = self._shell
         text, regex = shell.seen(value), shell.expander.pattern(parts, is_regex=True)
         if isinstance(text, str) and isinstance(regex, str):
-            pattern = patterns.compiled(regex, len(text), len(text))
+            pattern = patterns.compiled(regex, len(text))
             if pattern:
                 found = pattern.search(text)
                 known = tuple(piece for piece in value if not piece.unknown)

@@ -322,7 +322,7 @@ class Expander:
         regex = self.pattern(parameter.operands[0]) if operator[0] in "#%/" else None
         if isinstance(regex, Unknown):
             return unknown_value(regex.derived())
-        pattern = patterns.compiled(regex, len(text), len(text))
+        pattern = patterns.compiled(regex, len(text))
         if pattern is None:
             return unknown_value(
                 self._shell.unknown(f"this form of ${{{parameter.name}}} is not read")

@@ -11,7 +11,7 @@ from meshwright.readers.bash.assignments import Assignments, assignment_in
 from meshwright.readers.bash.branching import Action, Branching, Jump
 from meshwright.readers.bash.conditions import Truth, negated, status_of, truth_of
 from meshwright.readers.bash.expansion import Expander, quoting
-from meshwright.readers.bash.outline import Outline, Simple
+from meshwright.readers.bash.outline import Simple, outline_of
 from meshwright.readers.bash.programs import Programs
 from meshwright.readers.bash.state import State, Status, Variable
 from meshwright.readers.bash.syntax import Statement, statements_of
@@ -24,7 +24,6 @@ from meshwright.readers.values import (
     Value,
     Word,
     any_words,
-    from_marked,
     part,
     text_of,
     unknown_in,
@@ -57,7 +56,7 @@ class Shell(Branching):
         passage, offset = self.here
         fallback = passage.span(offset, offset + 1)
         self.spend(len(text_of(value)) // 256)
-        outline = Outline(Passage(quoting(value, False), fallback))
+        outline = outline_of(Passage(quoting(value, False), fallback))
         self.programs.comments = self.programs.comments or outline.comments
         self.run(statements_of(outline))
 
@@ -342,28 +341,14 @@ class Shell(Branching):
 
     def call(self, words: list[Word], *, functions: bool = True) -> None:
         """Follow a function, a builtin or a program."""
-        first = words[0].value
-        name = text_of(first)
-        unknown = unknown_in(first)
-        if unknown and len(unknown.options) > 1 and len(name) == 1:
-            self._each_option(unknown, unknown.options, words)
-        elif functions and name in self.state.functions:
+        name = text_of(words[0].value)
+        if functions and name in self.state.functions:
             self._function(self.state.functions[name], words[1:])
         elif name in builtins.BUILTINS:
             self.state.status, last = 0, self.state.status
             builtins.BUILTINS[name](builtins.Call(self, name, words[1:], last))
         else:
             self.programs.start(words)
-
-    def _each_option(self, cause: Unknown, options: Sequence[str], words: list[Word]) -> None:
-        """Follow a command whose program depends on an unknown condition, once for each."""
-        values = [from_marked(word, cause.derived()) for word in options[0].split()]
-        whole = [*(Word(value, words[0].written) for value in values), *words[1:]]
-        action = partial(self.call, whole) if whole else lambda: None
-        if options[1:]:
-            self.fork(cause, action, partial(self._each_option, cause, options[1:], words))
-        else:
-            action()
 
     def _function(self, body: Statement, words: list[Word]) -> None:
         with self.with_arguments(words), self.assignments.local_scope(), self.landing("return"):

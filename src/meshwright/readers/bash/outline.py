@@ -53,8 +53,8 @@ _CLOSING = ("fi", "done", "esac", "}", ")")
 class Outline:
     """The outline of a script, or with `nested`, of the commands up to an unmatched `)`."""
 
-    def __init__(self, passage: Passage, start: int = 0, nested: bool = False) -> None:
-        self.passage, self.end = passage, start
+    def __init__(self, scanner: WordScanner, start: int = 0, nested: bool = False) -> None:
+        self._scanner, self.passage, self.end = scanner, scanner.passage, start
         self.tokens: list[str] = []
         self.commands: dict[int, Simple] = {}
         """What each token stands for, by its offset in the outline."""
@@ -63,8 +63,7 @@ class Outline:
         self.comments: list[str] = []
         self.error: BashSyntaxError | None = None
         self.tree: object = None
-        self._text, self._size = passage.text, 0
-        self._scanner = WordScanner(passage, _nested_outline)
+        self._text, self._size = self.passage.text, 0
         self._documents: list[Redirection] = []
         try:
             self._read(nested)
@@ -74,6 +73,7 @@ class Outline:
             self.error = error
 
     def _emit(self, token: str, command: Simple | None = None) -> None:
+        self._scanner.count(self.end - 1)
         if command:
             self.commands[self._size] = command
         self.offsets[self._size] = command.start if command else max(self.end - 1, 0)
@@ -270,6 +270,10 @@ class Outline:
             self.end = after
 
 
-def _nested_outline(passage: Passage, start: int, nested: bool) -> tuple[Outline, int]:
-    outline = Outline(passage, start, nested)
+def outline_of(passage: Passage) -> Outline:
+    return Outline(WordScanner(passage, _nested_outline))
+
+
+def _nested_outline(scanner: WordScanner, start: int, nested: bool) -> tuple[Outline, int]:
+    outline = Outline(scanner, start, nested)
     return outline, outline.end

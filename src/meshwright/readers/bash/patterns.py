@@ -4,12 +4,14 @@ import re
 import warnings
 from collections.abc import Iterable
 from itertools import islice, pairwise
+from math import comb
 
 from meshwright.readers.bash.words import Parts, Text
 from meshwright.readers.values import Piece
 
 MAX_BRACE_WORDS = 10_000
-_MAX_WORK = 10**8
+_MAX_BRACES = 32
+_MAX_WORK = 5 * 10**7
 _CLASSES = {
     "alpha": "a-zA-Z",
     "digit": "0-9",
@@ -54,16 +56,16 @@ def glob_regex(stretches: Iterable[tuple[str, bool]]) -> str | None:
     return "".join(regex)
 
 
-def compiled(regex: str | None, size: int, tries: int = 1) -> re.Pattern[str] | None:
+def compiled(regex: str | None, size: int, *, searches: bool = True) -> re.Pattern[str] | None:
     """Compile a script's pattern, unless it is malformed or could be slow on text of this size."""
     if regex is None or len(regex) > 1000:
         return None
-    bare = re.sub(r"\\.|\[[^\]]*\]", "x", regex)
-    repeats = len(re.findall(r"[*+{]", bare))
-    nested = re.search(r"[*+|?}].*\)[*+{]", bare) is not None
-    # Only a repeat of any character can take the whole text. One of a class ends soon.
-    work = 2**size if nested and size < 64 else size ** bare.count(".*") * 3**repeats
-    if (nested and size >= 64) or work * tries > _MAX_WORK:
+    bare = re.sub(r"\\.|\[[^\]]*\]|\(\?[:i]", "x", regex)
+    # Backtracking tries every way to share the text among the repeats, and every start.
+    repeats = len(re.findall(r"[*+{]", bare)) + (searches and not bare.startswith("^"))
+    is_nested = re.search(r"[*+|?}].*\)[*+{]", bare) is not None
+    work = 2 ** min(size, 64) if is_nested else comb(size + repeats, repeats)
+    if work * 2 ** (bare.count("?") + bare.count("(") * ("|" in bare)) > _MAX_WORK:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -82,6 +84,8 @@ def brace_expansions(parts: Parts) -> list[Parts]:
                 atoms += [piece.cut(*run.span()) for run in runs]
         else:
             atoms.append(each)
+    if sum(isinstance(atom, Piece) and atom.text == "{" for atom in atoms) > _MAX_BRACES:
+        return [()] * (MAX_BRACE_WORDS + 1) if _first_braces(atoms[:1000]) else [parts]
     done: list[Parts] = []
     pending = [atoms]
     while pending and len(done) + len(pending) <= MAX_BRACE_WORDS:

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from meshwright.base.errors import InputError
 from meshwright.readers.bash import printing, schedulers
 from meshwright.readers.bash.state import State, Variable
-from meshwright.readers.bash.wrappers import PYTHON, SHELL, Unwrapped, program_name, unwrap
+from meshwright.readers.bash.wrappers import (
+    PYTHON,
+    SHELL,
+    Unwrapped,
+    alternatives_of,
+    program_name,
+    unwrap,
+)
 from meshwright.readers.bash.written_files import FILE_UTILITIES
 from meshwright.readers.commands import Command, Context, Environment, Wrapper
 from meshwright.readers.secrecy import concealed_words
@@ -20,6 +27,7 @@ from meshwright.readers.values import (
     Value,
     Word,
     any_words,
+    from_marked,
     identity,
     joined,
     literal,
@@ -69,9 +77,11 @@ class Programs:
         return any(program_name(c.words[0]) not in _CHORES for c in self.commands[since:])
 
     def start(self, words: list[Word]) -> None:
-        shell = self._shell
         while words and (vanishes(words[0].value) or _is_unknown_prefix(words)):
             words = words[1:]
+        if words and (cause := alternatives_of(words[0])):
+            self._each_option(cause, cause.options, words)
+            return
         if not words or self.intercept(words):
             return
         name = program_name(words[0])
@@ -90,6 +100,16 @@ class Programs:
         else:
             self._record(words, "file" if name.endswith(".py") else "")
 
+    def _each_option(self, cause: Unknown, options: Sequence[str], words: list[Word]) -> None:
+        """Follow a command whose program depends on an unknown condition, once for each."""
+        values = [from_marked(word, cause.derived()) for word in options[0].split()]
+        whole = [*(Word(value, words[0].written) for value in values), *words[1:]]
+        action = partial(self._shell.call, whole) if whole else lambda: None
+        if options[1:]:
+            self._shell.fork(cause, action, partial(self._each_option, cause, options[1:], words))
+        else:
+            action()
+
     def _record(self, words: Sequence[Word], kind: str = "") -> None:
         shell, state = self._shell, self._shell.state
         file, line = shell.place()
@@ -107,6 +127,8 @@ class Programs:
             )
             self.commands.append(Command(words, context, self.allocation, kind))
         name = "python" if kind == "-c" else Word(literal(program_name(words[0]))).text
+        if name in ("yq", "perl", "dasel"):
+            shell.written.rewrite_unknown(name, words[1:])
         status = shell.unknown(f"whether `{name}` succeeds")
         shell.print(self._answer(name, [text_of(word.value) for word in words]), status)
         shell.presumed = status if name in _RELIABLE else None
@@ -216,7 +238,7 @@ class Programs:
             action = partial(self._script, rest[0], rest[1:])
         elif entry := wrapper.name == "docker" and wrapper.get("--entrypoint"):
             action = partial(self.start, [*entry.words, *rest])
-        elif wrapper.get("-m", "--module") and wrapper.name != "srun":
+        elif unwrapped.starts == "module":
             action = partial(self._record, rest, "-m")
         elif unwrapped.starts == "python" and not wrapper.get("--no-python"):
             action = partial(self._record, rest, "file")
@@ -347,7 +369,7 @@ def _named(word: Word) -> str:
 
 def _is_unknown_prefix(words: list[Word]) -> bool:
     """Return whether an unknown word, such as a profiler, stands before a known program."""
-    if not (words[1:] and any_words(words[0].value)):
+    if not (words[1:] and any_words(words[0].value)) or alternatives_of(words[0]):
         return False
     name = program_name(words[1])
     return bool(PYTHON.fullmatch(name) or SHELL.fullmatch(name) or unwrap(words[1:]))

@@ -165,8 +165,9 @@ def _grep(arguments: list[str], text: str) -> str | None:
     letters = set("".join(options)) - {"-"}
     if not letters <= set("qciEFov") or not all(option[:1] == "-" for option in options):
         return None
+    longest = max(map(len, text.splitlines()), default=0)
     regex = re.escape(regex) if "F" in letters else _regex(regex, "E" in letters)
-    pattern = patterns.compiled(f"(?i){regex}" if "i" in letters else regex, len(text), len(text))
+    pattern = patterns.compiled(f"(?i){regex}" if "i" in letters else regex, longest)
     if pattern is None:
         return None
     lines = [x for x in text.splitlines() if bool(pattern.search(x)) != ("v" in letters)]
@@ -204,7 +205,7 @@ def sed(arguments: list[Value], given: Value | None) -> Value | None:
                 return None
             longest = max((len(text_of(line)) for line in lines), default=0)
             regex = _regex(found[2], "-E" in texts or "-r" in texts)
-            pattern = patterns.compiled(regex, longest, longest)
+            pattern = patterns.compiled(regex, longest)
             if pattern is None or len(text_of(given)) * len(found[3]) > 10**7 or longest > 10**5:
                 return None
             new = part(script, *found.span(3))

@@ -116,7 +116,8 @@ class Variables:
         elif name in ("-", "BASH_VERSION", "OSTYPE"):
             value = literal({"-": "hB", "BASH_VERSION": "5.2", "OSTYPE": "linux-gnu"}[name])
         elif name in _ONLY_AT_RUN_TIME:
-            value = unknown_value(self.unknown(f"${name} is known only at run time", one_word=True))
+            unknown = self.unknown(f"${name} is known only at run time", one_word=True)
+            value = unknown_value(unknown._replace(variable="" if "RANDOM" in name else name))
         return None if value is None else Variable({0: value})
 
     def _target(self, name: str) -> str:

@@ -4,7 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from meshwright.base.errors import InputError
 from meshwright.readers.values import Passage, Span, Value, literal
+
+MAX_PARTS = 50_000
 
 
 class BashSyntaxError(Exception):
@@ -99,13 +102,22 @@ class WordScanner:
     """Reads words from a passage. `script` reads the commands of a substitution up to its `)`."""
 
     def __init__(
-        self, passage: Passage, script: Callable[[Passage, int, bool], tuple[Any, int]]
+        self, passage: Passage, script: "Callable[[WordScanner, int, bool], tuple[Any, int]]"
     ) -> None:
-        self._passage, self._text, self._script = passage, passage.text, script
+        self.passage, self._text, self._script = passage, passage.text, script
+        self._count = 0
+
+    def count(self, position: int) -> None:
+        """Count a word, a part of one or an operator towards the limit."""
+        self._count += 1
+        if self._count > MAX_PARTS:
+            file, line = self.passage.place(position)
+            message = f"the script has more than the limit of {MAX_PARTS:,} words and operators"
+            raise InputError(message, file=file, line=line or None)
 
     def word(self, start: int, mode: str = "word") -> tuple[ShellWord, int]:
         parts, end = self.parts(start, mode)
-        return ShellWord(parts, self._text[start:end], self._passage.span(start, end)), end
+        return ShellWord(parts, self._text[start:end], self.passage.span(start, end)), end
 
     def parts(
         self, start: int, mode: str, stops: str = "", quoted: bool = False
@@ -115,23 +127,24 @@ class WordScanner:
         parts: list[Part] = []
         while position < len(text):
             if run := plain.match(text, position):
-                parts.append(Text(self._passage.part(position, run.end()), quoted))
+                parts.append(Text(self.passage.part(position, run.end()), quoted))
                 position = run.end()
                 continue
             character = text[position]
+            self.count(position)
             if character in stops and (not depth or character == "}"):
                 return tuple(parts), position
             if character in "\\$`" or (character == '"' or (character == "'" and not quoted)):
                 position = self._special(position, parts, mode, quoted)
             elif mode == "word" and not depth:
                 if text.startswith(("<(", ">("), position):
-                    script, end = self._script(self._passage, position + 2, True)
-                    parts.append(Substitution(script, self._passage.span(position, end), True))
+                    script, end = self._script(self, position + 2, True)
+                    parts.append(Substitution(script, self.passage.span(position, end), True))
                     position = end
                 elif character == "(" and _ARRAY_START.fullmatch(text, start, position):
                     position = self._array(position + 1, parts)
                 elif character == "(" and position > start and text[position - 1] in "?*+@!":
-                    parts.append(Text(self._passage.part(position, position + 1), False))
+                    parts.append(Text(self.passage.part(position, position + 1), False))
                     depth, position = 1, position + 1
                 else:
                     break
@@ -140,7 +153,7 @@ class WordScanner:
             else:
                 if "}" not in stops or ":" in stops:
                     depth += (character in "([") - (character in ")]")
-                parts.append(Text(self._passage.part(position, position + 1), quoted))
+                parts.append(Text(self.passage.part(position, position + 1), quoted))
                 position += 1
         if stops:
             raise BashSyntaxError(f"no closing {stops[-1]}", max(start - 1, 0))
@@ -157,13 +170,13 @@ class WordScanner:
                     if following and (not quoted or following in escapable)
                     else position
                 )
-                parts.append(Text(self._passage.part(first, min(position + 2, len(text))), True))
+                parts.append(Text(self.passage.part(first, min(position + 2, len(text))), True))
             return min(position + 2, len(text))
         if character == "'":
             end = text.find("'", position + 1)
             if end < 0:
                 raise BashSyntaxError("no closing '", position)
-            parts.append(Text(self._passage.part(position + 1, end), True))
+            parts.append(Text(self.passage.part(position + 1, end), True))
             return end + 1
         if character == '"':
             inner, end = self.parts(position + 1, '"', '"', True)
@@ -180,15 +193,15 @@ class WordScanner:
         value: Value = ()
         start = position + 1
         for escape in re.finditer(r"\\[$`\\]", found[1]):
-            value += self._passage.part(start, position + 1 + escape.start())
+            value += self.passage.part(start, position + 1 + escape.start())
             start = position + 2 + escape.start()
-        at = self._passage.span(position, found.end())
-        inner = Passage(value + self._passage.part(start, found.end() - 1), at)
-        parts.append(Substitution(self._script(inner, 0, False)[0], at))
+        at = self.passage.span(position, found.end())
+        inner = Passage(value + self.passage.part(start, found.end() - 1), at)
+        parts.append(Substitution(self._script(WordScanner(inner, self._script), 0, False)[0], at))
         return found.end()
 
     def _dollar(self, start: int, parts: list[Part], quoted: bool) -> int:
-        text, span = self._text, self._passage.span
+        text, span = self._text, self.passage.span
         if name := _NAME.match(text, start + 1):
             parts.append(Parameter(name[0], span(start, name.end(), name[0])))
             return name.end()
@@ -202,14 +215,14 @@ class WordScanner:
                 parts.append(ArithmeticExpansion(inner, span(start, end + len(closer))))
                 return end + len(closer)
         if following == "(":
-            script, end = self._script(self._passage, start + 2, True)
+            script, end = self._script(self, start + 2, True)
             parts.append(Substitution(script, span(start, end)))
             return end
         if not quoted and (found := _ANSI_STRING.match(text, start)):
             parts.append(Text(literal(unescaped(found[1], "'\"?")), True))
             return found.end()
         if quoted or following != '"':
-            parts.append(Text(self._passage.part(start, start + 1), quoted))
+            parts.append(Text(self.passage.part(start, start + 1), quoted))
         return start + 1
 
     def _braced(self, start: int, parts: list[Part], quoted: bool) -> int:
@@ -236,7 +249,7 @@ class WordScanner:
             if text[position] != "}":
                 operand, position = self.parts(position + 1, "inner", "}")
                 operands.append(operand)
-        at = self._passage.span(start, position + 1, name)
+        at = self.passage.span(start, position + 1, name)
         parts.append(Parameter(name, at, prefix, subscript, operator, tuple(operands)))
         return position + 1
 

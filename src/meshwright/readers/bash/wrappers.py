@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshwright.readers.bash.schedulers import SHORT_OPTIONS
 from meshwright.readers.settings import Setting, parse_arguments, setting_of
-from meshwright.readers.values import Word, text_of, vanishes
+from meshwright.readers.values import Unknown, Word, any_words, text_of, vanishes
 
 PYTHON = re.compile(r"python[0-9.]*")
 SHELL = re.compile(r"(ba|da|z|k)?sh")
@@ -21,7 +21,7 @@ class _Form(NamedTuple):
     operands: int = 0
     """How many words, such as an image, stand between its options and the program."""
     starts: str = "program"
-    """`program`, `python` for a Python file or module, or `text` for a line of shell."""
+    """`program`, `python` for a Python file, `module`, or `text` for a line of shell."""
 
 
 _TORCHRUN = _Form(
@@ -125,8 +125,19 @@ def program_name(word: Word) -> str:
     return text_of(word.value).rpartition("/")[2]
 
 
+def alternatives_of(word: Word) -> Unknown | None:
+    """Return the unknown that a word is, if it is one of a few known texts."""
+    unknown = word.unknown
+    return unknown if unknown and unknown.options and len(text_of(word.value)) == 1 else None
+
+
 def _is_program(word: Word) -> bool:
-    name = program_name(word)
+    choice = alternatives_of(word)
+    texts = [text.partition(" ")[0] for text in choice.options] if choice else [program_name(word)]
+    return any(_is_program_name(text.rpartition("/")[2]) for text in texts)
+
+
+def _is_program_name(name: str) -> bool:
     is_script = name.endswith((".py", ".sh")) or name == "llamafactory-cli"
     return bool(
         is_script or name in _FIRST_WORDS or PYTHON.fullmatch(name) or SHELL.fullmatch(name)
@@ -164,11 +175,20 @@ def unwrap(words: Sequence[Word]) -> Unwrapped | None:
             if not operands and name != "ssh":
                 break
         elif word.unknown and not _is_program(word) and _program_follows(rest):
-            result.settings.extend(parse_arguments([rest.pop()]).settings)
+            result.settings.extend(_hidden_options(rest.pop()))
         else:
             break
     result.rest.extend(reversed(rest))
-    return result
+    given = {setting.name for setting in result.settings} & {*form.switches.split()}
+    return result._replace(starts="module") if given & {"-m", "--module"} else result
+
+
+def _hidden_options(word: Word) -> list[Setting]:
+    """Return the options that an unknown word may hold. A nameless one stands for any."""
+    unknown = any_words(word.value)
+    if unknown and not unknown.options:
+        return [setting_of("", [word])]
+    return parse_arguments([word]).settings
 
 
 def _program_follows(rest: list[Word]) -> bool:
@@ -189,10 +209,18 @@ def _take_option(rest: list[Word], form: _Form, result: Unwrapped) -> None:
         for _count in range(2 if name in _TWO_VALUES else 1):
             following = text_of(rest[-1].value) if rest else "--"
             is_option = following.startswith("-") and not following[1:2].isdigit()
-            if not is_option and (spelled in form.valued.split() or not _is_program(rest[-1])):
+            is_valued = name in _TWO_VALUES or spelled in form.valued.split()
+            if (
+                form.starts == "python"
+            ):  # As in `--launcher pdsh`, where a program's name is a value.
+                is_valued = not following.endswith((".py", ".sh"))
+            if not is_option and (is_valued or not _is_program(rest[-1])):
                 values.append(rest.pop())
     if name in ("-e", "--env", "-x") and form in (_DOCKER, _APPTAINER, _MPIRUN):
         result.variables.extend(values)
+    if name == "--export" and values:
+        named = re.finditer(r"\w+=[^,]*", text_of(values[0].value))
+        result.variables.extend(values[0].before(x.end()).after(x.start()) for x in named)
     label = label.before(len(name) + 1) if equals else label
     name = SHORT_OPTIONS.get(name, name) if form is _SLURM else name
     result.settings.append(setting_of(name, values, label))

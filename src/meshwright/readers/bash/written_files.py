@@ -74,6 +74,14 @@ class WrittenFiles:
         self._shell.spend(len(state.files) // 256)
         state.files = {**state.files, file_key(name, state.folder): self._shell.sized(content)}
 
+    def rewrite_unknown(self, program: str, arguments: Sequence[Word]) -> None:
+        """Note that a tool such as `yq -i` changes configs in place, in a way that is not read."""
+        if any(re.fullmatch(r"-\w*i[\w.]*|--inplace|put", word.text) for word in arguments):
+            lost = unknown_value(self._shell.unknown(f"the output of `{program}`"))
+            for word in arguments:
+                if word.text.endswith(_TEMPLATES):
+                    self.write(word.value, lost)
+
     def temporary(self, content: Value) -> Value:
         """Return the name of the pipe that `<(...)` gives."""
         name = literal(f"/proc/self/fd/{len(self._shell.state.files) + 64}")

@@ -11,6 +11,7 @@ from meshwright.base.files import write_atomic
 from meshwright.readers.editing.changes import Splice, places_of, spellings
 from meshwright.readers.editing.draft import Draft, path_of
 from meshwright.readers.files import Files, Reference, absolute
+from meshwright.readers.reading import Reading
 from meshwright.readers.values import Span, text_of
 
 _Moves = Mapping[Path | None, Path]
@@ -20,12 +21,15 @@ _ELSEWHERE = "Write the copy into the folder of the original."
 
 def write_copies(draft: Draft, destination: Path) -> list[Path]:
     """Write a draft. It is first read back as it will lie, and no input is overwritten."""
-    sources = draft.original.files.sources
+    sources = _inputs(draft.original)
     if destination.is_dir():
         raise InputError("it is a folder", file=destination, remedy="Name a file for the copy.")
     moves = _moves(draft, absolute(destination))
     for path in moves.values():
-        if any(path == each or (path.exists() and path.samefile(each)) for each in sources):
+        if any(
+            path == each or (path.exists() and each.exists() and path.samefile(each))
+            for each in sources
+        ):
             remedy = "Choose another name for the copy."
             raise InputError("it is one of the job's own files", file=path, remedy=remedy)
     final = _relocated(draft, moves)
@@ -38,6 +42,16 @@ def write_copies(draft: Draft, destination: Path) -> list[Path]:
         except OSError as error:
             raise InputError(f"cannot write it: {error.strerror}", file=destination) from None
     return [destination.with_name(new.name) for new in moves.values()]
+
+
+def _inputs(reading: Reading) -> set[Path]:
+    """Return the files that were read, and those that the job's programs are given."""
+    paths = set(reading.files.sources)
+    for command in reading.commands:
+        for word in [*command.words, *(word for each in command.wrappers for word in each.words)]:
+            path = absolute(text_of(word.value).rpartition("=")[2], command.folder)
+            paths.update([path] if reading.files.exists(path) else [])
+    return paths
 
 
 def _references(draft: Draft) -> list[tuple[Reference, list[Span]]]:

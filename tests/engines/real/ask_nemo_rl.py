@@ -14,7 +14,7 @@ sys.path[:0] = [str(CHECKOUT), str(Path(__file__).parents[2])]
 import transformers.models.auto.processing_auto  # noqa: E402, F401  Before the stand-ins.
 
 stand_in_for("zmq", "mlflow", "swanlab", "matplotlib", "soundfile", "scipy", "pynvml")
-stand_in_for("uvicorn", "fastapi")
+stand_in_for("uvicorn", "fastapi", "ruamel")
 
 from engines.rl_readers import nemo_rl_calls  # noqa: E402
 from nemo_rl.algorithms import grpo, ppo  # noqa: E402

@@ -67,8 +67,8 @@ def understand(case):
     return calls
 
 
-FLAGS = set()
-add_action = argparse._ActionsContainer._add_action
+FLAGS, CONTAINER = set(), argparse._ActionsContainer
+add_action = CONTAINER._add_action
 
 
 def note_flags(parser, action):
@@ -77,7 +77,9 @@ def note_flags(parser, action):
 
 
 with (
-    patch.object(argparse._ActionsContainer, "_add_action", note_flags),
+    patch.object(CONTAINER, "_add_action", note_flags),
+    # slime adds a few flags that Megatron has gained since the commit that it pins.
+    patch.object(CONTAINER, "_handle_conflict_error", CONTAINER._handle_conflict_resolve),
     # The validation asks the GPU for its generation, and reads the checkpoint's config.
     patch("torch.cuda.get_device_capability", return_value=(9, 0)),
     patch.object(megatron_arguments, "get_device_arch_version", return_value=9),

@@ -17,7 +17,7 @@ from meshwright.engines.shared import rl, rl_exporter, rl_rows, rules, table
 from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE, RLCalls
 from meshwright.engines.shared.rl_exporter import Conflict, RLExporter
 from meshwright.engines.shared.rl_rows import NEGATED, read_as
-from meshwright.engines.shared.syntax import PROGRAM, Values
+from meshwright.engines.shared.syntax import PROGRAM, Values, flags
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -290,7 +290,7 @@ _TABLE = (
 )
 
 
-class Slime(RLExporter, megatron.MegatronFlags):
+class Slime(megatron.MegatronFlags, RLExporter):
     name = dialect = framework = "slime"
     version = "0.3.1"
     generation_framework = "vllm"  # SGLang shares vLLM's traits and constants.
@@ -382,10 +382,11 @@ class Slime(RLExporter, megatron.MegatronFlags):
         return _RENAMED.get(name, name)
 
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
+        values = {self.key(name): value for name, value in values.items()}
         if not isinstance(overrides := values.get(_CRITIC_FLAG), dict):
-            return super().spell(values, folder)
+            return flags(values), {}
         roles = {"megatron": [{"name": "default", "role": "critic", "overrides": overrides}]}
-        args, _ = super().spell(values | {_CRITIC_FLAG: folder / CRITIC_FILE}, folder)
+        args = flags(values | {_CRITIC_FLAG: folder / CRITIC_FILE})
         return args, {CRITIC_FILE: json.dumps(roles, indent=2) + "\n"}
 
 

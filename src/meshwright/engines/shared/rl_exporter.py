@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
 from meshwright.engines.exporter import Exporter
 from meshwright.engines.interface import Places, Role, Settings
 from meshwright.engines.shared import megatron_options, rules
 from meshwright.engines.shared.rl import RLCalls, without_reward_model
-from meshwright.engines.shared.syntax import Values, dotted, leaves
+from meshwright.engines.shared.syntax import Values, dotted, hydra_overrides, leaves
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
@@ -75,17 +76,33 @@ class RLExporter(Exporter):
         for what, remedy in self.conflicts(calls, cluster):
             raise rules.cannot(self.name, what, remedy)
         if calls.actor.dispatcher:
-            megatron_options.check_options(calls.actor, cluster)
+            megatron_options.check_options(calls.actor, cluster, self.name)
         return space
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
-        return without_reward_model(super().prepare(job))
+        job = without_reward_model(super().prepare(job))
+        if job.regime is None and job_regime(job) == "one-step-off":
+            job = job if "one-step-off" in self.regimes else replace(job, regime="async")
+        if job.lora_rank and job.frozen_dtype is None and job.flow != "sft":
+            # Under FSDP the adapters get the frozen weights' type, and bf16 loses small updates.
+            job = replace(job, frozen_dtype="fp32")
+        return job
 
     def apply_settings(self, job: Job, role: Role, places: Places) -> tuple[Job, Space]:
         job, space = super().apply_settings(job, role, places)
         if any(name in self._user_settings(role).given for name in self.batch_switches):
             return job, replace(space, plans_token_budget=False)
         return job, space
+
+    def key(self, name: str) -> str:
+        return name.lstrip("+")
+
+    def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
+        """Write the settings as Hydra's overrides of a config, with each section's together."""
+        config = values.pop("config", None)
+        names = sorted(values, key=lambda name: self.key(name).split(".")[:-1])
+        overrides = hydra_overrides({name: values[name] for name in names})
+        return [*(["--config", str(config)] if config else []), *overrides], {}
 
     def by_name(self, settings: Settings | None) -> Values:
         """Return settings, nested or not, by their canonical names."""

@@ -10,8 +10,8 @@ from meshwright.engines.external.areal import backends, rows
 from meshwright.engines.interface import Command, Role, Settings
 from meshwright.engines.shared import rl_exporter, rules
 from meshwright.engines.shared.rl import RLCalls
-from meshwright.engines.shared.rl_exporter import Conflict, RLExporter, job_regime
-from meshwright.engines.shared.syntax import Values, hydra_overrides
+from meshwright.engines.shared.rl_exporter import Conflict, RLExporter
+from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
@@ -60,10 +60,7 @@ class AReaL(RLExporter):
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         job = super().prepare(job)
-        if job.regime is None and job_regime(job) == "one-step-off":
-            job = replace(job, regime="async")  # Even one step ahead, it interrupts responses.
-        if job.frozen_dtype is None and (job.lora_rank or job.dtype == "fp16"):
-            # The adapters get the frozen weights' type, and bf16 loses small updates.
+        if job.frozen_dtype is None and job.dtype == "fp16" and job.flow != "sft":
             job = replace(job, frozen_dtype="fp32")
         return job
 
@@ -105,14 +102,10 @@ class AReaL(RLExporter):
         gpus = max(sizes) if backends.is_colocated(values) else sum(sizes)
         return gpus, min(gpus, each)
 
-    def key(self, name: str) -> str:
-        return name.lstrip("+")
-
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
-        config = values.pop("config", None)
+        config = {"config": values.pop("config", None)}
         # `++` sets a key whether or not the YAML has it; AReaL's dataclasses refuse a wrong one.
-        overrides = hydra_overrides({f"++{self.key(k)}": v for k, v in values.items()})
-        return [*(["--config", str(config)] if config else []), *overrides], {}
+        return super().spell(config | {f"++{self.key(k)}": v for k, v in values.items()}, folder)
 
     def command(self, role: Role) -> Command:
         command = super().command(role)

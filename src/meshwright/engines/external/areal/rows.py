@@ -171,7 +171,7 @@ _READING = (
         "call.lora_rank",
         lambda c: c.setting("actor.lora_rank") if c.setting("actor.use_lora") else 0,
     ),
-    reads("call.frozen_dtype", _stated_frozen_dtype),
+    reads("call.frozen_dtype", _stated_frozen_dtype, when=generates),
     read_as("actor.megatron.virtual_pipeline_parallel_size", "layout.vpp"),
     *table.where(
         generates,
@@ -263,7 +263,7 @@ _SGLANG = (
     default("sglang.max_running_requests", rl_rows.running_per_server),
     *rl_rows.share_rows("sglang.mem_fraction_static"),
     *rl_rows.cache_rows("sglang.kv_cache_dtype", "fp8_e4m3"),
-    maps("sglang.context_length", "call.seq_len", overridable=True),
+    default("sglang.context_length", None),  # The model's own, in place of 32768.
     maps("sglang.disable_cuda_graph", "call.cuda_graphs", NEGATED, overridable=True),
     maps("sglang.disable_radix_cache", "call.prefix_caching", NEGATED, overridable=True),
     default("sglang.chunked_prefill_size", lambda c: c.call.max_num_batched_tokens),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import ClassVar
 
 from meshwright.engines.external import megatron
@@ -10,8 +9,8 @@ from meshwright.engines.external.nemo_rl import rows
 from meshwright.engines.interface import Settings
 from meshwright.engines.shared import rl_exporter, rules
 from meshwright.engines.shared.rl import RLCalls
-from meshwright.engines.shared.rl_exporter import Conflict, RLExporter, job_regime
-from meshwright.engines.shared.syntax import Values, hydra_overrides
+from meshwright.engines.shared.rl_exporter import Conflict, RLExporter
+from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
@@ -76,7 +75,7 @@ class NemoRL(RLExporter):
     regimes = ("colocated", "split", "async")
     table = rows.TABLE
     engine_defaults: ClassVar = rows.DEFAULTS
-    script_options = ("offload_trainer",)
+    script_options = ("offload_trainer", "frozen_dtype")
     batch_switches = ("policy.sequence_packing.enabled",)
     model_settings: ClassVar = {"actor": ("policy.model_name",), "critic": ("value.model_name",)}
     unpriced_switches: ClassVar = {
@@ -95,14 +94,10 @@ class NemoRL(RLExporter):
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         # The reference's weights always wait in host memory.
         job = replace(super().prepare(job), offload=True)
-        if job.regime is None and job_regime(job) == "one-step-off":
-            job = replace(job, regime="async")
         trainers = ("*", "actor_train", "critic_train")
         counted = any(pin.micro_batch for name, pin in job.pins.items() if name in trainers)
         if counted and not job.token_budget and job.packing is None:
             job = replace(job, packing=False)  # It packs only by a budget of tokens.
-        if job.lora_rank and job.frozen_dtype is None:
-            job = replace(job, frozen_dtype="fp32")
         return job
 
     def conflicts(self, calls: RLCalls, cluster: Cluster) -> Iterator[Conflict]:
@@ -120,6 +115,8 @@ class NemoRL(RLExporter):
             yield "skip the actor's scoring pass with several minibatches", "Use one minibatch."
         if calls.critic and regime == "split":
             yield "run PPO's rollout on GPUs of its own", "Use the regime colocated."
+        if actor.lora_rank and actor.frozen_dtype == "bf16":
+            yield "store frozen weights in bf16 under DTensor", "Leave out frozen_dtype."
         if calls.critic and actor.lora_rank:
             yield "give a critic adapters", "Use GRPO, or leave out lora_rank."
         if generator.kv_cache_dtype == "fp8" and generator.rollout_dtype != "fp8":
@@ -158,13 +155,6 @@ class NemoRL(RLExporter):
 
     def program(self, flow: Flow) -> tuple[str, ...]:
         return ("python3", f"examples/run_{flow.name.removeprefix('async-')}.py")
-
-    def key(self, name: str) -> str:
-        return name.lstrip("+")
-
-    def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
-        config = values.pop("config", None)
-        return [*(["--config", str(config)] if config else []), *hydra_overrides(values)], {}
 
 
 ENGINE = NemoRL()

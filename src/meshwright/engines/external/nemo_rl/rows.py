@@ -22,7 +22,6 @@ LENGTH, PROMPT = "policy.max_total_sequence_length", "data.max_input_seq_length"
 RESPONSE = f"{GENERATION}.max_new_tokens"
 CORRECTION = "loss_fn.use_importance_sampling_correction"
 _RUNNING = f"{GENERATION}.vllm_kwargs.max_num_seqs"
-_PREFILL = f"{GENERATION}.vllm_kwargs.max_num_batched_tokens"
 _USUAL_PROMPT_LEN = 1024
 DEFAULTS = {
     "cluster.num_nodes": 1,
@@ -202,7 +201,6 @@ _READING = (
         ),
         *(reads(f"layout.{key}", partial(_stated_server, key)) for key in ("tp", "pp", "ep")),
         read_as(_RUNNING, "layout.micro_batch"),
-        read_as(_PREFILL, "call.max_num_batched_tokens"),
         reads(
             "call.rollout_dtype",
             lambda c: "fp8" if c.setting(f"{VLLM}.precision") == "fp8" else None,
@@ -332,7 +330,7 @@ _GENERATION = (
     *rl_rows.share_rows(f"{VLLM}.gpu_memory_utilization"),
     *rl_rows.cache_rows(f"{VLLM}.kv_cache_dtype"),
     default(f"++{_RUNNING}", lambda c: c.layout.micro_batch),
-    default(f"++{_PREFILL}", lambda c: max(c.call.max_num_batched_tokens, c.layout.micro_batch)),
+    *rl_rows.prefill_rows(f"++{GENERATION}.vllm_kwargs.max_num_batched_tokens"),
     fixed(CORRECTION, True, when=_needs_correction),
 )
 

@@ -13,7 +13,7 @@ from meshwright.engines.interface import Command, Role, SettingError, Settings
 from meshwright.engines.shared import rl, rules
 from meshwright.engines.shared.rl import RLCalls
 from meshwright.engines.shared.rl_exporter import Conflict, RLExporter, job_regime
-from meshwright.engines.shared.syntax import Values, hydra_overrides
+from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.job import Job
@@ -102,9 +102,6 @@ class Verl(RLExporter):
             job = replace(job, token_budget=self.count(given, reading.TOKEN_BUDGET))
         if job.recompute_logprobs is None and job_regime(job) == "async":
             job = replace(job, recompute_logprobs=False)
-        if job.lora_rank and job.frozen_dtype is None:
-            # Under FSDP the adapters get the frozen weights' type, and bf16 loses small updates.
-            job = replace(job, frozen_dtype="fp32")
         return job
 
     def conflicts(self, calls: RLCalls, cluster: Cluster) -> Iterator[Conflict]:
@@ -171,7 +168,7 @@ class Verl(RLExporter):
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
         """Write each setting under today's name, with any `+` that it has."""
         pluses = {name: name[: len(name) - len(name.lstrip("+"))] for name in values}
-        return hydra_overrides({pluses[n] + self.key(n): value for n, value in values.items()}), {}
+        return super().spell({pluses[n] + self.key(n): v for n, v in values.items()}, folder)
 
 
 ENGINE = Verl()

@@ -11,11 +11,12 @@ from math import ceil
 from pathlib import Path
 from typing import Any, ClassVar
 
+from meshwright.engines import rl_exporter
 from meshwright.engines.external import megatron
 from meshwright.engines.interface import Settings
-from meshwright.engines.shared import rl, rl_exporter, rl_rows, rules, table
+from meshwright.engines.rl_exporter import Conflict, RLExporter
+from meshwright.engines.shared import rl, rl_rows, rules, table
 from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE, RLCalls
-from meshwright.engines.shared.rl_exporter import Conflict, RLExporter
 from meshwright.engines.shared.rl_rows import NEGATED, read_as
 from meshwright.engines.shared.syntax import PROGRAM, Values, flags
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required

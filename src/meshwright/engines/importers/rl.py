@@ -9,7 +9,7 @@ from meshwright.engines.importers.inheritance import load_inherited, resolve_ref
 from meshwright.engines.importers.megatron import translate_trainer
 from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
 from meshwright.engines.importers.sheet import SettingSheet
-from meshwright.engines.shared.rl_exporter import RLExporter
+from meshwright.engines.rl_exporter import RLExporter
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 

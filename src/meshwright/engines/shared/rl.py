@@ -28,6 +28,13 @@ CRITIC: CallKey = ("critic", "train")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 CHECKPOINTING = {"none": False, "selective": True, "full": True}
 NO_REWARD_MODEL = note("Rewards come from a function, so the plan has no reward model.")
+VLLM_PASS_HOLDS_SEQUENCES = Rule(
+    lambda call, _, x: call.kind != "generate" or x.micro_batch <= call.max_num_batched_tokens,
+    lambda call, _, x: (
+        f"vLLM cannot run {x.micro_batch} sequences in passes of {call.max_num_batched_tokens} "
+        "tokens (max_num_batched_tokens)"
+    ),
+)
 
 
 class RLCalls:

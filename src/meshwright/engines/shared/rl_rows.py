@@ -110,14 +110,6 @@ def share_rows(name: str) -> SettingsTable:
     return default(name, server_share), percent
 
 
-def prefill_rows(name: str) -> SettingsTable:
-    """Return the rows for vLLM's tokens per pass, which must reach its running sequences."""
-    return (
-        default(name, lambda c: max(c.call.max_num_batched_tokens, c.layout.micro_batch)),
-        read_as(name.lstrip("+"), "call.max_num_batched_tokens"),
-    )
-
-
 def cache_rows(name: str, fp8: str = "fp8") -> SettingsTable:
     """Return the rows for the KV cache's precision. `fp8` is the server's word for it."""
     return (

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+from meshwright.engines import rl_exporter
 from meshwright.engines.external import megatron
 from meshwright.engines.external.areal import backends, rows
 from meshwright.engines.interface import Command, Role, Settings
-from meshwright.engines.shared import rl_exporter, rules
+from meshwright.engines.rl_exporter import Conflict, RLExporter
+from meshwright.engines.shared import rules
 from meshwright.engines.shared.rl import RLCalls
-from meshwright.engines.shared.rl_exporter import Conflict, RLExporter
 from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -55,7 +56,6 @@ class AReaL(RLExporter):
         r"enable_tree_training$": "Training is priced with each sample's own copy of its prompt.",
         r"pad_to_maximum$": "Micro-batches are priced without this padding.",
         r"^dynamic_bs$": "Each step is priced with a full batch.",
-        r"^actor\.archon\.": "This trainer is priced as FSDP.",
     }
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
+from meshwright.engines import rl_exporter
 from meshwright.engines.external import megatron
 from meshwright.engines.external.nemo_rl import rows
 from meshwright.engines.interface import Settings
-from meshwright.engines.shared import rl_exporter, rules
-from meshwright.engines.shared.rl import RLCalls
-from meshwright.engines.shared.rl_exporter import Conflict, RLExporter
+from meshwright.engines.rl_exporter import Conflict, RLExporter
+from meshwright.engines.shared import rules
+from meshwright.engines.shared.rl import VLLM_PASS_HOLDS_SEQUENCES, RLCalls
 from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -134,7 +135,7 @@ class NemoRL(RLExporter):
 
     def narrow(self, flow: Flow, cluster: Cluster) -> Space:
         calls = RLCalls(self.name, flow)
-        trainer_rules, server_rules = [*_TRAINER_RULES], []
+        trainer_rules, server_rules = [*_TRAINER_RULES], [VLLM_PASS_HOLDS_SEQUENCES]
         if any(call.kv_cache_dtype == "fp8" for call in flow.calls):
             trainer_rules += _FP8_CACHE_RULES
             server_rules.append(_FP8_CACHE_RULES[1])

@@ -22,6 +22,7 @@ LENGTH, PROMPT = "policy.max_total_sequence_length", "data.max_input_seq_length"
 RESPONSE = f"{GENERATION}.max_new_tokens"
 CORRECTION = "loss_fn.use_importance_sampling_correction"
 _RUNNING = f"{GENERATION}.vllm_kwargs.max_num_seqs"
+_PREFILL = f"{GENERATION}.vllm_kwargs.max_num_batched_tokens"
 _USUAL_PROMPT_LEN = 1024
 DEFAULTS = {
     "cluster.num_nodes": 1,
@@ -330,7 +331,7 @@ _GENERATION = (
     *rl_rows.share_rows(f"{VLLM}.gpu_memory_utilization"),
     *rl_rows.cache_rows(f"{VLLM}.kv_cache_dtype"),
     default(f"++{_RUNNING}", lambda c: c.layout.micro_batch),
-    *rl_rows.prefill_rows(f"++{GENERATION}.vllm_kwargs.max_num_batched_tokens"),
+    maps(f"++{_PREFILL}", "call.max_num_batched_tokens", overridable=True),
     fixed(CORRECTION, True, when=_needs_correction),
 )
 

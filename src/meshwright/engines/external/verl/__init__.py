@@ -10,9 +10,9 @@ from meshwright.engines.external import megatron
 from meshwright.engines.external.verl import reading, rows
 from meshwright.engines.external.verl.reading import MODEL, REWARD_MODEL, ROLLOUT
 from meshwright.engines.interface import Command, Role, SettingError, Settings
+from meshwright.engines.rl_exporter import Conflict, RLExporter, job_regime
 from meshwright.engines.shared import rl, rules
 from meshwright.engines.shared.rl import RLCalls
-from meshwright.engines.shared.rl_exporter import Conflict, RLExporter, job_regime
 from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow
@@ -123,13 +123,13 @@ class Verl(RLExporter):
     def narrow(self, flow: Flow, cluster: Cluster) -> Space:
         calls = RLCalls(self.name, flow)
         trainers, generators, scorers = calls.trainers, calls.generators, calls.scorers
-        no_pipeline = [rules.only("verl's inference server", "pp", 1)]
+        servers = [rules.only("verl's inference server", "pp", 1), rl.VLLM_PASS_HOLDS_SEQUENCES]
         if flow.asynchronous:
             node_rule = rules.EQUAL_NODES if scorers else _EVEN_NODES
             apart = [(trainers, generators, scorers)]
-            return calls.space(apart, _TRAINER_RULES, no_pipeline, node_rule)
+            return calls.space(apart, _TRAINER_RULES, servers, node_rule)
         shared = [(trainers + generators + scorers, (), ()), (trainers + generators, scorers, ())]
-        return calls.space(shared, _TRAINER_RULES, no_pipeline)
+        return calls.space(shared, _TRAINER_RULES, servers)
 
     def total_gpus(self, values: Values) -> tuple[int, int]:
         each = self.count(values, "trainer.n_gpus_per_node")

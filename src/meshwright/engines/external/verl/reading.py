@@ -3,15 +3,15 @@
 from functools import partial
 from typing import Any
 
-from meshwright.engines.shared import rl_rows, table
-from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE, REWARD
-from meshwright.engines.shared.rl_exporter import (
+from meshwright.engines.rl_exporter import (
     DISAGGREGATION,
     EPOCHS,
     SPECULATION,
     TEACHER,
     TURNS,
 )
+from meshwright.engines.shared import rl_rows, table
+from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE, REWARD
 from meshwright.engines.shared.rl_rows import first_given, read_as, setting_or
 from meshwright.engines.shared.syntax import PROGRAM, Values
 from meshwright.engines.shared.table import PlannedCall, reads

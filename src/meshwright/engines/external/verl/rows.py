@@ -148,7 +148,7 @@ _GENERATION = (
         default("enforce_eager", lambda c: not c.call.cuda_graphs),
         default("quantization", "fp8", when=lambda c: c.call.rollout_dtype == "fp8"),
     ),
-    *rl_rows.prefill_rows(f"{ROLLOUT}.max_num_batched_tokens"),
+    maps(f"{ROLLOUT}.max_num_batched_tokens", "call.max_num_batched_tokens", overridable=True),
     *rl_rows.share_rows(f"{ROLLOUT}.gpu_memory_utilization"),
     *table.where(
         lambda c: not _uses_sglang(c),

@@ -121,35 +121,35 @@ def test_a_plan_in_each_regime_is_its_own_estimate_and_can_be_exported(engine):
         assert again.iteration_s == pytest.approx(plan.iteration_s, rel=1e-3), regime
 
 
-def dapo_on_h20(gpus, cap, mean, samples, **options):
-    batch = Batch(
-        512,
-        prompt_len=2048,
-        mean_prompt_len=160,
-        response_len=cap,
-        mean_response_len=mean,
-        samples_per_prompt=samples,
-        minibatches=16,
-    )
-    without = ("reward", "reference")
-    return planned(job("qwen2.5-7b", gpus, "h20", batch=batch, without=without, **options))
+def dapo_step_s(gpus, cap, mean, samples, rollout_tp, **options):
+    """Return the step of a DAPO job of verl's docs, in the layouts of its scripts."""
+    lengths = {"prompt_len": 2048, "mean_prompt_len": 160, "mean_response_len": mean}
+    batch = Batch(512, response_len=cap, samples_per_prompt=samples, minibatches=16, **lengths)
+    pins = {
+        "actor_train": Pin(zero=3, cp=4, recompute="full"),
+        "actor_generate": Pin(tp=rollout_tp),
+    }
+    options |= {"without": ("reward", "reference"), "token_budget": (cap + 2048) // 2}
+    options["offload_trainer"] = "regime" not in options
+    return planned(job("qwen2.5-7b", gpus, "h20", batch=batch, pins=pins, **options)).iteration_s
 
 
-@pytest.mark.parametrize("mean", [800, 1400, 2000])
-def test_asynchrony_is_ranked_as_verl_measured_it(mean):
-    # verl's one_step_off.md: 749 s colocated, and 520 s with 12 GPUs training and 4 generating.
-    colocated = dapo_on_h20(16, 20480, mean, 12)
-    one_off = dapo_on_h20(16, 20480, mean, 12, regime="one-step-off", rollout_gpus=4)
-    assert one_off.iteration_s < colocated.iteration_s
-    # Its fully_async.md: 790 s colocated on 32 GPUs, and 295 s with partial rollout on 16 + 16.
-    partial = {"regime": "async", "staleness": 0.5, "partial_rollout": True}
-    apart_s = dapo_on_h20(32, 28672, mean, 16, **partial, rollout_gpus=16).iteration_s
-    assert apart_s < dapo_on_h20(32, 28672, mean, 16).iteration_s
-    # On 128 GPUs: 356 s colocated, 231 s streaming, and 151 s with partial rollout.
-    apart = {"regime": "async", "rollout_gpus": 64}
-    regimes = [{}, apart | {"staleness": 0}, apart | partial]
-    steps = [dapo_on_h20(128, 28672, mean, 16, **each).iteration_s for each in regimes]
-    assert steps == sorted(steps, reverse=True)
+@pytest.mark.parametrize("mean", [700, 1500, 2500])
+def test_one_step_off_is_ranked_as_verl_measured_it(mean):
+    # Its one_step_off.md: 749 s colocated, and 520 s with 12 GPUs training and 4 generating.
+    apart_s = dapo_step_s(16, 20480, mean, 12, 2, regime="one-step-off", rollout_gpus=4)
+    assert apart_s < dapo_step_s(16, 20480, mean, 12, 2)
+
+
+@pytest.mark.parametrize("mean", [700, 1500, 4000])
+@pytest.mark.parametrize("gpus", [32, 128])
+def test_partial_rollout_is_ranked_as_verl_measured_it(gpus, mean):
+    # Its fully_async.md: 790 s colocated and 295 s with partial rollout on 32 GPUs. On 128 GPUs
+    # 356 s colocated, 231 s streaming without staleness, and 151 s with partial rollout.
+    apart = {"regime": "async", "rollout_gpus": gpus // 2}
+    regimes = [{}, apart | {"staleness": 0}, apart | {"staleness": 0.5, "partial_rollout": True}]
+    steps = [dapo_step_s(gpus, 28672, mean, 16, 4, **each) for each in regimes]
+    assert steps[2] < min(steps[:2]) and (gpus == 32 or steps[1] < steps[0])
 
 
 def test_a_plan_shows_its_phases_and_the_other_regimes(tmp_path):

@@ -11,7 +11,7 @@ from meshwright.cost.rl.regimes import step_seconds
 from meshwright.cost.rl_step import actor_of
 from meshwright.plan.rl.arrangements import call_groups, shares_gpus
 from meshwright.plan.rl.servers import ServerGroup, Servers
-from meshwright.plan.rl.trainers import CallRows, TrainerGroup
+from meshwright.plan.rl.trainers import CallRows, TrainerChoices, TrainerGroup
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
 from meshwright.spec.placement import Placement
@@ -19,7 +19,7 @@ from meshwright.spec.profile import Profile
 from meshwright.spec.space import Group, Space
 
 TOLERANCE = 0.005
-"""So much of a step's time is given up for a trainer that needs less memory."""
+"""So much of a step's time is given up for a trainer that is simpler or needs less memory."""
 _FIRST_ROUND, _GROWTH = 24, 8
 """The shardings that are tried first, and the factor by which each later round tries more."""
 
@@ -129,27 +129,41 @@ class RLSearch:
         actor = actor_of(variant.flow)
         for resident in servers.resident_sizes():
             x = variant.trainers.choices(variant.priced(chosen), servers.ceiling - resident)
-            gpus, fastest_s = x.gpus, _fastest_s(found)
-            least_s = np.asarray(step_seconds(actor, least_rollout_s[gpus], x.seconds, x.sync_s))
+            least_s = np.asarray(step_seconds(actor, least_rollout_s[x.gpus], x.seconds, x.sync_s))
+            most_s = _fastest_s(found) * (1 + TOLERANCE)
             for row in np.argsort(least_s, kind="stable").tolist():
-                if least_s[row] > fastest_s * (1 + TOLERANCE):
+                if least_s[row] > most_s:
                     break
-                served = servers.fastest(int(gpus[row]), int(x.static_bytes[row]), resident)
-                if served is None:
-                    continue
-                step_s = float(step_seconds(actor, served.seconds, x.seconds[row], x.sync_s[row]))
-                if step_s <= fastest_s * (1 + TOLERANCE):
-                    fastest_s = min(fastest_s, step_s)
-                    placed = {name: Placement(0, own) for name, own in x.layouts(row).items()}
-                    budget, peak = int(x.token_budget[row]), float(x.peak_bytes[row])
-                    found.append(
-                        Candidate(step_s, peak, variant.flow, budget, placed | served.calls)
-                    )
+                if way := _with_servers(variant.flow, x, row, servers, resident, most_s):
+                    found.append(way)
+                    most_s = min(most_s, way.step_s * (1 + TOLERANCE))
 
 
-def _preference(way: Candidate) -> tuple[bool, float, float]:
-    """Order ways that are about as fast: a trainer that stays on its GPUs, then a smaller one."""
-    return bool(actor_of(way.flow).offload_trainer), way.trainer_bytes, way.step_s
+def _with_servers(
+    flow: Flow, x: TrainerChoices, row: int, servers: Servers, resident: int, most_s: float
+) -> Candidate | None:
+    """Return one row of trainers with the best servers beside it, unless that is over `most_s`."""
+
+    def step_s(rollout_s: float) -> float:
+        return float(step_seconds(actor_of(flow), rollout_s, x.seconds[row], x.sync_s[row]))
+
+    size, taken = int(x.gpus[row]), int(x.static_bytes[row])
+    least_s = servers.least_seconds(size, taken)
+    if least_s == np.inf or step_s(least_s) > most_s:
+        return None
+    served = servers.fastest(size, taken, resident)
+    if served is None or step_s(served.seconds) > most_s:
+        return None
+    placed = {name: Placement(0, own) for name, own in x.layouts(row).items()} | served.calls
+    peak_bytes, budget = float(x.peak_bytes[row]), int(x.token_budget[row])
+    return Candidate(step_s(served.seconds), peak_bytes, flow, budget, placed)
+
+
+def _preference(way: Candidate) -> tuple[bool, int, float, float]:
+    """Order ways that are about as fast: a trainer that never sleeps, a simpler, a smaller."""
+    actor = actor_of(way.flow)
+    x = way.placements[actor.name].layout
+    return bool(actor.offload_trainer), x.pp * x.vpp * x.cp, way.trainer_bytes, way.step_s
 
 
 def _fastest_s(found: list[Candidate]) -> float:

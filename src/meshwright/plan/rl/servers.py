@@ -33,6 +33,10 @@ class ServerChoice:
     def __add__(self, other: "ServerChoice") -> "ServerChoice":
         return ServerChoice(self.seconds + other.seconds, self.calls | other.calls)
 
+    def starting_at(self, first: int) -> "ServerChoice":
+        moved = {name: replace(placed, first_gpu=first) for name, placed in self.calls.items()}
+        return ServerChoice(self.seconds, moved)
+
     @property
     def static_bytes(self) -> int:
         return sum(placed.static_bytes for placed in self.calls.values())
@@ -50,6 +54,7 @@ class ServerGroup:
         self.calls, self.job, self.space, self.profile = calls, job, space, profile
         self.pins = [job.pin(call) for call in calls]
         self._rows: dict[tuple[int, int], list[Rows]] = {}
+        self._fastest: dict[tuple[int, int, int, float], ServerChoice | None] = {}
 
     @cached_property
     def sizes(self) -> Ints:
@@ -68,19 +73,43 @@ class ServerGroup:
             self._rows[room_bytes, size] = found
         return self._rows[room_bytes, size]
 
-    def fastest(
-        self, first: int, size: int, ceiling: int, taken: int = 0, most_static: float = np.inf
-    ) -> ServerChoice | None:
-        """Return the best layouts from GPU `first`, where others hold `taken` bytes of each GPU."""
-        if any(pin.first_gpu not in (None, first) for pin in self.pins):
-            return None
+    def may_start_at(self, first: int) -> bool:
+        return all(pin.first_gpu in (None, first) for pin in self.pins)
+
+    def rounded_up(self, taken: int) -> int:
+        """Round what others hold to a step of the server's share, unless that share is pinned."""
+        if any(pin.memory_percent for pin in self.pins):
+            return taken
         step = self.job.cluster.device.memory_bytes // _ROOM_STEPS
-        room = ceiling - -(-taken // step) * step
+        return -(-taken // step) * step
+
+    def fastest(
+        self, size: int, ceiling: int, taken: int = 0, most_static: float = np.inf
+    ) -> ServerChoice | None:
+        """Return the best layouts on `size` GPUs, of each of which others hold `taken` bytes."""
+        key = size, ceiling, self.rounded_up(taken), most_static
+        if key not in self._fastest:
+            self._fastest[key] = self._search(*key)
+        return self._fastest[key]
+
+    def least_seconds(self, size: int, ceiling: int, taken: int) -> float:
+        """Return a time that `fastest` cannot beat, from what it found with more memory."""
+        self.fastest(size, ceiling)
+        return max(
+            found.seconds if found else np.inf
+            for key, found in self._fastest.items()
+            if key[:2] == (size, ceiling) and key[2] <= self.rounded_up(taken) and key[3] == np.inf
+        )
+
+    def _search(
+        self, size: int, ceiling: int, taken: int, most_static: float
+    ) -> ServerChoice | None:
         every = self.rows(ceiling)
-        if room <= 0 or not all((rows.layouts.gpus == size).any() for rows in every):
+        if taken >= ceiling or not all((rows.layouts.gpus == size).any() for rows in every):
             return None
+        resized = taken and self.calls[0].kind == "generate"
         by_degrees = []
-        for rows in self.rows(room, size) if taken else every:
+        for rows in self.rows(ceiling - taken, size) if resized else every:
             fits = (rows.peak_bytes <= ceiling - taken) & (rows.layouts.gpus == size)
             fits &= rows.static_bytes * len(self.calls) <= most_static
             by_degrees.append(_fastest_by_degrees(rows.take(fits), len(self.calls) > 1))
@@ -89,7 +118,7 @@ class ServerGroup:
             return None
         best = min(shared, key=lambda key: sum(each[key].time_us[0] for each in by_degrees))
         placed = {
-            call.name: each[best].placed(0, first)
+            call.name: each[best].placed(0, 0)
             for call, each in zip(self.calls, by_degrees, strict=True)
         }
         return ServerChoice(sum(each.time_us for each in placed.values()) / 1e6, placed)
@@ -120,15 +149,17 @@ class Servers:
         self, trainer_gpus: int, taken: int = 0, resident: float = np.inf
     ) -> ServerChoice | None:
         """Return the best servers beside trainers that hold `taken` bytes of each of their GPUs."""
-        beside = _on_one_span(self.shared, 0, trainer_gpus, self.ceiling, taken, resident)
+        beside = _on_one_span(self.shared, trainer_gpus, self.ceiling, taken, resident)
         after = beside and self._fastest_after(trainer_gpus, 0)
         return beside and after and beside + after
 
-    def least_seconds(self, trainer_gpus: int) -> float:
-        """Return a time that no servers beat beside so many trainers, whatever those hold."""
-        alone = [group.fastest(0, trainer_gpus, self.ceiling) for group in self.shared]
-        choices = [*alone, self._fastest_after(trainer_gpus, 0)]
-        return sum(choice.seconds if choice else np.inf for choice in choices)
+    def least_seconds(self, trainer_gpus: int, taken: int = 0) -> float:
+        """Return a time that no servers beat beside such trainers, without a further search."""
+        after = self._fastest_after(trainer_gpus, 0)
+        if after is None or not all(group.may_start_at(0) for group in self.shared):
+            return np.inf
+        beside = (group.least_seconds(trainer_gpus, self.ceiling, taken) for group in self.shared)
+        return after.seconds + sum(beside)
 
     def _fastest_after(self, first: int, index: int) -> ServerChoice | None:
         if index == len(self.apart):
@@ -137,30 +168,17 @@ class Servers:
             self._after[first, index] = _best(self._choices_after(first, index))
         return self._after[first, index]
 
-    def _choices_after(self, first: int, index: int) -> Iterator[ServerChoice | None]:
-        groups = self.apart[index]
-        cluster = groups[0].job.cluster
+    def _choices_after(self, first: int, index: int) -> Iterator[ServerChoice]:
+        groups, ceiling = self.apart[index], self.ceiling
+        if not all(group.may_start_at(first) for group in groups):
+            return
+        cluster, residents = groups[0].job.cluster, _resident_sizes(groups, ceiling)
         sizes = [size for size in groups[0].sizes.tolist() if may_follow(cluster, first, size)]
         for size in reversed(sizes):
-            if rest := self._fastest_after(first + size, index + 1):
-                own = self._on_own_span(index, first, size)
-                yield own and own + rest
-
-    def _on_own_span(self, index: int, first: int, size: int) -> ServerChoice | None:
-        groups = self.apart[index]
-        # Where it starts changes no cost, so each size is searched once unless that is pinned.
-        start = next((p.first_gpu for g in groups for p in g.pins if p.first_gpu is not None), 0)
-        if (start and start != first) or any(p.first_gpu == 0 for g in groups for p in g.pins):
-            return None
-        if (key := (-size, index)) not in self._after:
-            self._after[key] = _best(
-                _on_one_span(groups, start, size, self.ceiling, 0, resident)
-                for resident in _resident_sizes(groups, self.ceiling)
-            )
-        found = self._after[key]
-        return found and ServerChoice(
-            found.seconds, {name: replace(p, first_gpu=first) for name, p in found.calls.items()}
-        )
+            rest = self._fastest_after(first + size, index + 1)
+            own = rest and _best(_on_one_span(groups, size, ceiling, 0, each) for each in residents)
+            if rest and own:
+                yield own.starting_at(first) + rest
 
 
 def _best(choices: Iterable[ServerChoice | None]) -> ServerChoice | None:
@@ -180,13 +198,13 @@ def _resident_sizes(groups: Sequence[ServerGroup], ceiling: int) -> list[int]:
 
 
 def _on_one_span(
-    groups: Sequence[ServerGroup], first: int, size: int, ceiling: int, taken: int, resident: float
+    groups: Sequence[ServerGroup], size: int, ceiling: int, taken: int, resident: float
 ) -> ServerChoice | None:
     """Place a reward model that keeps at most `resident` bytes, then the rollout in the rest."""
     placed = NO_SERVERS
     for group in sorted(groups, key=lambda group: group.calls[0].kind == "generate"):
         limit = np.inf if group.calls[0].kind == "generate" else resident
-        found = group.fastest(first, size, ceiling, taken + placed.static_bytes, limit)
+        found = group.fastest(size, ceiling, taken + placed.static_bytes, limit)
         if found is None:
             return None
         placed += found

@@ -55,7 +55,7 @@ class TrainerChoices:
     static_bytes: Floats
     peak_bytes: Floats
 
-    @property
+    @cached_property
     def gpus(self) -> Ints:
         return next(iter(self.calls.values())).gpus
 
@@ -184,10 +184,14 @@ class TrainerGroup:
         worth &= allowed(self.rules, widest, search.cluster, x)
         x, sharding, sequences = x.take(worth), sharding[worth], sequences[worth]
         rows, slots = [], []
+        narrowest = replace(call, token_budget=self.budgets[0])
+        by_budget = [
+            rule for rule in self.rules if not np.all(rule.holds(narrowest, search.cluster, x))
+        ]
         for index, budget in enumerate(self.budgets):
             # A budget gains nothing once a smaller one holds all of a rank's sequences.
             enough = max(self.budgets[:index], default=0) * x.cp >= sequences * call.seq_len
-            valid = allowed(self.rules, replace(call, token_budget=budget), search.cluster, x)
+            valid = allowed(by_budget, replace(call, token_budget=budget), search.cluster, x)
             rows.append(np.flatnonzero(valid & ~(enough & (call.kind == "train"))))
             slots.append(sharding[rows[-1]] * len(self.budgets) + index)
         x, slot = x.take(np.concatenate(rows)), np.concatenate(slots)

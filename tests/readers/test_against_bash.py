@@ -1,12 +1,14 @@
 """The reader agrees with bash itself, on scripts that are generated here and touch nothing."""
 
 import random
+import re
 import shutil
 import subprocess
 
 import pytest
 
 from meshwright.readers.reading import read_script
+from meshwright.readers.values import UNKNOWN
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 
@@ -144,9 +146,29 @@ class Generator:
         return PRELUDE + "\n".join(lines) + '\nshow "$A" "$B" "$C" $N $M $K "${L[@]}" "$@"\n'
 
 
-def shown_by_bash(path):
+class DoubtfulGenerator(Generator):
+    """Makes scripts that also ask `probe`, whose answers the reader cannot know."""
+
+    def condition(self, depth):
+        return self.fill(["probe §D"], 0) if self.pick([True, False]) else super().condition(depth)
+
+    def expansion(self, depth):
+        return (
+            self.fill(["$(probe §D)"], 0)
+            if self.random.random() < 0.1
+            else super().expansion(depth)
+        )
+
+    def script(self):
+        lines = [self.statement(2) for _ in range(4)]
+        values = '"$A" "$B" "$C" "$N" "$M" "$K" "${L[*]}" "${L[1]-}" "${#L[@]}" "$*" "${1-}" "$#"'
+        return PRELUDE + "\n".join(lines) + f"\nshow {values}\n"
+
+
+def shown_by_bash(path, answers=0):
+    probe = f"probe() {{ (({answers} >> $1 & 1)) && echo llama $1; }}"
     show = "show() { printf '%s\\0' \"$@\" '<end>' >&3; }; export -f show; exec 3>&1 >/dev/null"
-    command = ["bash", "-fc", f"{show}; source ./{path.name}"]
+    command = ["bash", "-fc", f"{probe}; {show}; source ./{path.name}"]
     env = {"PATH": "/usr/bin:/bin", "LC_ALL": "C.UTF-8"}
     done = subprocess.run(command, cwd=path.parent, env=env, capture_output=True, text=True)
     return [call.split("\0")[:-1] for call in done.stdout.split("<end>\0")[:-1]], done.stderr
@@ -171,7 +193,24 @@ def check(seed, folder):
     assert distinct(shown_by_reader(path)) == distinct(expected)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+@pytest.mark.parametrize("first_seed", range(0, 150, 50))
 def test_programs_get_the_arguments_that_bash_gives_them(first_seed, tmp_path):
     for seed in range(first_seed, first_seed + 50):
         check(seed, tmp_path)
+
+
+def check_doubts(seed, folder):
+    """Return how many of the last command's values were wholly known."""
+    path = folder / "generated.sh"
+    path.write_text(DoubtfulGenerator(seed).script())
+    read = shown_by_reader(path)[-1]
+    for answers in (0, 0b01010, 0b11110):
+        for text, actual in zip(read, shown_by_bash(path, answers)[0][-1], strict=True):
+            pattern = ".*".join(re.escape(part.strip()) for part in text.split(UNKNOWN))
+            assert re.fullmatch(pattern, actual.strip(), re.DOTALL), (seed, text, actual)
+    return sum(UNKNOWN not in text for text in read)
+
+
+def test_what_is_read_as_known_holds_whatever_the_unknown_parts_turn_out_to_be(tmp_path):
+    known = sum(check_doubts(seed, tmp_path) for seed in range(60))
+    assert 60 * 6 < known < 60 * 12

@@ -79,6 +79,8 @@ def test_the_caller_gives_variables_and_arguments():
         ("TP=1; A=1; B=1\nwhile probe; do TP=$A; A=$B; B=2; done", 2, "`probe`"),
         ("f() { TP=1; probe && return; TP=2; }\nf", 1, "`probe`"),
         ("for TP in 1 2; do if probe; then break; fi; done", 1, "`probe`"),
+        ("if probe; then f() { TP=1; }; else f() { TP=2; }; fi\nf", 1, "`probe`"),
+        ('TP=1\n[ -z "$(which srun)" ] && TP=2', 2, "installed"),
         ("read -r TP", 1, "`read`"),
         ("L=($(list) 4)\nTP=${L[1]}", 1, "`list`"),
         ("TP=$((RANDOM % 8))", 1, "run time"),
@@ -287,6 +289,21 @@ def test_arguments_from_a_missing_file_are_reported():
     reading = read('source models/a.sh\npython train.py --swiglu "${MODEL_ARGS[@]}" --tp 2')
     assert "models/a.sh was not found" in reading.gaps[0].cause
     assert job_in(reading).opaque[0].variable == "MODEL_ARGS"
+
+
+def test_a_launcher_whose_options_are_unknown_does_not_fall_back_on_the_directives():
+    command = job("#SBATCH -N 2\nsource env.sh\ntorchrun ${DISTRIBUTED_ARGS[@]} train.py")
+    assert command.nodes.unknown.variable == "DISTRIBUTED_ARGS"
+
+
+def test_a_launcher_that_depends_on_an_unknown_condition_gives_a_command_for_each_case():
+    reading = read("""
+        if probe; then RUN="torchrun --nnodes 2"; else RUN="deepspeed --launcher pdsh"; fi
+        srun $RUN train.py
+    """)
+    jobs = reading.commands[1:]
+    assert [each.wrappers[-1].name for each in jobs] == ["torchrun", "deepspeed"]
+    assert all(each.program == "train.py" and each.condition.line == 1 for each in jobs)
 
 
 def test_line_ends_a_byte_order_mark_and_tabs_change_nothing():

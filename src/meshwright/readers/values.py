@@ -150,6 +150,14 @@ def any_words(value: Value) -> Unknown | None:
     return None
 
 
+def may_split(value: Value) -> Unknown | None:
+    """Return an unknown that leaves open how many words a word becomes. A path is taken as one."""
+    for piece in value:
+        if piece.unknown and not (piece.quoted or piece.unknown.unset or piece.unknown.one_word):
+            return None if "/" in text_of(value) else piece.unknown
+    return None
+
+
 def identity(value: Value) -> str:
     """Return a text that two values share only if they are the same, unknown parts included."""
     return "".join([_mark(piece.unknown) if piece.unknown else piece.text for piece in value])

@@ -16,6 +16,7 @@ from meshwright.readers.values import (
     any_words,
     joined,
     literal,
+    may_split,
     part,
     text_of,
     unknown_in,
@@ -105,7 +106,7 @@ def _shift(call: Call) -> None:
     count = call.shell.evaluate(call.values[0]) if call.values else 1
     unknown = count if isinstance(count, Unknown) else None
     if isinstance(count, int):
-        unknown = next(filter(None, map(any_words, state.arguments[: max(count, 0)])), None)
+        unknown = next(filter(None, map(may_split, state.arguments[: max(count, 0)])), None)
         if not unknown and 0 <= count <= len(state.arguments):
             state.arguments = state.arguments[count:]
         elif not unknown:
@@ -121,7 +122,11 @@ def _unset(call: Call) -> None:
         old = state.variables.get(name)
         if "-f" in call.texts:
             state.functions = {key: body for key, body in state.functions.items() if key != name}
-        elif old and isinstance(index, Unknown):
+        elif (
+            old
+            and name != text
+            and (isinstance(index, Unknown) or any(map(may_split, old.elements())))
+        ):
             call.shell.assign(name, (), index)
         elif old and name != text:
             items = {key: value for key, value in old.items.items() if key != index}

@@ -24,10 +24,10 @@ from meshwright.readers.values import (
     Unknown,
     Value,
     Word,
-    any_words,
     as_bash_sees,
     joined,
     literal,
+    may_split,
     part,
     text_of,
     unknown_in,
@@ -236,7 +236,7 @@ class Expander:
         variable = shell.variable(name)
         if parameter.prefix == "!" and spread:
             keys = variable.items if variable else {}
-            unknown = next(filter(None, map(any_words, keys.values())), None)
+            unknown = next(filter(None, map(may_split, keys.values())), None)
             return [unknown_value(unknown)] if unknown else [literal(str(k)) for k in keys], spread
         if spread:
             return variable and variable.elements(), spread
@@ -295,7 +295,9 @@ class Expander:
             return [self._edited(parameter, value) for value in values]
         bounds = [self._shell.evaluate(self.value(parts)) for parts in parameter.operands]
         unknown = next((bound for bound in bounds if isinstance(bound, Unknown)), None)
-        unknown = unknown or (any_words if spread else unknown_in)(joined(values, ""))
+        unknown = unknown or next(
+            filter(None, map(may_split if spread else unknown_in, values)), None
+        )
         if unknown:
             return [unknown_value(unknown if unknown.unset else unknown.derived())]
         start, *length = (bound for bound in bounds if isinstance(bound, int))

@@ -13,7 +13,7 @@ from meshwright.readers.bash.conditions import Truth, negated, status_of, truth_
 from meshwright.readers.bash.expansion import Expander, quoting
 from meshwright.readers.bash.outline import Simple, outline_of
 from meshwright.readers.bash.programs import Programs
-from meshwright.readers.bash.state import State, Status, Variable
+from meshwright.readers.bash.state import EitherFunction, State, Status, Variable
 from meshwright.readers.bash.syntax import Statement, statements_of
 from meshwright.readers.bash.words import ShellWord, Substitution, Text
 from meshwright.readers.bash.written_files import WrittenFiles
@@ -23,7 +23,7 @@ from meshwright.readers.values import (
     Unknown,
     Value,
     Word,
-    any_words,
+    may_split,
     part,
     text_of,
     unknown_in,
@@ -269,7 +269,7 @@ class Shell(Branching):
             for count, value in enumerate(values):
                 # A loop that polls until something is ready need not be followed to its end.
                 polled = self._doubt_since(pending) if count > _MAX_POLLS else None
-                if unknown := polled or any_words(value):
+                if unknown := polled or may_split(value):
                     self._repeat(
                         unknown, partial(once, unknown_value(unknown.derived(one_word=True)))
                     )
@@ -350,7 +350,10 @@ class Shell(Branching):
         else:
             self.programs.start(words)
 
-    def _function(self, body: Statement, words: list[Word]) -> None:
+    def _function(self, body: Statement | EitherFunction, words: list[Word]) -> None:
+        if isinstance(body, EitherFunction):
+            self.fork(body.cause, *(partial(self._function, each, words) for each in body[1:]))
+            return
         with self.with_arguments(words), self.assignments.local_scope(), self.landing("return"):
             self._statement(body)
 

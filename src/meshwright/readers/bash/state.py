@@ -10,6 +10,7 @@ from meshwright.readers.values import (
     identity,
     joined,
     literal,
+    may_split,
     part,
     shown,
     text_of,
@@ -43,6 +44,14 @@ class Variable(NamedTuple):
         return [self.items[index] for index in sorted(self.items)]
 
 
+class EitherFunction(NamedTuple):
+    """A function that the two branches of an unknown condition define differently."""
+
+    cause: Unknown
+    first: "Statement | EitherFunction"
+    second: "Statement | EitherFunction"
+
+
 class State:
     """Everything in it is replaced rather than changed, but for the table of variables."""
 
@@ -52,7 +61,7 @@ class State:
         self.folder_stack: tuple[Value, ...] = ()
         self.name: Value = ()
         self.arguments: tuple[Value, ...] = ()
-        self.functions: Mapping[str, Statement] = {}
+        self.functions: Mapping[str, Statement | EitherFunction] = {}
         self.files: Mapping[str, Value] = {}
         """What the script has written, by the identity of each path."""
         self.options = ""
@@ -83,7 +92,11 @@ class State:
                 self.variables[name] = _either_variable(mine, theirs, cause)
         self.arguments = tuple(_either_list(self.arguments, other.arguments, cause))
         self.folder = either(self.folder, other.folder, cause)
-        self.functions = {**other.functions, **self.functions}
+        self.functions = {**other.functions, **self.functions} | {
+            name: EitherFunction(cause, body, other.functions[name])
+            for name, body in self.functions.items()
+            if other.functions.get(name, body) is not body
+        }
         if self.files is not other.files:
             # A file that only one branch writes, as rank 0's does, is there for the job.
             both = self.files.keys() & other.files.keys()
@@ -120,7 +133,7 @@ def _either_list(first: Sequence[Value], second: Sequence[Value], cause: Unknown
     mine, theirs = [identity(value) for value in first], [identity(value) for value in second]
     if mine == theirs:
         return list(first)
-    if len(mine) == len(theirs) and not any(map(any_words, [*first, *second])):
+    if len(mine) == len(theirs) and not any(map(may_split, [*first, *second])):
         return [either(a, b, cause) for a, b in zip(first, second, strict=True)]
     head = _shared_start(mine, theirs)
     tail = _shared_start(mine[head:][::-1], theirs[head:][::-1])

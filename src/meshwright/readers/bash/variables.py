@@ -14,9 +14,9 @@ from meshwright.readers.values import (
     Span,
     Unknown,
     Value,
-    any_words,
     as_bash_sees,
     literal,
+    may_split,
     text_of,
     unknown_in,
     unknown_value,
@@ -152,14 +152,14 @@ class Variables:
         if "a" in variable.attributes and isinstance(index, int):
             values = variable.elements()
             before = values if index < 0 else values[: index + 1]
-            if unknown := next(filter(None, map(any_words, before)), None):
+            if unknown := next(filter(None, map(may_split, before)), None):
                 return unknown_value(unknown.derived())
             if index < 0:
                 index += max(map(int, variable.items), default=0) + 1
         return variable.items.get(index)
 
     def count(self, values: list[Value]) -> Value:
-        unknown = next(filter(None, map(any_words, values)), None)
+        unknown = next(filter(None, map(may_split, values)), None)
         return self.number_value(unknown or sum(not vanishes(value) for value in values))
 
     def number_value(self, number: Number) -> Value:
@@ -185,6 +185,8 @@ class Variables:
         value = concealed(self.sized(value), name.upper()) if len(value) < 8 else self.sized(value)
         if "a" in self.state.options and "x" not in attributes:
             attributes += "x"
+        if "a" in attributes and isinstance(index, int):  # Which element is meant may be unknown.
+            index = next(filter(None, map(may_split, old.items.values())), index)
         if isinstance(index, Unknown):
             items = dict.fromkeys(old.items or [0], unknown_value(index.derived()))
         else:

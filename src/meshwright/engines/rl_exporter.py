@@ -11,6 +11,7 @@ from meshwright.engines.interface import Places, Role, Settings
 from meshwright.engines.shared import megatron_options, rules
 from meshwright.engines.shared.rl import RLCalls, without_reward_model
 from meshwright.engines.shared.syntax import Values, dotted, hydra_overrides, leaves
+from meshwright.engines.shared.user_settings import UserSettings
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
@@ -36,8 +37,10 @@ class RLExporter(Exporter):
     hybrid_sharding = False
     read_only_options: tuple[str, ...] = ()
     """The options that its table reads from a user's job, and that an export cannot apply."""
-    batch_switches: tuple[str, ...] = ()
-    """The settings by which a user decides between a token budget and whole sequences."""
+    budget_switch: str = ""
+    """The setting that fills micro-batches by their tokens, if the engine can do otherwise."""
+    budget_settings: tuple[str, ...] = ()
+    """The setting for the token budget of training, then those for the scoring passes."""
     model_settings: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """The settings that can name each model, such as `actor`, the most telling first."""
     unpriced_switches: ClassVar[Mapping[str, str]] = {}
@@ -90,9 +93,19 @@ class RLExporter(Exporter):
 
     def apply_settings(self, job: Job, role: Role, places: Places) -> tuple[Job, Space]:
         job, space = super().apply_settings(job, role, places)
-        if any(name in self._user_settings(role).given for name in self.batch_switches):
+        if self._user_settings(role).given.get(self.budget_switch) is False:
             return job, replace(space, plans_token_budget=False)
         return job, space
+
+    def implied(self, given: Values) -> Values:
+        """Return the settings without which those of a recipe would have no effect."""
+        sized = self.budget_switch and self.budget_settings[0] in given
+        return {self.budget_switch: True} if sized else {}
+
+    def _user_settings(self, role: Role) -> UserSettings:
+        user = super()._user_settings(role)
+        implied = {k: v for k, v in self.implied(user.given).items() if k not in user.given}
+        return replace(user, in_file=implied | user.in_file)
 
     def key(self, name: str) -> str:
         return name.lstrip("+")
@@ -112,7 +125,12 @@ class RLExporter(Exporter):
         """Return a sentence for each setting that affects time or memory and is not estimated."""
         on = [name for name, value in values.items() if value not in _OFF]
         several = [name for name in on if isinstance(values[name], int) and values[name] > 1]
-        found = {}
+        training, *scoring = (self.count(values, name) for name in self.budget_settings)
+        found = {
+            name: "Scoring is priced with the budget of training, so it may need more memory."
+            for name, tokens in zip(self.budget_settings[1:], scoring, strict=True)
+            if tokens > training > 0 and values.get(self.budget_switch, not self.budget_switch)
+        }
         for patterns, names in ((self.unpriced_switches, on), (self.unpriced_counts, several)):
             for pattern, sentence in patterns.items():
                 if name := next((name for name in names if re.search(pattern, name)), None):

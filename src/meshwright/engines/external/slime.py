@@ -226,14 +226,14 @@ _TRAINING = (
     fixed("fp16", lambda c: c.call.dtype == "fp16"),
     fixed("fp8-format", None),
     default("seq-length", lambda c: c.call.seq_len),
-    fixed("use-dynamic-batch-size", lambda c: c.call.token_budget > 0),
+    fixed("use-dynamic-batch-size", True, when="call.token_budget"),
+    required("max-tokens-per-gpu", when=lambda c: c.given.get("use-dynamic-batch-size")),
     fixed("max-tokens-per-gpu", lambda c: c.call.token_budget, when="call.token_budget"),
     fixed("micro-batch-size", lambda c: c.layout.micro_batch, when="not call.token_budget"),
     default("balance-data", True),
     default("accumulate-allreduce-grads-in-fp32", True),
     default("overlap-cpu-optimizer-d2h-h2d", lambda c: c.call.offload),
-    # Megatron's default would move the experts' bias, and with it the routing, at every step.
-    default("moe-router-bias-update-rate", 0, when="model.experts"),
+    rl_rows.steady_routing("moe-router-bias-update-rate"),
     *rl_rows.dispatcher_rows("moe-token-dispatcher-type", "moe-enable-deepep"),
     maps("num-steps-per-rollout", "call.minibatches", when=rl_rows.generates),
     default("offload-train", lambda c: bool(c.call.offload_trainer)),
@@ -301,7 +301,8 @@ class Slime(megatron.MegatronFlags, RLExporter):
     dtypes = ("bf16", "fp16")
     lora = False
     script_options = ("packing", "staleness")
-    batch_switches = ("use-dynamic-batch-size",)
+    budget_switch = "use-dynamic-batch-size"
+    budget_settings = ("max-tokens-per-gpu", "log-probs-max-tokens-per-gpu")
     model_settings: ClassVar = {"actor": ("hf-checkpoint", "ref-load", "load")}
     engine_defaults: ClassVar = {
         "actor-num-nodes": 1,

@@ -123,6 +123,11 @@ def precision(text: object) -> str:
     return "fp8" if "fp8" in str(text).lower() else "bf16"
 
 
+def steady_routing(name: str) -> SettingRow:
+    """Return the row that keeps Megatron from moving the experts' bias, and so the routing."""
+    return default(name, 0.0, when="model.experts")
+
+
 def dispatcher_rows(kind: str, deepep: str) -> SettingsTable:
     """Return the rows for Megatron's `moe_token_dispatcher_type` and `moe_enable_deepep`."""
 

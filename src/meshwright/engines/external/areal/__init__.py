@@ -44,6 +44,7 @@ class AReaL(RLExporter):
     table = rows.TABLE
     engine_defaults: ClassVar = rows.DEFAULTS
     script_options = ("packing",)
+    budget_settings = (f"actor.{rows.TOKENS}", f"ref.{rows.TOKENS}")
     model_settings: ClassVar = {
         "actor": ("actor.path", "model.path"),
         "critic": ("critic.path",),

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshwright.engines.shared import rl
 from meshwright.engines.shared.syntax import Values
-from meshwright.engines.shared.table import PlannedCall
+from meshwright.engines.shared.table import Formula, PlannedCall
 
 SERVERS = ("sglang", "vllm")
 _COMPONENT = re.compile(r"(?:([a-z]+)(?:\[(\w+)\])?[:.])?(\([^)]*\)|(?:[dtpce]\d{1,9})+)")
@@ -59,6 +59,12 @@ def is_colocated(given: Values) -> bool:
         if strategy == ["colocation", target]:
             return True
     return "|" in re.sub(r"\(.*?\)", "", str(given.get("allocation_mode")))
+
+
+def as_the_user_wrote(name: str, text: Formula, c: PlannedCall) -> Any:
+    """Return a backend's string, in the user's own spelling if that means the same."""
+    ours, theirs = text(c), c.given.get(name)
+    return theirs if _components(theirs) == _components(ours) else ours
 
 
 def uses_vllm(c: PlannedCall) -> bool:

@@ -201,6 +201,10 @@ _READING = (
 )
 
 
+def _backend_row(name: str, text: table.Formula) -> table.SettingRow:
+    return fixed(name, partial(backends.as_the_user_wrote, name, text))
+
+
 def _micro_batches(c: PlannedCall) -> int:
     sequences = c.flow.prompts * c.flow.samples_per_prompt // c.layout.dp
     return sequences // (c.layout.micro_batch * (c.call.minibatches if c.trains else 1))
@@ -212,9 +216,9 @@ def _stores_bf16(c: PlannedCall) -> bool:
 
 
 _MODEL = (
-    fixed("backend", backends.trainer_text),
     maps("dtype", "call.dtype", rl.DTYPES),
-    fixed(TOKENS, rl_rows.micro_batch_tokens),
+    fixed(TOKENS, rl_rows.micro_batch_tokens, when="trains"),
+    default(TOKENS, rl_rows.micro_batch_tokens, when="not trains"),
     fixed("mb_spec.n_mbs", _micro_batches, when="not call.token_budget"),
     # FSDP stores even a model without an optimizer in this type, which is fp32 by default.
     default("optimizer_dtype", "bfloat16", when=_stores_bf16),
@@ -288,8 +292,8 @@ _VLLM = (
     ),
 )
 _GENERATION = (
-    fixed("allocation_mode", backends.allocation_mode),
-    fixed("rollout.backend", backends.server_text),
+    _backend_row("allocation_mode", backends.allocation_mode),
+    _backend_row("rollout.backend", backends.server_text),
     maps("train_dataset.max_length", "prompt_len"),
     maps("gconfig.n_samples", "flow.samples_per_prompt"),
     maps("gconfig.max_new_tokens", "call.response_len"),
@@ -321,6 +325,7 @@ TABLE = (
     rl.NO_REWARD_MODEL,
     maps("train_dataset.batch_size", "flow.prompts"),
     *table.of_call(GENERATOR, *_GENERATION),
+    _backend_row("actor.backend", backends.trainer_text),
     *table.under("actor", *_MODEL, *_TRAINING),
     *rl_rows.dispatcher_rows(
         "actor.megatron.moe_token_dispatcher_type", "actor.megatron.moe_enable_deepep"
@@ -337,6 +342,7 @@ TABLE = (
     fixed("enable_offload", True, when="call.offload_trainer"),
     *table.of_call(
         REFERENCE,
+        _backend_row("ref.backend", backends.trainer_text),
         *table.under("ref", *_MODEL, maps("offload", "call.offload"), *_BESIDE_ACTOR),
         fixed("enable_offload", True, when="call.offload"),
         table.note(
@@ -345,7 +351,11 @@ TABLE = (
         ),
     ),
     *table.where(lambda c: not c.has(REFERENCE), fixed("ref", None), fixed("actor.kl_ctl", 0.0)),
-    *table.of_call(CRITIC, *table.under("critic", *_MODEL, *_TRAINING, *_BESIDE_ACTOR)),
+    *table.of_call(
+        CRITIC,
+        _backend_row("critic.backend", backends.trainer_text),
+        *table.under("critic", *_MODEL, *_TRAINING, *_BESIDE_ACTOR),
+    ),
     fixed("critic.is_critic", True, when=lambda c: c.has(CRITIC)),
     fixed("critic", None, when=lambda c: not c.has(CRITIC)),
 )

@@ -77,7 +77,8 @@ class NemoRL(RLExporter):
     table = rows.TABLE
     engine_defaults: ClassVar = rows.DEFAULTS
     script_options = ("offload_trainer", "frozen_dtype")
-    batch_switches = ("policy.sequence_packing.enabled",)
+    budget_switch = "policy.sequence_packing.enabled"
+    budget_settings = tuple(f"policy.sequence_packing.{x}_mb_tokens" for x in ("train", "logprob"))
     model_settings: ClassVar = {"actor": ("policy.model_name",), "critic": ("value.model_name",)}
     unpriced_switches: ClassVar = {
         r"draft\.enabled$|speculative_config": rl_exporter.SPECULATION,

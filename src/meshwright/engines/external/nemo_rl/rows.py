@@ -124,17 +124,30 @@ def _stated_fsdp_group(c: PlannedCall) -> int | None:
     return c.layout.dp * c.layout.cp // replicas if replicas > 1 else None
 
 
-def _stated_lengths(c: PlannedCall) -> tuple[int, int]:
-    """Return the longest prompt and response. Often only their sum is limited."""
-    total = c.setting(LENGTH)
-    prompt, response = (
-        size if isinstance(size := c.setting(name), int) and size < total else 0
-        for name in (PROMPT, RESPONSE)
-    )
-    if not (prompt or response):
-        prompt = min(c.call.mean_prompt_len or min(_USUAL_PROMPT_LEN, total // 4), total - 1)
-    prompt = prompt or total - response
-    return prompt, min(response or total, total - prompt)
+def _limit(c: PlannedCall, name: str) -> int:
+    """Return a limit on prompts or responses, or 0 where only their sum is limited."""
+    size, total = c.given.get(name), c.given.get(LENGTH)
+    binds = isinstance(size, int) and not (isinstance(total, int) and size >= total)
+    return c.setting(name) if binds else 0
+
+
+def _stated_prompt_len(c: PlannedCall) -> int | None:
+    if _limit(c, PROMPT) or _limit(c, RESPONSE):
+        return _limit(c, PROMPT) or None
+    c.setting(PROGRAM)  # A recipe may have lengths of its own.
+    total: int = c.setting(LENGTH)
+    return min(c.call.mean_prompt_len or min(_USUAL_PROMPT_LEN, total // 4), total - 1)
+
+
+def _stated_response_len(c: PlannedCall) -> int | None:
+    response, total = _limit(c, RESPONSE), c.given.get(LENGTH)
+    return (min(response, total - _limit(c, PROMPT)) if total else response) or None
+
+
+def _stated_seq_len(c: PlannedCall) -> Any:
+    if rl_rows.generates(c) and _limit(c, PROMPT) and _limit(c, RESPONSE):
+        return None
+    return c.setting(LENGTH)
 
 
 def rollout_gpus(given: Values) -> Any:
@@ -177,7 +190,7 @@ _READING = (
     reads("call.token_budget", _stated_budget),
     reads("call.packing", lambda c: _batching(c) is not None),
     reads("call.lora_rank", _stated_lora_rank),
-    *table.where(lambda c: not rl_rows.generates(c), read_as(LENGTH, "call.seq_len")),
+    reads("call.seq_len", _stated_seq_len),
     *table.where(
         rl_rows.generates,
         reads("call.regime", _stated_regime),
@@ -194,8 +207,8 @@ _READING = (
     ),
     *table.of_call(
         GENERATOR,
-        reads("prompt_len", lambda c: _stated_lengths(c)[0]),
-        reads("call.response_len", lambda c: _stated_lengths(c)[1]),
+        reads("prompt_len", _stated_prompt_len),
+        reads("call.response_len", _stated_response_len),
         reads("first_gpu", lambda c: 0 if c.setting(COLOCATED) else rl_rows.after_trainer(c)),
         reads(
             "layout.gpus", lambda c: None if c.setting(COLOCATED) else rollout_gpus(c.given) or None
@@ -229,6 +242,7 @@ _MEGATRON = table.under(
     maps("context_parallel_size", "layout.cp"),
     maps("expert_model_parallel_size", "layout.ep"),
     fixed("expert_tensor_parallel_size", lambda c: c.expert_tp, when="model.experts"),
+    rl_rows.steady_routing("moe_router_bias_update_rate"),
     fixed("sequence_parallel", lambda c: c.layout.tp > 1),
     fixed("num_layers_in_first_pipeline_stage", lambda c: end_stages(c)[0]),
     fixed("num_layers_in_last_pipeline_stage", lambda c: end_stages(c)[1]),
@@ -270,8 +284,7 @@ _MODEL = (
     *table.where("not fsdp", *_MEGATRON),
     maps("precision", "call.dtype", rl.DTYPES),
     maps("train_global_batch_size", "step_batch"),
-    fixed("train_micro_batch_size", lambda c: c.layout.micro_batch, when="not call.token_budget"),
-    default("train_micro_batch_size", 1, when="call.token_budget"),
+    default("train_micro_batch_size", lambda c: c.layout.micro_batch),
     default("make_sequence_length_divisible_by", _length_multiple),
     fixed("dynamic_batching.enabled", False),
     fixed("sequence_packing.enabled", lambda c: c.call.packing is not False),
@@ -307,7 +320,7 @@ def _needs_correction(c: PlannedCall) -> bool:
 
 
 _GENERATION = (
-    fixed(LENGTH, lambda c: c.call.seq_len),
+    default(LENGTH, lambda c: c.call.seq_len),
     default(PROMPT, lambda c: c.prompt_len),
     default(RESPONSE, lambda c: c.call.response_len),
     fixed(f"{GENERATION}.backend", "vllm"),
@@ -342,7 +355,7 @@ def _example_config(c: PlannedCall) -> str:
 
 
 def _scoring_sequences(c: PlannedCall) -> int:
-    if c.call.token_budget:
+    if c.call.token_budget:  # Then it has no effect, but must equal training's from tp 4.
         return int(c.given.get("policy.train_micro_batch_size") or 1)
     return c.call.logprob_micro_batch or c.layout.micro_batch
 

@@ -61,17 +61,15 @@ def _fills_nodes_evenly(call: Call, cluster: Cluster, x: Layouts) -> Any:
     if call.weights == "reward" or cluster.gpus % cluster.gpus_per_node:
         return usual
     even_share = (x.gpus % cluster.nodes == 0) & (x.gpus % cluster.gpus_per_node > 0)
-    if call.kind != "generate":
-        return usual | even_share
-    holds_servers = (x.gpus // cluster.nodes) % rl.server_gpus(x) == 0
-    return (usual & ~even_share) | (even_share & holds_servers)
+    together = rl.server_gpus(x) if call.kind == "generate" else x.tp
+    return (usual & ~even_share) | (even_share & ((x.gpus // cluster.nodes) % together == 0))
 
 
 _EVEN_NODES = Rule(
     _fills_nodes_evenly,
     lambda _, cluster, x: (
         f"{x.gpus} GPUs are neither whole nodes of {cluster.gpus_per_node}, nor an equal part of "
-        f"each of the {cluster.nodes} that holds whole servers"
+        f"each of the {cluster.nodes} that holds whole tp groups and servers"
     ),
 )
 
@@ -85,7 +83,11 @@ class Verl(RLExporter):
     engine_defaults: ClassVar = reading.DEFAULTS
     unpriced_switches: ClassVar = reading.UNPRICED_SWITCHES
     unpriced_counts: ClassVar = reading.UNPRICED_COUNTS
-    batch_switches = (reading.DYNAMIC_BATCH, "critic.use_dynamic_bsz")
+    budget_switch = reading.DYNAMIC_BATCH
+    budget_settings = (
+        reading.TOKEN_BUDGET,
+        *(f"{section}.log_prob_max_token_len_per_gpu" for section in (ROLLOUT, reading.REF)),
+    )
     model_settings: ClassVar = {
         "actor": (f"{MODEL}.path",),
         "critic": ("critic.model.path",),
@@ -103,6 +105,10 @@ class Verl(RLExporter):
         if job.recompute_logprobs is None and job_regime(job) == "async":
             job = replace(job, recompute_logprobs=False)
         return job
+
+    def implied(self, given: Values) -> Values:
+        batches = {reading.SYNC_EVERY: 1} if reading.BATCHES_PER_UPDATE in given else {}
+        return super().implied(given) | batches
 
     def conflicts(self, calls: RLCalls, cluster: Cluster) -> Iterator[Conflict]:
         yield from super().conflicts(calls, cluster)
@@ -167,6 +173,8 @@ class Verl(RLExporter):
 
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
         """Write each setting under today's name, with any `+` that it has."""
+        if reading.SYNC_EVERY in values:
+            values[reading.PROMPTS] = 0  # Its steps follow from that setting, and it insists on 0.
         pluses = {name: name[: len(name) - len(name.lstrip("+"))] for name in values}
         return super().spell({pluses[n] + self.key(n): v for n, v in values.items()}, folder)
 

@@ -24,6 +24,8 @@ DYNAMIC_BATCH, TOKEN_BUDGET = f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_max_toke
 PROMPTS, STEP_PROMPTS = "data.train_batch_size", f"{ACTOR}.ppo_mini_batch_size"
 BYPASS = "algorithm.rollout_correction.bypass_mode"
 MODE = "trainer.v1.trainer_mode"
+SYNC_EVERY = "async_training.trigger_parameter_sync_step"
+BATCHES_PER_UPDATE = "async_training.require_batches"
 CONCURRENT_PROMPTS = "async_training.concurrent_samples_per_replica"
 
 DEFAULTS = {
@@ -49,8 +51,7 @@ DEFAULTS = {
     "rollout.nnodes": 1,
     "rollout.n_gpus_per_node": 8,
     "async_training.staleness_threshold": 0.1,
-    "async_training.trigger_parameter_sync_step": 4,
-    "async_training.require_batches": 1,
+    SYNC_EVERY: 4,
     "async_training.partial_rollout": True,
     CONCURRENT_PROMPTS: 16,
     "trainer.v1.separate_async.num_warmup_batches": 1,
@@ -105,12 +106,12 @@ def _is_before_0_3(c: PlannedCall) -> bool:
     return _is_before_0_6(c) and not switched and bool(c.given.get("algorithm.kl_ctrl.kl_coef"))
 
 
-def _regime(c: PlannedCall) -> str | None:
+def _regime(c: PlannedCall) -> str:
+    # Where none of its settings is given, only a whole command shows the regime.
+    telling = (n for n in c.given if n.startswith(("async_training.", MODE)))
+    c.setting(next(telling, PROGRAM))
     regimes = {"fully_async": "async", "separate_async": "async", "one_step_off": "one-step-off"}
-    if regime := regimes.get(entry_point(c.given)):
-        return regime
-    c.setting(PROGRAM)  # Only a whole command shows that it is none of those.
-    return "colocated"
+    return regimes.get(entry_point(c.given), "colocated")
 
 
 def _flow(c: PlannedCall) -> str:
@@ -138,7 +139,7 @@ def _staleness(c: PlannedCall) -> Any:
 def _partial_rollout(c: PlannedCall) -> Any:
     if entry_point(c.given) == "fully_async":
         return c.setting("async_training.partial_rollout")
-    return entry_point(c.given) in ("separate_async", "colocate_async") or None
+    return c.setting(MODE) in ("separate_async", "colocate_async") or None
 
 
 def _recomputes_logprobs(c: PlannedCall) -> bool:
@@ -151,6 +152,10 @@ def _recomputes_logprobs(c: PlannedCall) -> bool:
     return not setting_or(c, BYPASS, bypasses)
 
 
+_FSDP_ONLY = {f"{ACTOR}.ulysses_sequence_parallel_size": 1, f"{MODEL}.lora_rank": 0}
+"""Settings that Megatron's trainer ignores, each with the value at which it is off."""
+
+
 def _uses_megatron(c: PlannedCall) -> bool:
     for name in ("model_engine", f"{ACTOR}.strategy"):
         if c.given.get(name):
@@ -161,6 +166,9 @@ def _uses_megatron(c: PlannedCall) -> bool:
         if name.startswith((f"{ACTOR}.megatron.", f"{ACTOR}.fsdp_config.")):
             c.setting(name)
             return ".megatron." in name
+    for name, off in _FSDP_ONLY.items():
+        if c.given.get(name, off) != off:
+            return not c.setting(name)
     return bool(c.setting("model_engine") == "megatron")
 
 
@@ -188,9 +196,10 @@ def _token_budget(c: PlannedCall) -> Any:
 def _packing(c: PlannedCall) -> bool:
     if c.given.get(DYNAMIC_BATCH):
         return True
+    if (stated := c.setting(f"{MODEL}.use_remove_padding")) is not None:
+        return bool(stated)
     # Megatron's trainer did not look at the model's switch before it was on by default.
-    usual = not _is_before_0_6(c) or _uses_megatron(c)
-    return bool(setting_or(c, f"{MODEL}.use_remove_padding", usual))
+    return not _is_before_0_6(c) or _uses_megatron(c)
 
 
 def _micro_batch(name: str, c: PlannedCall) -> Any:
@@ -246,8 +255,7 @@ def _nearest_even_minibatches(c: PlannedCall) -> int:
 
 
 def _steps_between_syncs(c: PlannedCall) -> Any:
-    updates = c.setting("async_training.trigger_parameter_sync_step")
-    return updates * (c.given.get("async_training.require_batches") or 1)
+    return c.setting(SYNC_EVERY) * (c.given.get(BATCHES_PER_UPDATE) or 1)
 
 
 def _rollout_gpus(c: PlannedCall) -> Any:

@@ -185,6 +185,13 @@ def _concurrent_prompts(c: PlannedCall) -> int:
     return -(-rl_rows.running_per_server(c) // c.flow.samples_per_prompt)
 
 
+def _batches_per_update(c: PlannedCall) -> int:
+    """Return how many minibatches the trainer waits for: the user's number, if that can be."""
+    batches = c.given.get(reading.BATCHES_PER_UPDATE)
+    divides = isinstance(batches, int) and batches > 0 and c.call.minibatches % batches == 0
+    return batches if divides else 1
+
+
 _REGIMES = (
     *table.where(
         "not flow.asynchronous",
@@ -207,16 +214,18 @@ _REGIMES = (
         fully_async,
         default("async_training.staleness_threshold", rl_rows.staleness),
         default("async_training.partial_rollout", rl_rows.interrupts),
-        default(
-            "async_training.trigger_parameter_sync_step",
-            lambda c: c.call.minibatches // (c.given.get("async_training.require_batches") or 1),
-        ),
+        fixed(reading.SYNC_EVERY, lambda c: c.call.minibatches // _batches_per_update(c)),
+        fixed(reading.BATCHES_PER_UPDATE, _batches_per_update),
         # By default it feeds a server 16 prompts at a time, and stops after 100 in all.
         *table.of_call(GENERATOR, default(reading.CONCURRENT_PROMPTS, _concurrent_prompts)),
         default("rollout.total_rollout_steps", None),
-        fixed(reading.PROMPTS, 0),
+        default(reading.PROMPTS, 0),
     ),
-    maps(reading.PROMPTS, "flow.prompts", when=lambda c: not fully_async(c)),
+    maps(
+        reading.PROMPTS,
+        "flow.prompts",
+        when=lambda c: c.given.get(reading.PROMPTS) or not fully_async(c),
+    ),
     default(reading.BYPASS, lambda c: not rl_rows.recomputes_logprobs(c)),
 )
 _RUN = (
@@ -240,6 +249,7 @@ _RUN = (
 _OVERRIDES = f"+{ACTOR}.megatron.override_transformer_config"
 _ACTOR = (
     *table.under(ACTOR, *_fsdp("fsdp_config"), *_MEGATRON, *_TRAINING_BATCH),
+    *table.where("not fsdp", rl_rows.steady_routing(f"{_OVERRIDES}.moe_router_bias_update_rate")),
     *rl_rows.dispatcher_rows(
         f"{_OVERRIDES}.moe_token_dispatcher_type", f"{_OVERRIDES}.moe_enable_deepep"
     ),

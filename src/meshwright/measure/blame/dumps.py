@@ -1,0 +1,108 @@
+"""Reading a folder of flight-recorder dumps. They are pickles, from which no class is loaded."""
+
+import gc
+import io
+import json
+import os
+import pickle
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from meshwright.base.errors import InputError
+from meshwright.base.units import MIB, format_bytes
+from meshwright.measure.blame.snapshots import MAX_RANKS, RankSnapshot, read_trace
+
+MAX_DUMP_BYTES = 256 * MIB
+_NAME = re.compile(r"(.*?)(\d{1,7})(\.(?:pkl|pickle|json|dump|bin))?")
+_PICKLE, _JSON = b"\x80", b"{"
+_MARKS = (b"pg_config", b"entries")
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Loads lists, dictionaries, numbers and text, and so can run no code."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError("it names a class or a function, which no dump does")
+
+
+def read_dump(path: Path, rank: int) -> RankSnapshot:
+    """Return the snapshot in one file. Raises ValueError, with the reason, if it holds none."""
+    try:
+        if path.stat().st_size > MAX_DUMP_BYTES:
+            raise ValueError(f"it is larger than the limit of {format_bytes(MAX_DUMP_BYTES)}")
+        data = path.read_bytes()
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    try:
+        is_json = data.startswith(_JSON)
+        trace = json.loads(data) if is_json else _PlainUnpickler(io.BytesIO(data)).load()
+    except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
+        raise ValueError(f"it is damaged, or is no dump ({str(error)[:80]})") from None
+    return read_trace(rank, trace)
+
+
+def find_dumps(folder: Path) -> dict[int, Path]:
+    """Return, by rank, the dumps in a folder or in its subfolders. Their names end in the rank."""
+    series: dict[tuple[str, str], dict[int, Path]] = {}
+    twice: dict[tuple[str, str], tuple[Path, Path]] = {}
+    for path in _files(folder, depth=1):
+        if (match := _NAME.fullmatch(path.name)) and (rank := int(match[2])) < MAX_RANKS:
+            key = match[1], match[3] or ""
+            if (other := series.setdefault(key, {}).setdefault(rank, path)) != path:
+                twice[key] = other, path
+    found = [key for key, paths in series.items() if any(map(_is_dump, list(paths.values())[:4]))]
+    if len(found) > 1:
+        twice[found[0]] = min(series[found[0]].values()), min(series[found[1]].values())
+    if found and found[0] in twice:
+        first, second = (path.relative_to(folder) for path in twice[found[0]])
+        message = f"it holds more than one set of dumps, such as {first} and {second}"
+        raise InputError(message, file=folder, remedy="Give a folder with the dumps of one hang.")
+    return series[found[0]] if found else {}
+
+
+def _files(folder: Path, depth: int) -> Iterator[Path]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:
+        return
+    for entry in entries:
+        if entry.is_file():
+            yield Path(entry.path)
+        elif depth and entry.is_dir():
+            yield from _files(Path(entry.path), depth - 1)
+
+
+def _is_dump(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            head = file.read(MIB)
+    except OSError:
+        return False
+    return head.startswith((_PICKLE, _JSON)) and any(mark in head for mark in _MARKS)
+
+
+def read_dumps(paths: dict[int, Path]) -> tuple[list[RankSnapshot], dict[Path, str]]:
+    """Return the snapshots in these files, and why each of the other files could not be read."""
+    snapshots, unread = [], {}
+    with no_garbage_collection():
+        for rank, path in sorted(paths.items()):
+            try:
+                snapshots.append(read_dump(path, rank))
+            except ValueError as error:
+                unread[path] = str(error)
+    return snapshots, unread
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Spare the collector from walking millions of new objects, none of which is in a cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

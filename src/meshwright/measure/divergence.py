@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshwright.measure.columns import Columns, Floats, changes
+from meshwright.measure.advice import remedy_for
 from meshwright.measure.failure import Diagnosis
-from meshwright.measure.failure_signatures import ADVICE
 
 _RECORDS = 10
 """This many non-finite records in a row stop a running job."""
@@ -29,13 +29,13 @@ class Divergence:
     hopeless: bool
     """Whether it has lasted so long that a running job should be stopped."""
 
-    def diagnosis(self, numbered: bool) -> Diagnosis:
+    def diagnosis(self, numbered: bool, engine: str | None = None) -> Diagnosis:
         """Return the failure. Unless the log has `numbered` its steps, `step` counts records."""
         more = f", nor in {self.records - 1:,} later records" if self.records > 1 else ""
         return Diagnosis(
             "nan_loss",
             f"the loss is not finite at {'step' if numbered else 'record'} {self.step}{more}",
-            ADVICE["nan_loss"],
+            remedy_for("nan_loss").text(engine),
             self.rank,
             step=self.step if numbered else None,
         )

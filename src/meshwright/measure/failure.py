@@ -3,10 +3,13 @@
 import re
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
+from meshwright.base.blame import AtFault, Blame
+from meshwright.measure.advice import BY_HANG, KILLED, remedy_for, remedy_for_line
+from meshwright.measure.engine_terms import engine_in_traceback
 from meshwright.measure.failure_signatures import (
-    ADVICE,
     EXCEPTION,
     FALLOUT,
     FALLOUT_PATTERN,
@@ -34,11 +37,17 @@ _RAISED = rf"{_PREFIX} ?(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\(\w+\))?: "
 _TRACEBACK_END = r"(?:(?:\w+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:\(\w+\))?(?::|$)"
 _HARMLESS = r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|\w+Warning\b|\bDEBUG\b"
 _STEP = r"\b(?:step|[Ii]teration):? #?(\d{1,12})\b"
-_SIGKILL = r"exitcode\W+-9\b|return code = -9\b|SIGKILL|signal 9\b|exit code 137|\bKilled\b"
-_KILLED = (
-    "The process was killed from outside, most often because the host ran out of memory: "
-    "see `dmesg` or the scheduler's accounting."
+# NCCL's `[Rank 1]` is left out, since it counts within a group.
+_NAMED_RANK = (
+    r"\b(?:on|process|\(\w+) rank[ =](\d{1,7})\b|(?<!\[)\bRank (\d{1,7})(?:, node|: )"
+    r"|\brank (\d{1,7}) (?:exited|died)|: task (\d{1,7}): |\(Worker_TP(\d{1,3}) pid"
 )
+_FIRST_EXIT = r"failed \(exitcode: -?\d+\) local_rank: (\d{1,7})"
+_SUMMARY_RANK = r"\brank +: (\d{1,7}) \(local_rank: (\d{1,7})\)"
+_SUDDEN_DEATH = r"failed \(exitcode: -(?:7|9|11)\)|Worker exit type|task \d+: Killed"
+_NODE_RANKS = 8
+RANK_REPORTS = (b"SeqNum=", b"NCCL work: ")
+"""Marks of the lines of which every rank's copy counts, since the missing one is the clue."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,8 @@ class Evidence:
     """The line's number or byte offset. It is used only for ordering."""
     sign: Signature
     text: str
+    engine: str | None = None
+    """The engine that the traceback of this line passes through."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +67,31 @@ class Diagnosis:
     """The log line that shows the cause."""
     advice: str
     rank: int | None = None
+    """The rank that caused the failure. One that only waited for it is never given."""
     role: str | None = None
     step: int | None = None
     """For `nan_loss`, the first step whose loss was not finite."""
+    ranks: tuple[int, ...] = ()
+    """All the guilty ranks, of which `rank` is the first."""
+    at_fault: AtFault = ""
+    blame: Blame | None = None
+    """For a hang or a timeout, who waited for whom."""
+
+    def __post_init__(self) -> None:
+        if not self.ranks and self.rank is not None:
+            object.__setattr__(self, "ranks", (self.rank,))
+
+    def with_blame(self, blame: Blame, engine: str | None = None) -> "Diagnosis":
+        """Return the diagnosis of a hang, with the ranks and the advice that follow from it."""
+        remedy = BY_HANG.get(blame.cause) or remedy_for(self.kind, self.evidence)
+        return replace(
+            self,
+            advice=remedy.text(engine),
+            rank=min(blame.ranks, default=None),
+            ranks=blame.ranks,
+            at_fault=remedy.at_fault,
+            blame=blame,
+        )
 
 
 def classify(lines: Iterable[str], exit_status: int | None = None) -> Diagnosis | None:
@@ -80,8 +113,9 @@ def classify(lines: Iterable[str], exit_status: int | None = None) -> Diagnosis 
     if diagnosis is None and exit_status:
         last = next((plain(text) for text in reversed(texts) if text.strip()), "")
         killed = exit_status in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        advice = _KILLED if killed else ADVICE["error"]
-        return Diagnosis("error", last[:MAX_QUOTE_CHARS] or f"exit status {exit_status}", advice)
+        remedy = KILLED if killed else remedy_for("error", last)
+        quote = last[:MAX_QUOTE_CHARS] or f"exit status {exit_status}"
+        return Diagnosis("error", quote, remedy.text(), at_fault=remedy.at_fault)
     return diagnosis
 
 
@@ -101,15 +135,18 @@ def read_traceback(position: int, before: str, lines: Iterable[str]) -> Evidence
     """Return the exception that ends the traceback which `lines` start with."""
     rest = iter(lines)
     head = plain(next(rest)[-MAX_LINE_CHARS:])
-    text = _exception_line(head, rest)
+    frames: list[str] = []
+    text = _exception_line(head, rest, frames)
     if re.search(_HARMLESS, head) or re.search(r"Exception ignored|--- Logging error", before):
         return Evidence(position, HARMLESS, text or head)
     if text is None:
         return Evidence(position, FALLOUT, head)
-    return Evidence(position, _matching_signature(text) or _unless_fallout(EXCEPTION, text), text)
+    sign = _matching_signature(text) or _unless_fallout(EXCEPTION, text)
+    return Evidence(position, sign, text, engine_in_traceback(frames))
 
 
-def _exception_line(head: str, lines: Iterable[str]) -> str | None:
+def _exception_line(head: str, lines: Iterable[str], frames: list[str]) -> str | None:
+    """Return the line that ends a traceback, and add those before it to `frames`."""
     indent = head.find(TRACEBACK)
     prefix = re.sub(r"\d", "0", head[:indent])
     for line in lines:
@@ -117,6 +154,7 @@ def _exception_line(head: str, lines: Iterable[str]) -> str | None:
         same_source = re.sub(r"\d", "0", text[:indent]) == prefix
         if same_source and re.match(_TRACEBACK_END, text[indent:]):
             return text
+        frames.append(text)
     return None
 
 
@@ -137,24 +175,60 @@ def _unless_fallout(sign: Signature, text: str) -> Signature:
     return FALLOUT if fallout else sign
 
 
-def decide(evidence: Iterable[Evidence]) -> Diagnosis | None:
-    """Return the diagnosis that best explains the evidence, or None if there is no evidence."""
-    items = sorted(evidence, key=lambda item: item.position)
-    harmless = {item.text for item in items if item.sign == HARMLESS}
-    items = [item for item in items if item.text not in harmless]
+def decide(
+    evidence: Iterable[Evidence], engine: str | None = None, world_size: int | None = None
+) -> Diagnosis | None:
+    """Return the diagnosis that best explains the evidence, or None if there is no evidence.
+
+    The advice names the settings of `engine`. `world_size` shows which ranks logged nothing.
+    """
+    everything = sorted(evidence, key=lambda item: item.position)
+    harmless = {item.text for item in everything if item.sign == HARMLESS}
+    items = [i for i in everything if i.text not in harmless and i.sign.weight != "context"]
     if not items:
         return None
-    chosen = _cause(items)
-    span = rank_span(chosen.text)
-    killed = chosen.sign.weight == "aftermath" and any(re.search(_SIGKILL, i.text) for i in items)
-    step = re.search(_STEP, chosen.text) if chosen.sign.kind == "nan_loss" else None
-    return Diagnosis(
-        chosen.sign.kind,
+    chosen, texts = _cause(items), [item.text for item in everything]
+    kind = chosen.sign.kind
+    engine = engine or chosen.engine or next((i.engine for i in items if i.engine), None)
+    remedy = remedy_for(kind, chosen.text)
+    unexplained = chosen.sign.weight == "aftermath" and not remedy_for_line(chosen.text)
+    if unexplained and kind == "error":
+        remedy = remedy._replace(at_fault="")
+    step = re.search(_STEP, chosen.text) if kind == "nan_loss" else None
+    found = Diagnosis(
+        kind,
         re.sub(r"://[^/@\s]+@", "://", chosen.text.strip())[:MAX_QUOTE_CHARS],  # No URL's password.
-        _KILLED if killed else ADVICE[chosen.sign.kind],
-        int(chosen.text[slice(*span)]) if span else None,
+        remedy.text(engine),
+        None if kind == "collective_timeout" else _guilty_rank(chosen, texts, world_size),
         step=int(step[1]) if step else None,
+        at_fault=remedy.at_fault,
     )
+    if kind != "collective_timeout":
+        return found
+    from meshwright.measure.blame.timeouts import blame_from_lines
+
+    blame = blame_from_lines(texts, world_size)
+    return found.with_blame(blame, engine) if blame else found
+
+
+def _guilty_rank(cause: Evidence, texts: list[str], world_size: int | None) -> int | None:
+    """Return the rank that a line names or comes from, or else the first that torchrun lost."""
+    span = rank_span(cause.text)
+    if named := re.search(_NAMED_RANK, cause.text):
+        return int(named[named.lastindex or 0])
+    if cause.sign == FALLOUT and "ChildFailedError" not in cause.text:
+        return None
+    if span and not re.search(_FIRST_EXIT, cause.text):
+        return int(cause.text[slice(*span)])
+    if cause.sign.weight == "ending":
+        return None
+    exits = (re.search(_FIRST_EXIT, text) for text in (cause.text, *texts))
+    local = next((int(match[1]) for match in exits if match), None)
+    listed = [match for text in texts if (match := re.search(_SUMMARY_RANK, text))]
+    if local is None:
+        return int(listed[-1][1]) if listed else None  # The root cause ends torchrun's summary.
+    one_node = (world_size or 0) <= _NODE_RANKS and not span
+    return next((int(m[1]) for m in listed if int(m[2]) == local), local if one_node else None)
 
 
 def _cause(items: list[Evidence]) -> Evidence:
@@ -173,16 +247,45 @@ def _cause(items: list[Evidence]) -> Evidence:
         return next(faulty, cause)
     before = [item for item in items if ending is None or item.position < ending.position]
     errors = [item for item in before if item.sign.weight in ("exception", "symptom")]
-    own = next(iter(errors), None)
-    if own and re.search(VAGUE_PATTERN, own.text):
-        told_more = next((i for i in errors if not re.search(VAGUE_PATTERN, i.text)), own)
-        own = told_more if told_more.sign.weight == "symptom" else own
+    own = _own_error(errors, before)
     # A job whose rank has died may hang until its time is up.
     fatal = own and (own.sign == EXCEPTION or own.sign.weight == "symptom" or _died(before))
     if own is not None and (ending is None or fatal):
         return own
     specific = (item for item in items if item.sign.kind != "error")
-    return ending or first("ending") or next(specific, items[0])
+    return ending or first("ending") or next(specific, None) or _clearest_aftermath(items)
+
+
+def _own_error(errors: list[Evidence], everything: list[Evidence]) -> Evidence | None:
+    """Return the first of the job's errors, unless it only follows from another."""
+    if not errors:
+        return None
+    own = errors[0]
+    clear = [item for item in errors if not re.search(VAGUE_PATTERN, item.text)]
+    if clear and own is not clear[0]:
+        told_more = clear[0].sign.weight == "symptom" or "ACL" not in own.text
+        own = clear[0] if told_more else own
+    if own.sign.weight != "symptom":
+        return own
+    for item in everything:
+        if item.position < own.position and re.search(_SUDDEN_DEATH, item.text):
+            return item
+    if own.sign.kind == "hardware":
+        raised = (i for i in clear if i.sign == EXCEPTION and "nccl" not in i.text.lower())
+        own = next(raised, own)
+    if own.sign.weight != "symptom":
+        return own
+    links = [item for item in errors if item.sign.kind == "hardware"]
+    ports = [item for item in links if remedy_for("hardware", item.text).at_fault == "node"]
+    return next(iter(ports or links), own)
+
+
+def _clearest_aftermath(items: list[Evidence]) -> Evidence:
+    """Choose among lines that only say that something died: best is one that says how."""
+    how = (i for i in items if re.search(f"{_SUDDEN_DEATH}|node has died|marked dead", i.text))
+    killed = (i for i in items if remedy_for_line(i.text) is KILLED)
+    known = (i for i in items if i.sign != FALLOUT and remedy_for_line(i.text))
+    return next(chain(how, killed, known), items[0])
 
 
 def _died(items: list[Evidence]) -> bool:

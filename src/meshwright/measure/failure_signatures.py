@@ -1,4 +1,4 @@
-"""The log messages that identify each kind of failure, and the advice for each kind."""
+"""The log messages that identify each kind of failure."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,12 +15,12 @@ Kind = Literal[
     "stalled",
     "error",
 ]
-Weight = Literal["cause", "ending", "exception", "symptom", "aftermath"]
+Weight = Literal["cause", "ending", "exception", "symptom", "aftermath", "context"]
 """How strongly a message explains a failure.
 
 A cause explains a failure by itself. An ending comes from outside the job. An exception is any
 other error of the program. A symptom is what the healthy ranks see when one is lost, and the
-aftermath says only that something died.
+aftermath says only that something died. Context is no failure, but tells which rank one concerns.
 """
 
 
@@ -88,6 +88,8 @@ SIGNATURES = (
             "no available memory for the cache blocks",
             "not enough memory. please try to increase",
             "is less than desired gpu memory utilization",
+            "kv cache is needed",
+            "tokens that can be stored in kv cache",
         ),
         unless=r"Call returned HSA_",  # rocminfo, where it may not open the device.
     ),
@@ -185,6 +187,10 @@ SIGNATURES = (
             "is non-finite, so it cannot be clipped",
             "minimum loss scale reached",
             "nan detected",
+            "unexpected result nan",
+            "unexpected result inf",
+            "detected nan",
+            "probability tensor contains either",
             "nan in loss",
             "returned nan values",
             "loss scale already at minimum",
@@ -213,13 +219,38 @@ SIGNATURES = (
     Signature(
         "preempted",
         "ending",
-        ("preempt", "due to job requeue"),
+        ("to preemption", "term_preempt", " preempted", "preemption ", "due to job requeue"),
         r"due to preemption|due to job requeue|TERM_PREEMPT|\b(?:job|pod|node|instance)\b.{0,40}"
         r"\bpreempted\b|received (?:a )?preemption (?:notice|signal)",
         unless=rf"sequence group|request|{_HYPOTHETICAL}",
     ),
     Signature(
         "error", "ending", ("cancelled at",), r"\*\*\* (?:JOB|STEP) .* CANCELLED AT .*\*\*\*"
+    ),
+    # The death of a peer breaks its connections too, so an error of the program outranks these.
+    Signature(
+        "hardware",
+        "symptom",
+        ("net/ib", "net/ofi", "ibv_wc_retry_exc_err"),
+        r"Got (?:completion|CQE)|completed with error|async fatal event|async .*port error"
+        r"|encountered a fatal error|IBV_WC_RETRY_EXC_ERR",
+        unless=r"NCCL INFO",
+    ),
+    Signature(
+        "error",
+        "exception",
+        (
+            "duplicate gpu detected",
+            "while creating shared memory segment",
+            "failed to extend /dev/shm",
+            "call to ibv_",
+            "socketstartconnect",
+            "socketpollconnect",
+            "no socket interface found",
+            "cuda failure",
+            "op.preamble.length",
+        ),
+        unless=r"NCCL INFO|retrying|ibv_(?:open_device|query)",
     ),
     Signature(
         "stalled",
@@ -246,6 +277,7 @@ SIGNATURES = (
             "stopped sending heartbeats",
             "rendezvoustimeouterror",
             "collective timeout",
+            "a timeout signal from",
             "may be deadlocked",
         ),
         unless=r"aicore|aivec",  # The watchdog also reports a kernel's own fault.
@@ -318,6 +350,22 @@ SIGNATURES = (
         r"|BAD TERMINATION OF ONE|Received \S+ death signal",
     ),
     Signature("error", "aftermath", ("err99999 unknown",)),
+    Signature(
+        "error",
+        "aftermath",
+        (
+            "worker exit type: system_error",
+            "worker died or was killed",
+            "its node has died",
+            "has been marked dead",
+            "died unexpectedly, shutting down",
+            "no available node types can fulfill",
+            "no space left on device",
+            "disk quota exceeded",
+        ),
+        unless=r"warning",
+    ),
+    Signature("error", "context", ("(local_rank: ",), r"\brank +: \d+ \(local_rank: "),
     # Scripts and libraries mostly go on after these, so anything else explains a failure better.
     Signature(
         "error",
@@ -346,24 +394,10 @@ FALLOUT_PATTERN = (
     r"|instance of '(?:std::runtime_error|c10::\w+)'|Fatal Python error: Aborted"
 )
 
-VAGUE_PATTERN = r"ACL stream synchronize failed(?!, error code)|HCCL error in:|reported as above"
-"""Ascend exceptions that name no cause. The message that follows them does."""
-
-ADVICE: dict[Kind, str] = {
-    "device_oom": "Lower the micro-batch size, turn on activation checkpointing or shard over more "
-    "GPUs. `mw plan` lists the layouts that fit.",
-    "host_oom": "Request more host memory, use fewer data-loader workers or offload less.",
-    "collective_timeout": "A rank stopped or fell behind. Read the last lines of the rank that "
-    "logged no timeout; if every rank is healthy, check the network between the nodes.",
-    "nan_loss": "Resume from an earlier checkpoint with a lower learning rate or a longer warm-up, "
-    "prefer bf16 to fp16, and look at the data of that step.",
-    "hardware": "Report the node to the cluster's operators, and resume the job without it.",
-    "address_in_use": "Another job or a leftover process is using the port. Choose a free port; "
-    "`mw run` sets MASTER_PORT to one.",
-    "time_limit": "Request more walltime, or resume from the last checkpoint.",
-    "preempted": "Resume from the last checkpoint, or use a queue that is not preempted.",
-    "stalled": "Compare the ranks' stack dumps to find the rank that the others are waiting for. "
-    "If the pause was expected, raise `stall` in the recipe.",
-    "error": "Read the log just before the quoted line for details, correct the program or its "
-    "settings, and run the job again.",
-}
+VAGUE_PATTERN = (
+    r"ACL stream synchronize failed(?!, error code)|HCCL error in:|reported as above"
+    r"|NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|Some NCCL operations have failed"
+    r"|Engine core initialization failed|EngineDeadError|CheckpointException|RayTaskError"
+    r"|(?:dump|timeout) signal"
+)
+"""Messages that name no cause. Another one, which often follows them, does."""

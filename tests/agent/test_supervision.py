@@ -97,22 +97,18 @@ def test_what_a_successful_rank_leaves_is_ended(project):
     assert not project.survivors()
 
 
-def test_a_stall_names_the_rank_that_went_quiet_and_dumps_its_stack(project):
+def test_a_stall_dumps_the_stacks_and_names_nobody_where_all_are_alike(project):
     code = """
-        import os, time
+        import time
         def stuck_in_here():
             time.sleep(300)
         print("step 1")
-        if os.environ["RANK"] != "1":
-            stuck_since = os.environ["MESHWRIGHT_RUN_DIR"] + "/attempts/1/logs/work.1.log"
-            while not (os.path.exists(stuck_since) and os.path.getsize(stuck_since)):
-                time.sleep(0.02)
-            print("step 2")
         stuck_in_here()
     """
     run = [word for word in python(code) if word != "-I"]
     failure = project.write({"gpus": 3, "run": run, "stall": 2.5}).run()["failure"]
-    assert (failure["kind"], failure["rank"], failure["last_lines"]) == ("stalled", 1, ["step 1"])
+    assert (failure["kind"], failure["rank"]) == ("stalled", None)
+    assert "does not decide" in project.done.stderr
     assert "in stuck_in_here" in project.log(1)
 
 

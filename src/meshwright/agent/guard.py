@@ -22,6 +22,8 @@ from meshwright.agent.saving import PIPE_VARIABLE, SavingListener
 
 ORPHAN_GRACE_S = 1.0
 """How long a process has to exit once its command has ended, or its supervisor was killed."""
+STACKS_MARK = "[meshwright] stalled:"
+"""Starts the stacks that are appended to the log of a rank that has stalled."""
 _EXTENSION_S = 1.0
 """A stop that waits for a save is put off by this much at a time, so that a hang is soon seen."""
 
@@ -253,7 +255,7 @@ def _dump_stacks(output: int) -> None:
     """Log where each process waits. On SIGABRT, Python's fault handler prints every thread."""
     for pid in processes.descendants():
         name, waits_in = (read_proc(pid, f).decode(errors="replace") for f in ("comm", "wchan"))
-        line = f"[meshwright] stalled: process {pid} ({name.strip()}) waits in {waits_in or '?'}\n"
+        line = f"{STACKS_MARK} process {pid} ({name.strip()}) waits in {waits_in or '?'}\n"
         with suppress(OSError):
             os.write(output, line.encode())
             is_python = b"python" in os.fsencode(os.path.realpath(f"/proc/{pid}/exe"))

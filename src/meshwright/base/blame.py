@@ -1,5 +1,6 @@
 """The finding about a hung job: which ranks the others waited for, and the evidence for that."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +8,15 @@ from typing import Literal
 HangCause = Literal["absent", "mismatch", "deadlock", "link", "undecided"]
 AtFault = Literal["node", "network", "storage", "program", ""]
 """What has to be repaired. It is empty where the evidence does not say."""
+
+LOST_PEER = re.compile(
+    r"Timed out waiting|Connection (?:closed|reset) by|Read error|Socket (?:Timeout|closed)"
+    r"|Dist(?:Network|Store)Error|wait timeout|collective operation timeout|remote process exited"
+    r"|communicator was aborted|pair closure|monitoredBarrier|gloo.*Broken pipe"
+)
+"""An error that only says that a rank waited for another in vain."""
+OVERSIZED_MESSAGE = "op.preamble.length"
+"""With this, gloo aborts a rank that is sent more than it expects."""
 
 _RUNS_SHOWN = 12
 

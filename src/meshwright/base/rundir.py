@@ -64,6 +64,12 @@ class Attempt(_NumberedFolder):
     orders = _Entry("orders.jsonl")
     events_folder = _Entry("events")
     logs_folder = _Entry("logs")
+    evidence_folder = _Entry("evidence")
+    hangs = _Entry("hangs.json")
+
+    def evidence(self, node: int) -> Path:
+        """Return the stacks and calls of a node's ranks. NCCL's own dumps lie beside them."""
+        return self.evidence_folder / str(node) / "ranks.json"
 
     def events(self, node: int) -> Path:
         return self.events_folder / f"{node}.jsonl"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meshwright.measure.columns import Columns, Floats, changes
 from meshwright.measure.advice import remedy_for
+from meshwright.measure.columns import Columns, Floats, changes
 from meshwright.measure.failure import Diagnosis
 
 _RECORDS = 10
@@ -38,6 +38,7 @@ class Divergence:
             remedy_for("nan_loss").text(engine),
             self.rank,
             step=self.step if numbered else None,
+            at_fault="program",
         )
 
 

@@ -80,6 +80,7 @@ class LogReader:
             whole.extend(_shifted(attempt, whole.size))
             attempt.rows.clear()
         log = Log(damaged=whole.damaged, wide=whole.head[:200].count(0) > 40)
+        gpus = int(self._known.get("gpus", 0)) or None
         for dialect in self._scanner.dialects:
             rows: dict[str, Columns] = defaultdict(Columns)
             for name in dialect.lines:
@@ -90,13 +91,14 @@ class LogReader:
                 )
                 if len(records.columns):
                     torn = ends_mid_record(dialect, rows, whole.unended_line)
-                    return _with_records(replace(log, torn=torn), dialect, records, whole)
+                    return _with_records(replace(log, torn=torn), dialect, records, whole, gpus)
         # A job that died before its first step may still have printed its model's shape.
         for dialect in self._scanner.dialects:
             settings = _settings(dialect, whole.head) if dialect.shape else {}
             if dialect.shape.get("layers") in settings:
                 log = replace(log, dialect=dialect, settings=settings)
-        return replace(log, failure=decide(whole.evidence))
+        engine = log.dialect.name if log.dialect else None
+        return replace(log, failure=decide(whole.evidence, engine, gpus))
 
 
 def _shifted(scan: Scan, by: int) -> Scan:
@@ -110,16 +112,21 @@ def _shifted(scan: Scan, by: int) -> Scan:
     return replace(scan, rows=rows, evidence=evidence)
 
 
-def _with_records(log: Log, dialect: Dialect, records: Records, scan: Scan) -> Log:
+def _with_records(
+    log: Log, dialect: Dialect, records: Records, scan: Scan, gpus: int | None
+) -> Log:
     times = records.columns.known("step_s")
     usual_s = float(np.median(times[-100:])) if len(times) else 10.0
     live: list[Evidence] = []
     past: list[Evidence] = []
     for item in scan.evidence:
         (past if _outlived(item, records, usual_s) else live).append(item)
-    failure, survived = decide(_without_routine(live, past, records)), decide(past)
+    stated = records.columns.known("gpus")
+    gpus = gpus or (int(stated[-1]) if len(stated) else None)
+    failure = decide(_without_routine(live, past, records), dialect.name, gpus)
+    survived = decide(past)
     if records.divergence:
-        nan = records.divergence.diagnosis(records.numbered)
+        nan = records.divergence.diagnosis(records.numbered, dialect.name)
         # What follows a NaN, be it an assertion or the time limit, is not what went wrong.
         failure = failure if failure and failure.kind in ("hardware", "nan_loss") else nan
     details = _details(scan.kept)

@@ -31,6 +31,7 @@ HEAD_BYTES = MIB
 KEPT_LINES = 200
 _TRACEBACKS = 32
 """How many tracebacks with distinct prefixes are parsed, from each end of a block."""
+_RANK_REPORTS = 8192
 _LF, _CR = b"\n\r"
 _ZEROS = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _CUT_NUMBER = re.compile(rb"(?:(?<![\d.])\d+\.?|[eE][-+]?\d?)$")
@@ -209,6 +210,8 @@ def _evidence(block: _Block, suspects: Offsets, offset: int) -> list[failure.Evi
         traceback = head in shape
         # Of a message that thousands of ranks repeat, the first and last few say it all.
         few = 16 if traceback else 4
+        if any(mark in block.raw(numbers[0]) for mark in failure.RANK_REPORTS):
+            few = _RANK_REPORTS
         for number in numbers if len(numbers) <= 2 * few else numbers[:few] + numbers[-few:]:
             position = offset + int(block.starts[number])
             item: failure.Evidence | None

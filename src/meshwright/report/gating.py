@@ -10,6 +10,7 @@ import numpy as np
 
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_document, read_json, write_document
+from meshwright.base.json_types import from_json
 from meshwright.base.rundir import RunDir
 from meshwright.measure.failure import Diagnosis
 from meshwright.measure.gate import GateResult, Limits, MeasuredRun, judge
@@ -136,7 +137,7 @@ def _read_baseline(path: Path) -> MeasuredRun:
             step: float(seconds) for step, seconds in figures.get("clock_jumps", {}).items()
         }
         if "failure" in figures:
-            figures["failure"] = Diagnosis(**figures["failure"])
+            figures["failure"] = from_json(Diagnosis, figures["failure"])
         revisions = dict(body.get("revisions", {}))
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"not a baseline: {error}", file=path, remedy=_SAVE_ANOTHER) from None

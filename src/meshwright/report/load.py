@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from meshwright.base.errors import InputError
-from meshwright.base.rundir import RunDir, find_run
+from meshwright.base.rundir import RunDir, find_run, is_run, list_runs
+from meshwright.measure.advice import remedy_for
 from meshwright.measure.dialect import Dialect
 from meshwright.measure.failure import Diagnosis
 from meshwright.measure.log import Log, LogReader
@@ -110,12 +111,15 @@ def load_report(
         if source != "-" and Path(source).is_file():
             log = with_printed_settings(log, Path(source))
         report = Report(name, summarise(log, which, work), log, which, work, settings=log.settings)
+    elif dumps := _dumps_in(source):
+        report = Report(str(source), summarise(dumps, which, work), dumps, which, work)
     else:
         run = source if isinstance(source, RunDir) else _find(source)
         report = _run_report(run, which, work, dialect, role, status)
     failure = report.summary.failure
     on_cpu = report.work.device is not None and report.work.device.vendor == "cpu"
-    if failure and (failure.kind == "device_oom" or (failure.kind == "host_oom" and on_cpu)):
+    oom = failure and (failure.kind == "device_oom" or (failure.kind == "host_oom" and on_cpu))
+    if failure and oom and remedy_for(failure.kind, failure.evidence) == remedy_for(failure.kind):
         from meshwright.runs.oom_advice import oom_advice
 
         advice = oom_advice(report.work, report.plan, report.log, report.settings, failure.evidence)
@@ -128,13 +132,25 @@ def _is_log(path: Path) -> bool:
     return path.exists() and not path.is_dir()
 
 
+def _dumps_in(source: str | Path | RunDir | None) -> Log | None:
+    if not source or isinstance(source, RunDir) or not Path(source).is_dir():
+        return None
+    if is_run(Path(source)) or list_runs(Path(source)):
+        return None
+    from meshwright.report.dump_folder import read_dump_folder
+
+    return read_dump_folder(Path(source))
+
+
 def _find(source: str | Path | None) -> RunDir:
     try:
         return find_run(source)
     except InputError:
         if source is not None and Path(source).is_dir():
             remedy = "Name the logs themselves, or join them: cat *.log | mw report -"
-            raise InputError("this folder holds no run", file=source, remedy=remedy) from None
+            raise InputError(
+                "this folder holds no run and no dumps", file=source, remedy=remedy
+            ) from None
         if source is not None and (Path(source).suffix or len(Path(source).parts) > 1):
             raise InputError("no such log or run", file=source) from None
         raise
@@ -202,7 +218,7 @@ def _run_report(
 
 def _failure(status: Status, log: Log) -> Diagnosis | None:
     """Return a run's failure. Its exit status decides, but a NaN loss always counts."""
-    from meshwright.measure.failure_signatures import ADVICE, Kind
+    from meshwright.measure.failure_signatures import Kind
 
     found, told = log.failure, status.failure
     if found and found.kind == "nan_loss" and (told is None or told.kind in ("error", "stalled")):
@@ -210,11 +226,17 @@ def _failure(status: Status, log: Log) -> Diagnosis | None:
     if told is None:
         return found if status.state in ("lost", "unknown") else None
     if told.kind == "error" and found and found.kind != "error":
-        return replace(found, rank=told.rank, role=told.role)
+        return replace(found, rank=told.rank, ranks=told.ranks, role=told.role, blame=told.blame)
     kind = cast(Kind, told.kind)
     evidence = told.evidence or told.message
-    advice = told.advice or ADVICE[kind]
-    return Diagnosis(kind, evidence, advice, told.rank, told.role, told.step)
+    engine = log.dialect.name if log.dialect else None
+    remedy = remedy_for(kind, evidence)
+    # The job wrote its advice without knowing the engine's names for its settings.
+    advice = remedy.text(engine) if told.advice in ("", remedy.text()) else told.advice
+    diagnosis = Diagnosis(
+        kind, evidence, advice, told.rank, told.role, told.step, told.ranks, told.at_fault
+    )
+    return diagnosis.with_blame(told.blame, engine) if told.blame else diagnosis
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:

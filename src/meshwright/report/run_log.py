@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from meshwright.agent.log_times import load_log_times
-from meshwright.agent.results import load_result
+from meshwright.agent.results import load_hangs, load_result
 from meshwright.base import shared_fs
 from meshwright.base.errors import InputError, unknown
 from meshwright.base.rundir import Attempt, RunDir
@@ -60,9 +60,9 @@ def _attempt_times(
         except (InputError, OSError):
             return []
         failure = result and result.failure
-        hangs = []
+        hangs = [(hang.started, hang.ended or ended) for hang in load_hangs(attempt)]
         if failure and failure.kind in ("stalled", "collective_timeout") and log_times:
-            hangs = [(started, ended)]
+            hangs = hangs if hangs and hangs[-1][1] == ended else [*hangs, (started, ended)]
         failed = result is not None and result.state != "succeeded"
         found.append(AttemptTimes(started, ended, position, log_times, hangs, failed))
     return found

@@ -10,7 +10,8 @@ from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report.load import Report
 from meshwright.views import goodput_text
 from meshwright.views import run_text as text
-from meshwright.views.page import PageSection, Quote, render_page
+from meshwright.views.failure_page import failure_sections
+from meshwright.views.page import PageSection, render_page
 from meshwright.views.phases_page import length_sections, phase_sections
 from meshwright.views.search_report import search_sections
 from meshwright.views.svg import Box, Curve, box_chart, legend, line_chart
@@ -22,13 +23,10 @@ _RANKS_SHOWN = 16
 def report_page(reports: Sequence[Report]) -> str:
     alone = reports[0] if len(reports) == 1 else None
     sections = [
-        PageSection(
-            text.failure_title(failure) + ("" if alone else f" ({report.name})"),
-            [Quote(failure.evidence), failure.advice],
-            alert=True,
-        )
+        section
         for report in reports
         if (failure := report.summary.failure)
+        for section in failure_sections(failure, "" if alone else f" ({report.name})")
     ]
     if alone is None:
         used = text.comparison_notes(reports)

@@ -8,14 +8,16 @@ from statistics import median
 from string import ascii_letters
 from typing import TYPE_CHECKING, Any
 
+from meshwright.base.blame import ranks_text
 from meshwright.base.units import format_bytes, format_seconds
+from meshwright.measure.advice import remedy_for
 from meshwright.measure.clock import describe_jumps
 from meshwright.measure.failure import Diagnosis
-from meshwright.measure.failure_signatures import ADVICE
 from meshwright.measure.metrics import Summary
 from meshwright.measure.text import plain
 from meshwright.report.load import Report
 from meshwright.views import goodput_text, phases_text
+from meshwright.views.blame_text import blame_lines
 from meshwright.views.table import Table, counted, csv_text, number
 
 if TYPE_CHECKING:
@@ -86,7 +88,12 @@ def brief(report: Report) -> str:
     s = report.summary
     shown = [f"{name} {text}" for name, text in formatted(s, (*HEADLINES, "last reward")).items()]
     lines = [f"{s.steps:,} steps: {', '.join(shown)}"] if shown else []
-    if s.failure and s.failure.kind.endswith("_oom") and s.failure.advice != ADVICE[s.failure.kind]:
+    oom = s.failure and s.failure.kind.endswith("_oom")
+    if (
+        s.failure
+        and oom
+        and s.failure.advice != remedy_for(s.failure.kind, s.failure.evidence).text()
+    ):
         lines.append(s.failure.advice)
     elif s.failure and report.state == "succeeded":
         lines.append(f"warning: {s.failure.evidence}")
@@ -218,13 +225,16 @@ def notes(report: Report) -> list[str]:
 
 
 def failure_title(failure: Diagnosis) -> str:
-    who = f"{failure.role or ''} rank {failure.rank}".strip() if failure.rank is not None else ""
+    who = f"{failure.role or ''} {ranks_text(failure.ranks)}".strip() if failure.ranks else ""
     when = f"from step {failure.step}" if failure.step is not None else ""
     return ", ".join(filter(None, [f"Failure: {failure.kind}", who and f"on {who}", when]))
 
 
 def failure_text(failure: Diagnosis) -> str:
-    return f"{failure_title(failure)}\n  | {plain(failure.evidence)}\n  {failure.advice}"
+    blame = failure.blame
+    lines = [] if blame and blame.summary == failure.evidence else [f"| {plain(failure.evidence)}"]
+    lines += blame_lines(blame) if blame else []
+    return "\n  ".join([failure_title(failure), *lines, failure.advice])
 
 
 def _call_figures(report: Report) -> dict[str, dict[str, float]]:

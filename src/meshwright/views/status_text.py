@@ -28,6 +28,8 @@ def status_text(status: Status, standing: Standing | None = None) -> str:
         lines.append(standing_text(standing))
     if status.failure:
         lines += _failure_lines(status, status.failure)
+    elif status.state == "running":
+        lines += _hang_lines(status)
     lines += [f"warning: {warning}" for warning in status.warnings]
     return "\n".join([*lines, f"run directory: {status.run.path}"])
 
@@ -56,6 +58,20 @@ def standing_text(standing: Standing, *, short: bool = False) -> str:
     return ", ".join(parts)
 
 
+def _hang_lines(status: Status) -> list[str]:
+    """Describe the hang in which a running job is, if it is in one."""
+    from meshwright.agent.results import load_hangs
+    from meshwright.views.blame_text import blame_lines
+
+    lines = []
+    for hang in load_hangs(status.run.attempt(status.run.last_attempt_number())):
+        if hang.ended is None and hang.blame:
+            quiet = format_duration(max(time.time() - hang.started, 0))
+            lines.append(f"{hang.role} seems to hang: no work for {quiet}")
+            lines += [f"  {line}" for line in blame_lines(hang.blame)]
+    return lines
+
+
 def _failure_lines(status: Status, failure: Failure) -> list[str]:
     from meshwright.backends.diagnosis import tail_lines
     from meshwright.runs.resume.amendments import undo_advice
@@ -65,10 +81,15 @@ def _failure_lines(status: Status, failure: Failure) -> list[str]:
     quoted = list(failure.last_lines[-_QUOTED_LINES:])
     if failure.role is None and failure.kind == "error":
         quoted = quoted or tail_lines(status.run.job_log, _QUOTED_LINES)
-    if failure.kind == "stalled" and failure.log:
-        lines.append(
-            "  its stacks are at the end of its log" + ("; before them:" if quoted else "")
-        )
+    blame = failure.blame
+    if blame:
+        from meshwright.views.blame_text import blame_lines
+
+        said = blame.ranks and blame.summary in failure.message
+        lines += [f"  | {failure.evidence}"] if failure.evidence != blame.summary else []
+        lines += [f"  {line}" for line in blame_lines(blame, finding=not said)]
+        quoted = quoted if failure.ranks else []
+        lines += [f"  The last lines of rank {failure.rank}:"] if quoted else []
     elif failure.evidence and not any(failure.evidence in line for line in quoted):
         quoted = [failure.evidence, "...", *quoted] if quoted else []
     lines += [f"  | {line[:500]}" for line in quoted]

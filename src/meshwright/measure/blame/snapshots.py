@@ -9,6 +9,8 @@ from math import prod
 from sys import intern
 from typing import Any, Literal, NamedTuple
 
+from meshwright.base.blame import LOST_PEER
+
 HISTORY = 128
 """How many of a rank's last calls are kept, besides the unfinished ones."""
 MAX_RANKS = 1 << 20
@@ -16,12 +18,6 @@ MAX_RANKS = 1 << 20
 _POINT_TO_POINT = re.compile(r"(send|recv) \d+(?:->|<-)(\d+|\?)")
 # In the others, such as all_to_all and gather, ranks may pass tensors of different sizes.
 _EQUAL_SIZES = re.compile(r"all_?reduce|broadcast$|reduce$|_base$|^reduce_scatter_tensor")
-_LOST_PEER = re.compile(
-    r"Timed out waiting|Connection (?:closed|reset) by|(?:Read|Write) error|Broken pipe|Socket "
-    r"(?:Timeout|closed)|Dist(?:Network|Store)Error|wait timeout|collective operation timeout"
-    r"|remote process exited|communicator was aborted|pair closure|monitoredBarrier|gloo.*writev",
-    re.IGNORECASE,
-)
 _WAITING_FRAME = re.compile(
     r"torch/distributed/(?:distributed_c10d|rendezvous)\.py"
     r"|^_?(?:\w*barrier|all_?(?:reduce|gather)\w*|reduce_scatter\w*|sync_global_devices) \("
@@ -83,7 +79,7 @@ class RankSnapshot:
     @property
     def lost_a_peer(self) -> bool:
         """Whether its error only says that it waited for another rank in vain."""
-        return bool(self.error and _LOST_PEER.search(self.error))
+        return bool(self.error and LOST_PEER.search(self.error))
 
     @property
     def is_communicating(self) -> bool:

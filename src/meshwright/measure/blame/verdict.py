@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from meshwright.base.blame import Blame, RankWait, StackGroup, ranks_text
+from meshwright.base.blame import OVERSIZED_MESSAGE, Blame, RankWait, StackGroup, ranks_text
 from meshwright.measure.blame.calls import CallTable, OpenCall
 from meshwright.measure.blame.dumps import no_garbage_collection
 from meshwright.measure.blame.habits import deviants
@@ -73,7 +73,7 @@ class _Inquiry:
 
     def _mismatch_that_aborted(self) -> Blame | None:
         """gloo aborts a rank that is sent more than it expects, and that rank leaves no dump."""
-        aborted = [r for r, each in self._snapshots.items() if "op.preamble.length" in each.error]
+        aborted = [r for r, each in self._snapshots.items() if OVERSIZED_MESSAGE in each.error]
         for call in self._calls:
             if not (victims := [rank for rank in aborted if rank in call.absent]):
                 continue
@@ -223,15 +223,20 @@ class _Inquiry:
         for rank, calls in sorted(self._table.pending.items()):
             if calls:
                 firsts[next((call for call in calls if call.absent), calls[0])].append(rank)
+        # A rank that has queued a call behind another one has not reached it either.
+        awaited = {
+            call: call.absent or sorted(set(call.members).difference(ranks))
+            for call, ranks in firsts.items()
+        }
         left, chain, reached = list(firsts), list[OpenCall](), set(guilty)
         while left and len(chain) < _WAITS_KEPT:
-            nearest = [call for call in left if not reached.isdisjoint(call.absent)] or left
+            nearest = [call for call in left if not reached.isdisjoint(awaited[call])] or left
             chain += nearest
             reached.update(rank for call in nearest for rank in firsts[call])
             taken = set(nearest)
             left = [call for call in left if call not in taken]
         return tuple(
-            RankWait(tuple(firsts[call]), call.label, tuple(call.absent))
+            RankWait(tuple(firsts[call]), call.label, tuple(awaited[call]))
             for call in chain[:_WAITS_KEPT]
         )
 

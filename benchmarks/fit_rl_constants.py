@@ -21,7 +21,7 @@ from meshwright.experiments.calibration.rl_fitting import (
     TimedRun,
     fit_own_factors,
     fit_rl_defaults,
-    own_scopes,
+    users_scopes,
     published_scopes,
 )
 from meshwright.experiments.calibration.rl_runs import PHASE_COLUMNS
@@ -68,8 +68,17 @@ def after_one_job(runs: Sequence[TimedRun]) -> list[float]:
             each for each in runs if each is not one and each.run.source == one.run.source
         ]:
             factors = fit_own_factors([one])
-            found += ratios([each.scaled(factors, own_scopes) for each in others], "step_s")
+            found += ratios([each.scaled(factors, users_scopes) for each in others], "step_s")
     return found
+
+
+def error_columns(groups: Mapping[str, Sequence[TimedRun]]) -> dict[str, dict[str, list[float]]]:
+    """Return each source's ratios. The pooled small ones have too few jobs to calibrate on."""
+    return {
+        source: {name: ratios(own, name) for name in SCORED}
+        | {"calibrated": [] if source == "small" else after_one_job(own)}
+        for source, own in groups.items()
+    }
 
 
 def report(title: str, groups: Mapping[str, Mapping[str, Sequence[float]]]) -> dict[str, float]:
@@ -116,11 +125,8 @@ def main() -> None:
         cells = "".join(f"{own[name]:6.2f}" if name in own else " " * 6 for name in SCORED)
         print(f"{index:4} {each.run.id:28}{cells}{'' if each.step.fits else '  refused'}")
     fitted = by_source([each.scaled(factors, published_scopes) for each in runs])
-    report("fitted", {s: {n: ratios(own, n) for n in SCORED} for s, own in fitted.items()})
-    columns = {
-        source: {name: ratios(own, name) for name in SCORED} | {"calibrated": after_one_job(own)}
-        for source, own in by_source(unseen).items()
-    }
+    report("fitted", error_columns(fitted))
+    columns = error_columns(by_source(unseen))
     errors = report("held out", columns)
     refused = mean(mean(not each.step.fits for each in own) for own in fitted.values())
     print(f"refused: {refused:.1%}")

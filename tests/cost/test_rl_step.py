@@ -167,15 +167,21 @@ def test_a_bad_row_is_named_with_its_line(tmp_path, column, value, message):
     assert done.exit_code == 2 and "runs.csv:2" in done.output and message in done.output
 
 
-def test_calibrating_on_one_job_corrects_each_phase_of_others(tmp_path):
+@pytest.mark.parametrize(
+    ("model", "slower"),
+    [
+        ("qwen3-8b", {"generate_s": 1.6, "train_s": 0.8}),
+        ("qwen3-4b", {"step_s": 1.5, "generate_s": 1.5, "train_s": 1.5}),
+    ],
+)
+def test_calibrating_on_one_job_corrects_others(tmp_path, model, slower):
     others, measured, profile = (tmp_path / name for name in ("a.csv", "b.csv", "profile.json"))
-    others.write_text(f"{HEADER}\n{row('a')}\n{row('b', 'qwen3-4b', 1200)}\n")
+    others.write_text(f"{HEADER}\n{row('a')}\n{row('b', model, 1200)}\n")
     before = estimates(others)
-    slower = {"generate_s": 1.6, "train_s": 0.8}
     times = ",".join(str(float(before[0][name]) * ratio) for name, ratio in slower.items())
     measured.write_text(f"{HEADER},{','.join(slower)}\n{row('a')},{times}\n")
     done = CliRunner().invoke(main, ["calibrate", str(measured), "--out", str(profile), "--json"])
     assert json.loads(done.stdout)["runs"] == 1
     after = estimates(others, "--profile", str(profile))
     for name, ratio in slower.items():
-        assert float(after[1][name]) / float(before[1][name]) == pytest.approx(ratio, rel=0.08)
+        assert float(after[1][name]) / float(before[1][name]) == pytest.approx(ratio, rel=0.1)

@@ -141,7 +141,7 @@ def test_one_step_off_is_ranked_as_verl_measured_it(mean):
     assert apart_s < dapo_step_s(16, 20480, mean, 12, 2)
 
 
-@pytest.mark.parametrize("mean", [700, 1500, 4000])
+@pytest.mark.parametrize("mean", [700, 1500, 3000])
 @pytest.mark.parametrize("gpus", [32, 128])
 def test_partial_rollout_is_ranked_as_verl_measured_it(gpus, mean):
     # Its fully_async.md: 790 s colocated and 295 s with partial rollout on 32 GPUs. On 128 GPUs

@@ -21,6 +21,8 @@ class Term(NamedTuple):
     backend: str
     """The key in `FRAMEWORKS` of the trainer or server that spends it."""
     seconds: Num
+    shape: str = ""
+    """Its model's layers and width, for which a profile may have factors of their own."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class FactorSpreads(NamedTuple):
     """FSDP or Megatron for a trainer, and the inference server for a rollout."""
     user: float = 0
     device: float = 0
+    model: float = 0
+    """In a profile, as `user` is, but for models of one shape."""
 
 
 RL_CONSTANTS = {
@@ -63,8 +65,11 @@ RL_CONSTANTS = {
     # The driver's own work: advantages, metrics and logging.
     "rl_driver": FactorSpreads(0.7, 0.5),
     # Whole phases, which only a profile moves.
-    "rl_time": FactorSpreads(user=0.15),
-    **{f"rl_{phase.removesuffix('_s')}_time": FactorSpreads(user=0.2) for phase in PHASES},
-    "rl_sync_time": FactorSpreads(user=0.5),
+    "rl_time": FactorSpreads(user=0.2, model=0.03),
+    **{
+        f"rl_{phase.removesuffix('_s')}_time": FactorSpreads(user=0.15, model=0.12)
+        for phase in PHASES
+    },
+    "rl_sync_time": FactorSpreads(user=0.3, model=0.4),
     "rl_other_time": FactorSpreads(user=0.7),
 }

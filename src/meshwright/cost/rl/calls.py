@@ -34,9 +34,10 @@ def estimate_rl_call(
         found = rollout_estimate(call, layouts, engine, engine.server, plain)
     else:
         found = _by_backend(call, cluster, layouts, engine, plain)
+    shape = f"{call.model.layers}x{call.model.hidden}"
     terms = tuple(
         term._replace(seconds=term.seconds * factor_on(term, engine.name, cluster.device, profile))
-        for term in found.terms
+        for term in (each._replace(shape=shape) for each in found.terms)
     )
     zeros = np.zeros(len(layouts))
     time_parts: dict[str, Floats] = {}

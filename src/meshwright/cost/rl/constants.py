@@ -31,6 +31,14 @@ def profile_scope(device: Device) -> str:
     return "rl:cpu" if device.vendor == "cpu" else "rl"
 
 
+def own_scopes(device: Device, shape: str) -> dict[str, str]:
+    """Return the scopes of a profile that apply to a term, by their level.
+
+    Part of what one job shows is its model's own, and does not carry over to other models.
+    """
+    return {"user": profile_scope(device), "model": f"{profile_scope(device)}:{shape}"}
+
+
 def constants_of(term: Term) -> tuple[str, ...]:
     """Return the names of the factors on a term: its own, its phase's and the whole step's."""
     if not term.constant:
@@ -44,7 +52,7 @@ def factor_on(term: Term, engine: str, device: Device, profile: Profile | None) 
         shipped.get(scope, {}) for scope in shipped_scopes(engine, term.backend, device).values()
     ]
     if profile:
-        scopes.append(profile.factors.get(profile_scope(device), {}))
+        scopes += [profile.factors.get(s, {}) for s in own_scopes(device, term.shape).values()]
     factor = 1.0
     for name in constants_of(term):
         for scope in scopes:

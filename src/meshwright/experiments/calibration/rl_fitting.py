@@ -10,9 +10,15 @@ import numpy as np
 from meshwright.base.errors import InputError
 from meshwright.cost.columns import Floats
 from meshwright.cost.results import Term
-from meshwright.cost.rl.constants import constants_of, factor_on, profile_scope, shipped_scopes
+from meshwright.cost.rl.constants import (
+    constants_of,
+    factor_on,
+    own_scopes,
+    profile_scope,
+    shipped_scopes,
+)
 from meshwright.cost.rl_step import RLStep
-from meshwright.experiments.calibration.least_squares import LONGEST_MOVE, OUTLIER, STEP, merged
+from meshwright.experiments.calibration.least_squares import LONGEST_MOVE, STEP, merged
 from meshwright.experiments.calibration.profile_fitting import MAX_TIME_RATIO, Calibration
 from meshwright.experiments.calibration.rl_runs import RLRun
 from meshwright.spec.cost_constants import Factors
@@ -27,6 +33,8 @@ SOURCE_SPREADS = {"rl_time": 0.06, "rl_generate_time": 0.1, "rl_sync_time": 0.2}
 FOLDS = 5
 _WEIGHTS = {"step_s": 2.0, "generate_s": 1.0, "train_s": 1.0}
 _MINOR_WEIGHT = 0.4
+_OUTLIER = 0.25
+"""A time whose logarithm misses by more than this counts for less and less."""
 _ITERATIONS = 15
 _STEP = "RL step"
 
@@ -79,8 +87,8 @@ def published_scopes(run: RLRun, term: Term) -> dict[str, str]:
     }
 
 
-def own_scopes(run: RLRun, _: Term) -> dict[str, str]:
-    return {"user": profile_scope(run.cluster.device)}
+def users_scopes(run: RLRun, term: Term) -> dict[str, str]:
+    return own_scopes(run.cluster.device, term.shape)
 
 
 def _spread(scope_level: str, name: str) -> float:
@@ -109,7 +117,7 @@ def fit_rl_defaults(runs: Sequence[TimedRun]) -> Factors:
 
 def fit_own_factors(runs: Sequence[TimedRun]) -> Factors:
     """Return the factors that a user's runs add to those in their terms."""
-    return _fit(runs, [1.0] * len(runs), own_scopes, OWN_NOISE)
+    return _fit(runs, [1.0] * len(runs), users_scopes, OWN_NOISE)
 
 
 def _fit(
@@ -120,6 +128,8 @@ def _fit(
     spreads = {key: spread for run in applying for term in run for key, spread in term.items()}
     fitted = [_RunFit(timed, own, list(spreads)) for timed, own in zip(runs, applying, strict=True)]
     precision, logs = np.array(list(spreads.values())) ** -2.0, np.zeros(len(spreads))
+    models = {scopes(each.run, term).get("model") for each in runs for term in each.step.terms}
+    of_one_model = np.array([scope in models for scope, _ in spreads])
     for iteration in range(_ITERATIONS):
         rows = [
             (weight * _WEIGHTS.get(name, _MINOR_WEIGHT), misses)
@@ -131,10 +141,13 @@ def _fit(
         values = np.array([misses for _, misses in rows])
         errors, slopes = values[:, 0], (values[:, 1:] - values[:, :1]) / STEP
         # Far from the answer every time looks like an outlier, so the first steps trust them all.
-        scale = max(OUTLIER * noise, float(np.median(np.abs(errors))), float(iteration < 2))
+        scale = max(_OUTLIER, float(np.median(np.abs(errors))), float(iteration < 2))
         trust = np.array([weight for weight, _ in rows]) / noise**2 / (1 + (errors / scale) ** 2)
-        curvature = np.diag(precision) + (slopes.T * trust) @ slopes
-        move = -np.linalg.solve(curvature, precision * logs + slopes.T @ (trust * errors))
+        # A model's own part stays small: a large miss comes from the cluster or the software.
+        stiffness = of_one_model * precision * logs**2
+        curvature = np.diag(precision * (1 + 3 * stiffness)) + (slopes.T * trust) @ slopes
+        gradient = precision * (1 + stiffness) * logs + slopes.T @ (trust * errors)
+        move = -np.linalg.solve(curvature, gradient)
         longest = np.abs(move).max()
         logs += move * min(1, LONGEST_MOVE / max(longest, 1e-12))
         if longest < 0.01 and iteration >= 2:
@@ -184,7 +197,7 @@ def calibrate_rl(runs: Sequence[RLRun], earlier: Calibration) -> Calibration:
         inside = [distinct[key] == fold for key in keys]
         factors = fit_own_factors([t for t, held in zip(timed, inside, strict=True) if not held])
         left_out += [
-            t.scaled(factors, own_scopes) for t, held in zip(timed, inside, strict=True) if held
+            t.scaled(factors, users_scopes) for t, held in zip(timed, inside, strict=True) if held
         ]
     devices = [run.cluster.device for run in runs]
     covered = {scope: {} for d in devices for scope in (f"device:{d.name}", profile_scope(d))}

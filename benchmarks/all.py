@@ -34,6 +34,7 @@ def commands(options):
         "memory-options": ["memory_options.py"],
         "models": ["models.py", *(["--configs", data / "configs"] if data else [])],
         "recipes": ["recipes.py"],
+        "readers": ["readers.py"],
         "launch": ["launch.py"],
         "schedulers": ["schedulers.py"],
         "assets": ["assets.py"],

@@ -103,6 +103,12 @@ def test_the_refusal_names_the_script_and_the_line():
     assert "job.yaml:1: train.sh starts torchrun (line 3)" in said
 
 
+def test_a_script_in_another_encoding_is_searched_too():
+    recipe = recipe_for("")
+    Path("train.sh").write_bytes("# caf\u00e9\ntorchrun x.py".encode("latin-1"))
+    assert "starts torchrun (line 2)" in refusal(compiled, recipe)
+
+
 def test_a_branch_that_is_not_taken_can_be_vouched_for():
     recipe = recipe_for("if [ $1 = many ]; then torchrun x.py; fi")
     assert "set `per: gpu`" in refusal(compiled, recipe)

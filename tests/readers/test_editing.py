@@ -200,6 +200,7 @@ def test_a_config_is_flat_settings_with_lines(name, text):
     ("name", "text", "said"),
     [
         ("a.yaml", "a: 1\nb: c: d\n", "a.yaml:2: not valid YAML"),
+        ("a.yaml", "a:\n\tb:\n  c: 1\n", "a.yaml:2: not valid YAML: this line is indented with"),
         ("a.yaml", "- 1\n", "expected keys with values"),
         ("a.yaml", "a: &a [*a]\n", "nested too deeply"),
         ("a.json", '{\n"a" 1}', "a.json:2: not valid JSON"),
@@ -211,7 +212,7 @@ def test_a_config_is_flat_settings_with_lines(name, text):
             "limit of 10,000",
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_config_is_refused_with_its_line(name, text, said):
     with pytest.raises(InputError) as raised:

@@ -60,12 +60,12 @@ class _Search:
     """Watches the command lines that the bash reader meets, and looks into Python programs too."""
 
     def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
-        from meshwright.readers.files import Files, absolute
+        from meshwright.readers.files import LenientFiles, absolute
         from meshwright.readers.reading import Caller, new_shell
 
         self.found: list[FoundLauncher] = []
         self._masks = {name: env.get(name) for name in ALL_MASKS}
-        self._shell = new_shell(Caller((), env, absolute(folder)), Files())
+        self._shell = new_shell(Caller((), env, absolute(folder)), LenientFiles())
         self._shell.doubts_unset = True  # The job's nodes may set what this machine does not.
         self._shell.programs.intercept = self._see
         self._shell.programs.follows_directives = False
@@ -132,10 +132,7 @@ class _Search:
             self._python_file(words[0])
 
     def _python_file(self, name: str) -> None:
-        source = None
-        with suppress(InputError):
-            source = self._shell.written.find(Word(literal(name)))
-        if source:
+        if source := self._shell.written.find(Word(literal(name))):
             self._python(source.text, source.path)
 
     def _python(self, text: str, path: Path | None) -> None:

@@ -164,6 +164,7 @@ _WORDS = {
 _INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]{,40})")
 _FLOAT = re.compile(r"[-+]?((\d[\d_]*\.[\d_]*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _ALIAS = re.compile(r"\s*:\s*(\*[^\s,\]}]+)")
+_BLOCK_TEXT = re.compile(r": [|>][-+]?$", re.MULTILINE)
 _COLON = re.compile(r"\s*:")
 _PROPERTIES = re.compile(r"([&!]\S*[ \t]+)*")
 
@@ -185,6 +186,14 @@ class _Yaml:
         from ruamel.yaml import YAML
         from ruamel.yaml.error import YAMLError
 
+        tabbed = re.search(r"^ *\t[ \t]*[^\s#]", self._text, re.MULTILINE)
+        if (
+            tabbed
+            and re.search(r"^ +[^\s#]", self._text, re.MULTILINE)
+            and not _BLOCK_TEXT.search(self._text)
+        ):
+            problem = "this line is indented with a tab and others with spaces"
+            raise ConfigSyntaxError(problem, tabbed.start())
         # YAML forbids tabs for indentation. One space in place of each keeps every offset.
         text = re.sub(r""""[^"\n]*"|\t""", lambda found: found[0].strip("\t") or " ", self._text)
         try:

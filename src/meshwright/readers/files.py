@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,10 +50,13 @@ class Files:
         except (OSError, ValueError):
             return False
 
+    def _read(self, path: Path) -> str:
+        return read_text(path, MAX_BYTES)
+
     def load(self, path: Path) -> Source:
         key = absolute(path)
         if key not in self.sources:
-            text = self._drafts[key] if key in self._drafts else read_text(path, MAX_BYTES)
+            text = self._drafts[key] if key in self._drafts else self._read(path)
             if path.is_absolute() and path.is_relative_to(Path.cwd()):
                 path = path.relative_to(Path.cwd())
             self.sources[key] = Source(path, text)
@@ -74,6 +78,15 @@ class Files:
                 if self.exists(path := absolute(tail, base)):
                     return path, True
         return None, False
+
+
+class LenientFiles(Files):
+    """Reads the start of a file whatever its size and encoding, for a search that refuses none."""
+
+    def _read(self, path: Path) -> str:
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(MAX_BYTES)
+        return ""
 
 
 def _tails(name: str) -> Iterator[str]:

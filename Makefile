@@ -49,6 +49,12 @@ check-shared-fs: .venv/.ready
 		megatron-core==0.21.0 torchtitan==0.3.0 verl==0.9.1
 	touch $@
 
+# Only their settings are checked. They lie apart, so that verl does not find them.
+.venv-engines/rl/.ready: .venv-engines/.ready
+	.venv-engines/bin/pip install -q --no-deps --upgrade --target $(@D) \
+		areal==1.0.4 lark sglang==0.5.15.post1
+	touch $@
+
 .venv-maxtext/.ready:
 	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=3.12 pip
 	$(@D)/bin/pip install -q --no-deps maxtext==0.2.7
@@ -56,7 +62,7 @@ check-shared-fs: .venv/.ready
 		-r "$$(find $(@D) -name decoupled-requirements.txt)"
 	touch $@
 
-check-engines: .venv/.ready .venv-engines/.ready .venv-maxtext/.ready
+check-engines: .venv/.ready .venv-engines/rl/.ready .venv-maxtext/.ready
 	unshare -rn $(BIN)/pytest -n 2 tests/engines/real/check_validation.py
 
 # Trainer and TRL's scripts, on two CPU ranks under DeepSpeed and FSDP.

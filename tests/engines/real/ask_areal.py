@@ -1,11 +1,13 @@
 """Build AReaL's own `PPOConfig` from each case, and parse its backends with its own grammar."""
 
+import sys
 import tempfile
 from pathlib import Path
 
 from answering import answer
 from stand_ins import stand_in_for
 
+sys.path.append(f"{sys.prefix}/rl")
 stand_in_for("areal.infra", "areal.utils.logging", "numba", "uvloop")
 
 from areal.api.alloc_mode import ModelAllocation  # noqa: E402

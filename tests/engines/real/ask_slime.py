@@ -12,7 +12,7 @@ from megatron.core.transformer import transformer_config
 from megatron.training import arguments as megatron_arguments
 from stand_ins import stand_in_for
 
-sys.path.insert(0, os.environ["MESHWRIGHT_SLIME"])
+sys.path[:0] = [os.environ["MESHWRIGHT_SLIME"], f"{sys.prefix}/rl"]
 stand_in_for("sglang_router", "pybase64", "zmq", "uvloop", "fastapi", "uvicorn", "starlette")
 stand_in_for("torchvision", "IPython", "megatron.training.tokenizer", "sglang.lang", "sglang.utils")
 stand_in_for(*(f"sglang.srt.{name}" for name in ("configs", "connector", "entrypoints", "layers")))

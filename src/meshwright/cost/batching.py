@@ -55,12 +55,12 @@ def in_waves(setup: CallSetup) -> Batching:
     return Batching(setup.sequences, size, [Stretch(steps, size, longest / 2)])
 
 
-def steadily(cache: KVCache) -> Batching:
+def steadily(cache: KVCache, limit: Num) -> Batching:
     """Start a sequence whenever one ends, and never wait for the last."""
     setup, responses = cache.setup, cache.setup.responses
     ranks = np.clip(setup.work.in_flight, 1, setup.layout.dp)
     sequences = setup.work.sequences / ranks
-    offered = np.clip(setup.work.in_flight / ranks, 1, setup.layout.micro_batch)
+    offered = np.clip(setup.work.in_flight / ranks, 1, limit)
     running = np.clip(cache.size_bytes / cache.running_bytes, 1, offered)
     tokens = sequences * responses.mean
     crowded = np.minimum(4 * (offered / running - 1), 1)
@@ -68,13 +68,13 @@ def steadily(cache: KVCache) -> Batching:
     return Batching(sequences, running, [stretch], crowded * tokens)
 
 
-def until_the_last(cache: KVCache) -> Batching:
+def until_the_last(cache: KVCache, limit: Num) -> Batching:
     """Start all sequences as room allows, and go on until the last one ends.
 
     Those that never wait decode as one batch that thins out. The others add steps at full load.
     """
     setup, responses = cache.setup, cache.setup.responses
-    sequences, limit, dp = setup.sequences, setup.most_running, setup.layout.dp
+    sequences, dp = setup.sequences, setup.layout.dp
     first = np.clip(cache.size_bytes / cache.peak_bytes, 1, limit)
     ends = responses.band_ends(first)
     stretches = []

@@ -197,8 +197,13 @@ class CallSetup:
     @cached_property
     def most_running(self) -> Num:
         """The most sequences that a rank generates at once, if its cache has the room."""
-        offered = pick(self.work.in_flight, np.ceil(self.work.in_flight / self.layout.dp), 0.0)
-        return np.minimum(self.layout.micro_batch, pick(offered, offered, self.sequences))
+        return np.minimum(self.layout.micro_batch, self.offered)
+
+    @cached_property
+    def offered(self) -> Num:
+        """The sequences that a rank is given to generate at once."""
+        in_flight = self.work.in_flight
+        return pick(in_flight, np.ceil(in_flight / self.layout.dp), self.sequences)
 
     @cached_property
     def responses(self) -> LengthTables:

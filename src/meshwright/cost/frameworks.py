@@ -238,6 +238,7 @@ FRAMEWORKS = {
     "vllm": Traits(transformers_at_zero3=True),
     "sglang": Traits(transformers_at_zero3=True, profiles_memory=False),
     "tensorrt-llm": Traits(),
+    "realhf": Traits(refills=False),
 }
 # For the free text of `--framework` and of run tables; an engine names its key outright.
 # The first pattern that matches decides.

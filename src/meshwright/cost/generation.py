@@ -1,12 +1,12 @@
 """Generation: prefill, then decoding steps until the longest response ends."""
 
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 
 from meshwright.cost.batching import Batching, in_waves, steadily, until_the_last
 from meshwright.cost.call_setup import CallSetup
-from meshwright.cost.columns import Num, Parts, pick, some, total
+from meshwright.cost.columns import Num, Parts, larger, pick, some, total
 from meshwright.cost.decoding import ForwardPasses
 from meshwright.cost.kv_cache import KVCache, prompt_samples
 from meshwright.cost.memory import PeakMemory, idle_on_host, resident
@@ -19,18 +19,36 @@ def generation(setup: CallSetup) -> tuple[Parts, PeakMemory]:
     cache, passes = KVCache(setup), ForwardPasses(setup)
     continuous, steady = setup.traits.refills > 0, setup.work.in_flight > 0
     parts: Parts = {}
-    for applies, batching in (
-        (1 - continuous, partial(in_waves, setup)),
-        (continuous * steady, partial(steadily, cache)),
-        (continuous * (1 - steady), partial(until_the_last, cache)),
+    for applies, time_parts in (
+        (1 - continuous, lambda: _time(passes, in_waves(setup))),
+        (continuous * steady, lambda: _continuous_time(passes, cache, steadily)),
+        (continuous * (1 - steady), lambda: _continuous_time(passes, cache, until_the_last)),
     ):
         if some(applies):
-            for name, seconds in _time(passes, batching()).items():
+            for name, seconds in time_parts().items():
                 seconds = setup.constants.generate_time * seconds
                 parts[name] = pick(applies, seconds, parts.get(name, 0.0))
     parts["offload"] = reload_seconds(setup, rank_weights(setup, setup.stages[0]))
     memory = cache.memory()
     return parts, PeakMemory(memory, resident(setup, memory), idle_on_host(setup, memory, {}))
+
+
+def _continuous_time(
+    passes: ForwardPasses, cache: KVCache, batching: Callable[[KVCache, Num], Batching]
+) -> Parts:
+    """Return the time under the limit on running sequences, which is taken never to save any.
+
+    A limit does avoid preemptions. But simulated, that rarely gains more than these formulas err,
+    and vLLM finds part of a preempted sequence still in its prefix cache.
+    """
+    setup = cache.setup
+    limited = _time(passes, batching(cache, setup.most_running))
+    crowded = setup.offered * np.maximum(cache.peak_bytes, cache.running_bytes) > cache.size_bytes
+    if not some(crowded & (setup.most_running < setup.offered)):
+        return limited
+    return larger(
+        limited, _time(passes, batching(cache, pick(crowded, setup.offered, setup.most_running)))
+    )
 
 
 def _time(passes: ForwardPasses, batching: Batching) -> Parts:

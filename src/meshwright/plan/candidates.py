@@ -13,8 +13,10 @@ from meshwright.plan import refinement
 from meshwright.plan.host_limit import overfills_host
 from meshwright.plan.hybrid_sharding import hybrid_layouts
 from meshwright.plan.layout_search import NO_EMPTY_STAGE, LayoutSearch, Settings
+from meshwright.plan.serving import ServingSearch, has_paged_cache
 from meshwright.plan.spans import span_aligns
 from meshwright.plan.table import MAX_BYTES, MAX_TIME_US, Rows
+from meshwright.spec.layout import enumerate_settings
 from meshwright.spec.profile import Profile
 from meshwright.spec.rules import Rule
 from meshwright.spec.space import Space
@@ -33,6 +35,8 @@ class Candidates:
     space: Space
     profile: Profile | None
     memory_bytes: int
+    beside_others: bool = False
+    """Whether other calls may need some of `memory_bytes` while this one runs."""
 
     def with_hybrid_sharding(self, rows: Rows) -> Rows:
         """Add layouts that shard over groups of ranks, where the engine and the pin allow them."""
@@ -41,19 +45,39 @@ class Candidates:
             return rows
         layouts = hybrid_layouts(rows, self.memory_bytes, search.cluster.gpus_per_node)
         layouts = layouts.take(allowed(self._rules, search.call, search.cluster, layouts))
-        return Rows.joined([rows, self._estimate(layouts)]) if len(layouts) else rows
+        return Rows.joined([rows, self.estimated(layouts)]) if len(layouts) else rows
 
     def rows(self, budget: int) -> Rows:
         """Return the call's rows, having tried about `budget` layouts."""
         search = self.search
+        if has_paged_cache(search.call, search.cluster, self.space.framework):
+            return self._served()
         usual = self._usual_rows(budget // _SAVING_ALONE if search.thorough else budget)
         parts = [usual, *self._partly_recomputed(usual)]
         if search.thorough:
             degrees = refinement.best_degrees(Rows.joined(parts), self.memory_bytes)
             if len(degrees) and (settings := refinement.rare_settings(search, degrees)):
-                rare = self._estimate(self._expand(degrees, settings))
+                rare = self.estimated(self._expand(degrees, settings))
                 parts += [rare, *self._partly_recomputed(rare)]
         return Rows.joined(parts) if len(parts) > 1 else usual
+
+    def _served(self) -> Rows:
+        degrees = self.search.degrees()
+        settings = enumerate_settings("generate", self.search.pin.given, micro_batch=[1])
+        layouts = self.search.apply(degrees, settings)[0]
+        if not len(rows := self.serving_rows(layouts)):
+            raise self._refusal(degrees, settings)
+        return rows
+
+    def serving_rows(self, layouts: Layouts) -> Rows:
+        """Return the allowed rows of a serving engine with these degrees."""
+        search = self.search
+        serving = ServingSearch(search, self.space.framework, self.profile, self.estimated)
+        layouts = layouts.take(allowed(self._rules, search.call, search.cluster, layouts))
+        if not len(layouts):
+            return self.estimated(layouts)
+        rows = serving.rows(layouts, self.memory_bytes, beside_others=self.beside_others)
+        return rows.take(allowed(self._rules, search.call, search.cluster, rows.layouts))
 
     def _partly_recomputed(self, rows: Rows) -> list[Rows]:
         if not refinement.may_recompute_some(self.space, self.search.pin):
@@ -61,10 +85,10 @@ class Candidates:
         layouts = refinement.with_fewest_recomputed(
             self.search.call,
             refinement.worth_recomputing_less(rows, self.memory_bytes),
-            lambda tried: self._estimate(tried).peak_bytes,
+            lambda tried: self.estimated(tried).peak_bytes,
             self.memory_bytes,
         )
-        return [self._estimate(layouts)]
+        return [self.estimated(layouts)]
 
     def _usual_rows(self, budget: int) -> Rows:
         """Estimate every allowed layout or, if they are more than `budget`, the promising ones.
@@ -76,16 +100,16 @@ class Candidates:
             layouts = self._expand(degrees, settings)
             if not len(layouts):
                 raise self._refusal(degrees, settings)
-            return self._estimate(layouts)
+            return self.estimated(layouts)
         at, smallest = self._first_allowed(degrees, sorted(settings, key=self.search.memory_order))
         if not len(at):
             raise self._refusal(degrees, settings)
-        lean = self._leaner_in_pipelines(self._estimate(smallest), settings)
+        lean = self._leaner_in_pipelines(self.estimated(smallest), settings)
         fits = np.flatnonzero(lean.peak_bytes <= self.memory_bytes)
         if not len(fits):
             return lean
         degrees = degrees.take(at[fits])
-        fast = self._estimate(self._first_allowed(degrees, settings)[1])
+        fast = self.estimated(self._first_allowed(degrees, settings)[1])
         guess_us = _guessed_best_us(lean.take(fits), fast, self.memory_bytes)
         if self.search.thorough:
             guess_us = self._better_guesses(guess_us, lean.take(fits), fast.layouts, settings)
@@ -95,7 +119,7 @@ class Candidates:
         rest = np.ones(len(lean), np.bool_)
         rest[fits[chosen]] = False
         others = fast.take(rest[fits] & (fast.time_us < lean.time_us[fits]))
-        whole = self._estimate(self._expand(degrees.take(chosen), settings))
+        whole = self.estimated(self._expand(degrees.take(chosen), settings))
         return Rows.joined([whole, others, lean.take(rest)])
 
     def _better_guesses(
@@ -112,7 +136,7 @@ class Candidates:
         tried = Layouts.joined(probes)
         valid = allowed(self._rules, self.search.call, self.search.cluster, tried)
         at = np.tile(near, len(probes))[valid]
-        probed = self._estimate(tried.take(valid))
+        probed = self.estimated(tried.take(valid))
         lowered = guess_us.astype(np.float64)
         np.minimum.at(lowered, at, _guessed_best_us(lean.take(at), probed, self.memory_bytes))
         return lowered
@@ -129,7 +153,7 @@ class Candidates:
             return lean
         unsharded.sort(key=self.search.memory_order)
         at, layouts = self._first_allowed(x.take(over), unsharded)
-        others, rows = self._estimate(layouts), np.arange(len(lean))
+        others, rows = self.estimated(layouts), np.arange(len(lean))
         smaller = np.flatnonzero(others.peak_bytes < lean.peak_bytes[over[at]])
         rows[over[at[smaller]]] = len(lean) + smaller
         return Rows.joined([lean, others]).take(rows)
@@ -164,7 +188,7 @@ class Candidates:
         order = np.argsort(at, kind="stable")
         return at[order], Layouts.joined(parts).take(order)
 
-    def _estimate(self, layouts: Layouts) -> Rows:
+    def estimated(self, layouts: Layouts) -> Rows:
         call, cluster, framework = self.search.call, self.search.cluster, self.space.framework
         costs = np.empty((3, len(layouts)), np.int64)
         for start in range(0, len(layouts), _CHUNK):

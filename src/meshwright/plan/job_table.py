@@ -62,7 +62,7 @@ def table_for_job(
     calls: dict[str, TableCall] = {}
     for call in sorted(flow.calls, key=lambda call: call.kind != "train"):
         search = _layout_search(call, flow, job, space, calls)
-        candidates = Candidates(search, space, profile, table.memory_bytes)
+        candidates = Candidates(search, space, profile, table.memory_bytes, beside_others=several)
         budget = LAYOUT_BUDGET * shares[call.name] // sum(shares.values())
         try:
             rows = candidates.rows(budget)

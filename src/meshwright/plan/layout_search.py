@@ -24,8 +24,9 @@ THOROUGH_SPANS = 8
 """Unusual degrees are tried on so many of the largest spans."""
 MAX_MICRO_BATCH_TOKENS = 32_768
 MOST_SEQUENCES = 4096
-WAVES = (1, 2, 3, 4, 6, 8, 16, 64, 2**40)
-"""The numbers of batches in which a rank may decode its sequences; the last means one at a time."""
+WAVES = (*range(1, 17), 18, 20, 22, 24, 28, 32, 40, 48, 64, 96, 128, 256, 2**40)
+"""The numbers of batches in which a rank without a paged cache may decode its sequences. The last
+means one at a time."""
 
 NO_EMPTY_STAGE = Rule(
     lambda call, _, x: x.pp * x.vpp <= call.model.layers,
@@ -60,6 +61,12 @@ class LayoutSearch:
         model, pin = self.call.model, self.pin
         node = min(self.cluster.gpus_per_node, self.cluster.gpus)
         tps = [tp for tp in _divisors(model.heads, node) if node % tp == 0 or tp & tp - 1 == 0]
+        if self.call.kind == "generate":
+            tps += [
+                tp
+                for tp in _divisors(model.heads, self.cluster.gpus)
+                if tp > node and tp % node == 0
+            ]
         long = self.call.kind == "train" or (
             self.call.kind == "inference" and self.call.seq_len > 8192
         )

@@ -27,9 +27,7 @@ def with_less_memory(fastest: Plan, table: CostTable) -> Plan:
     Every call keeps its GPUs and its place in the order. The highest peaks are lowered first.
     """
     placed = [fastest.calls[call.name] for call in table.calls]
-    rows = (_row_of(Layouts.of([p.layout]), table, at) for at, p in enumerate(placed))
-    order = tuple(table.positions[name] for name in fastest.order)
-    choice = Choice(tuple(rows), tuple(p.first_gpu for p in placed), order)
+    choice = choice_of(fastest, table)
     most_us = int(fastest.makespan_us * (1 + TIME_TOLERANCE))
     plan = fastest
     peaks = [p.peak_bytes for p in placed]
@@ -41,6 +39,14 @@ def with_less_memory(fastest: Plan, table: CostTable) -> Plan:
                 plan, choice = tried, other
                 break
     return replace(fastest, calls=plan.calls, makespan_us=plan.makespan_us, timeline=plan.timeline)
+
+
+def choice_of(plan: Plan, table: CostTable) -> Choice:
+    """Return the rows of the table, the first GPUs and the order that a plan was made from."""
+    placed = [plan.calls[call.name] for call in table.calls]
+    rows = (_row_of(Layouts.of([p.layout]), table, at) for at, p in enumerate(placed))
+    order = tuple(table.positions[name] for name in plan.order)
+    return Choice(tuple(rows), tuple(p.first_gpu for p in placed), order)
 
 
 def _row_of(wanted: Layouts, table: CostTable, at: int) -> int:

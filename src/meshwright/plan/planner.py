@@ -18,6 +18,7 @@ from meshwright.plan.ranking import by_time, preferred_row, runners_up
 from meshwright.plan.rl.arrangements import arranged, has_own_search
 from meshwright.plan.rl.planner import plan_rl
 from meshwright.plan.schedule import Choice, as_plan
+from meshwright.plan.spare_memory import with_largest_caches
 from meshwright.plan.table import CostTable
 from meshwright.plan.working_layout import offer_layout
 from meshwright.spec.flow import Flow
@@ -85,7 +86,8 @@ def _plan_of_table(
             call, most = flow.calls[0], limit.most_fitting_bytes
             error.offer = partial(offer_layout, call, job, space, job.pin(call), profile, most)
         raise
-    plan = _traded_for_memory(fastest, table.fitting).judged_by(limit)
+    plan = _traded_for_memory(fastest, table.fitting)
+    plan = with_largest_caches(plan, table.fitting, job, flow, profile).judged_by(limit)
     if len(flow.calls) == 1:
         others = runners_up(table, flow.calls[0], job.cluster, profile, limit)
         plan = replace(plan, runners_up=others)

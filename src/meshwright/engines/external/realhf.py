@@ -88,6 +88,7 @@ class ReaLHF(Engine):
     name = "realhf"
     version = "0.3"
     dialect = "areal"
+    framework = "realhf"
     table = _TABLE
     flows = ("ppo", *(name for name in FLOWS if name != "ppo"))
 

@@ -13,7 +13,7 @@ from meshwright.engines.external.huggingface.family import (
     without_reference,
 )
 from meshwright.engines.interface import Command, Role, SettingError, Settings
-from meshwright.engines.shared import rl, rules, table
+from meshwright.engines.shared import rl, rl_rows, rules, table
 from meshwright.engines.shared.rl import GENERATOR, REFERENCE, REWARD
 from meshwright.engines.shared.syntax import Values, yaml_document
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required
@@ -111,7 +111,7 @@ _VLLM = table.where(
     maps("vllm_max_model_length", "call.seq_len"),
     # The plan gives the trainer the memory of vLLM's weights and cache between generations.
     fixed("vllm_enable_sleep_mode", True),
-    default("vllm_gpu_memory_utilization", rl.memory_share),
+    *rl_rows.share_rows("vllm_gpu_memory_utilization"),
     table.note("This needs the package vllm. Without it, set rollout to generate."),
 )
 _GRPO = (

@@ -1,0 +1,53 @@
+"""The lengths of prompts and responses that a run had, as keys of a job's `batch`."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+
+from meshwright.base.errors import InputError
+from meshwright.base.files import read_text
+from meshwright.report.load import load_report
+from meshwright.spec.lengths import quantiles_text
+
+_LARGEST_LIST_BYTES = 2**24
+_LIST = re.compile(r"\[?[\d\s,]*\d[\s,]*\]?")
+_SHARE_ABOVE_LONGEST = 0.56
+"""The longest of n lengths is expected where about 0.56 / n of all lengths lie above it."""
+_USUAL_COUNT = 1024
+
+
+def logged_lengths(source: str | Path) -> dict[str, int | str]:
+    """Return the means and quantiles in an RL log, a run, or a list of responses' lengths."""
+    path = Path(source)
+    if path.is_file() and path.stat().st_size <= _LARGEST_LIST_BYTES:
+        text = read_text(path).strip()
+        if _LIST.fullmatch(text):
+            lengths = [max(float(each), 1) for each in re.findall(r"\d{1,9}", text)]
+            mean = round(fmean(lengths))
+            return {"mean_response_len": mean, "response_quantiles": quantiles_text(lengths)}
+    summary = load_report(source).summary
+    logged = summary.lengths
+    if not logged.get("mean_response_len"):
+        raise InputError(
+            "it logs no lengths of responses",
+            file=path,
+            remedy="Give the log of an RL job, a list of lengths, or --mean-response-len.",
+        )
+    count = max((summary.global_batch or _USUAL_COUNT) * summary.used_steps, 1)
+    found: dict[str, int | str] = {}
+    for name in ("prompt", "response"):
+        if mean := round(logged.get(f"mean_{name}_len", 0)):
+            found[f"mean_{name}_len"] = mean
+    if "max_response_len" in logged:
+        found["response_quantiles"] = _tail(logged, count)
+    return found
+
+
+def _tail(logged: Mapping[str, float], count: float) -> str:
+    """Return the quantile that the longest response stands for. Many may have been cut off there."""
+    longest = max(round(logged["max_response_len"]), 1)
+    above = max(logged.get("clip_ratio", 0), _SHARE_ABOVE_LONGEST / count, 1e-6)
+    # Rounding in the log must not put more responses at the cap than their mean allows.
+    above = min(above, logged["mean_response_len"] / longest, 1)
+    return f"p{100 * (1 - above):.4f}={longest}"

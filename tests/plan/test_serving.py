@@ -17,7 +17,9 @@ from meshwright.spec.job import Batch, Job, Pin, WrittenCall
 from meshwright.spec.space import Space
 
 ALONE = (WrittenCall("generate", "generate", reads=("prompts",)),)
-LONG = Batch(512, prompt_len=2048, response_len=32768, mean_response_len=10000, samples_per_prompt=16)
+LONG = Batch(
+    512, prompt_len=2048, response_len=32768, mean_response_len=10000, samples_per_prompt=16
+)
 
 
 def job(model="qwen3-8b", gpus=8, flow=ALONE, batch=LONG, **options):

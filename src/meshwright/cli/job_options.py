@@ -137,6 +137,12 @@ _OPTIONS = (
     ),
     declared_flags([*options_of(Batch), *options_of(JobOptions)]),
     click.option(
+        "--lengths-from",
+        metavar="LOG",
+        help="Take the lengths of prompts and responses from an RL job's log, a run, or a file "
+        "that lists responses' lengths.",
+    ),
+    click.option(
         "--pin",
         multiple=True,
         metavar="[CALL:]KEY=VALUE,...",
@@ -156,6 +162,11 @@ def job_flags(flags: dict[str, Any], gpus: int | None = None) -> "JobFlags":
     """Return what the options of `job_options` say on top of a job."""
     from meshwright.runs.user_jobs.flags import JobFlags
 
+    options = given_options(Batch, flags) | given_options(JobOptions, flags)
+    if flags["lengths_from"]:
+        from meshwright.report.logged_lengths import logged_lengths
+
+        options = logged_lengths(flags["lengths_from"]) | options
     return JobFlags(
         models=_models(flags["model"]),
         device=flags["device"],
@@ -166,7 +177,7 @@ def job_flags(flags: dict[str, Any], gpus: int | None = None) -> "JobFlags":
         engine=(flags["engine"] or "").lower(),
         flow=flags["flow"],
         profile=flags["profile"] and load_profile(flags["profile"]),
-        options=given_options(Batch, flags) | given_options(JobOptions, flags),
+        options=options,
         pins=_pins(flags["pin"]),
         overrides=flags["overrides"],
     )

@@ -13,8 +13,10 @@ from meshwright.cost.micro_batch import STREAM_ACCESSES, TILE_ROWS, MicroBatch, 
 from meshwright.cost.weights import rank_weights
 from meshwright.spec.layers.interface import ExpertRouting, Layer, LayerShard
 
-LEAST_ROWS = 64
-"""The rows of the smallest tile in a dense matrix product."""
+LEAST_ROWS = 80
+"""No dense product is faster than one of so many rows: a tile of 64, at 80% of the usual rate."""
+PIGGYBACK_SHARE = 0.7
+"""The share of a decoding step's least time that is saved when a chunk of prefill joins it."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class ForwardPasses:
 
     @cached_property
     def _flop_rate(self) -> Num:
-        return self.setup.flop_rate * self.setup.constants.decode_gemm
+        """Serving leaves the tensor cores idle often enough to stay under the power limit."""
+        k = self.setup.constants
+        return self.setup.hardware.flops * k.gemm * k.decode_gemm
 
     @cached_property
     def _layer_rate(self) -> Num:
@@ -73,7 +77,7 @@ class ForwardPasses:
         setup, x, k = self.setup, self.setup.layout, self.setup.constants
         ranks, count = x.tp * x.cp, summed(setup.model.layer_counts)
         one = ring(setup, ranks, 1.0)
-        latency_s = one.latency_s * k.decode_reduce_s / k.link_latency_s * np.sqrt(ranks / 8)
+        latency_s = one.latency_s * k.decode_reduce_s / k.link_latency_s
         return Ring(2 * count * one.seconds_per_byte, count * latency_s)
 
     @cached_property
@@ -93,12 +97,11 @@ class ForwardPasses:
 
     def _products_s(self, rows: Num, weights: Num, rate: Num, read: Num) -> Num:
         """Return the time to multiply `rows` by `weights`, while reading `read` at full width."""
-        seconds: Num = np.sqrt((2 * rows * weights / rate) ** 2 + (read * self._element_s) ** 2)
-        return seconds
+        return smooth_max(2 * rows * weights / rate, read * self._element_s)
 
     def _padded(self, rows: Num) -> Num:
         """Return the rows that tensor cores compute. That bounds decoding on chips like the H20."""
-        return pick(self.setup.hardware.cpu, rows, np.hypot(rows, LEAST_ROWS))
+        return pick(self.setup.hardware.cpu, rows, np.maximum(rows, LEAST_ROWS))
 
     def _experts_s(self, routing: ExpertRouting, tokens: Num) -> Num:
         """Return the busiest rank's time in one layer's routed experts."""
@@ -201,7 +204,7 @@ class ForwardPasses:
             for kernel in layer.attention_kernels(setup.rank, length)
         )
         parts = self._layers_s(np.maximum(chunk / x.cp, 1))
-        parts["attention"] = chunk * scores / (setup.flop_rate * k.attention * x.cp)
+        parts["attention"] = chunk * scores / (setup.hardware.flops * k.attention * x.cp)
         if tower := setup.model.tower:
             parts["vision"] = total(
                 tower_time(MicroBatch(setup, chunk / length, length), tower).parts
@@ -209,4 +212,6 @@ class ForwardPasses:
         passes = prompts * length / chunk
         busy_s = total(self._pipelined(parts, passes >= x.pp))
         one_s = busy_s + self._launch_s(busy_s, graphs=0.0) + k.decode_step_s
+        if some(steady := setup.work.in_flight > 0):
+            one_s = one_s - steady * PIGGYBACK_SHARE * total(self._layers_s(1.0))
         return one_s * (passes + np.minimum(passes, 1) * (x.pp - 1)) / x.pp

@@ -104,7 +104,7 @@ class Constants:
     """The variance of experts' shares of the tokens, over the square of their mean share."""
     decode_kernel_s: Num = _constant(3e-6, 0.4, chip=0.3, framework=0.3, user=0.4)
     """Device time per kernel of a decoding step. Engines fuse more or fewer."""
-    decode_reduce_s: Num = _constant(12e-6, 0.5, chip=0.3, framework=0.3, user=0.5)
+    decode_reduce_s: Num = _constant(8.5e-6, 0.5, chip=0.3, framework=0.3, user=0.5)
     """Latency of an all-reduce in a decoding step. Engines bring their own."""
     decode_step_s: Num = _constant(7e-4, 0.6, framework=0.6, user=0.5)
     """The scheduler's time per step, in Python or in C++."""

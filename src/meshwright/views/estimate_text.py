@@ -8,6 +8,7 @@ from meshwright.measure.text import plain
 from meshwright.runs.estimating import Breakdown
 from meshwright.runs.other_regimes import regime_as_json
 from meshwright.views.hardware_text import network_sentence, unmeasured_sentences
+from meshwright.views.length_text import length_lines
 from meshwright.views.part_names import part_name
 from meshwright.views.rl_text import rl_estimate_text
 from meshwright.views.table import Table
@@ -68,6 +69,7 @@ def estimate_text(found: Breakdown) -> str:
         f"{call.name} of {call.model.name} on {layout.gpus} x {found.cluster.device.name}: {layout}"
     )
     batch = f"Batch: {call.global_batch} sequences of {call.seq_len} tokens, {call.dtype}"
+    notes = [*length_lines([call]), *traced_lines([call]), *width_lines([call])]
     times = [
         (part_name(part), format_seconds(seconds), f"{seconds / found.time_s:.0%}")
         for part, seconds in found.time_parts.items()
@@ -75,7 +77,7 @@ def estimate_text(found: Breakdown) -> str:
     sizes = [(part_name(part), format_bytes(size)) for part, size in found.memory_parts.items()]
     return "\n\n".join(
         (
-            "\n".join((plain(title), batch, *traced_lines([call]), *width_lines([call]))),
+            "\n".join((plain(title), batch, *notes)),
             Table(("time", format_seconds(found.time_s), ""), times).text(),
             Table(("memory reserved", format_bytes(found.reserved_bytes)), sizes).text(),
             *_host_table(found),

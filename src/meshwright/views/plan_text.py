@@ -18,6 +18,7 @@ from meshwright.views.budget_text import (
     step_word,
 )
 from meshwright.views.hardware_text import network_sentence, unmeasured_sentences
+from meshwright.views.length_text import length_lines
 from meshwright.views.table import Table, counted
 from meshwright.views.traced_text import traced_lines
 from meshwright.views.widths_text import width_lines
@@ -33,7 +34,13 @@ def plan_text(outlook: Outlook) -> str:
     """Return what `mw plan` prints."""
     plan = outlook.plan
     calls = plan.flow.calls if plan.flow else ()
-    heading = [title(plan), workload(plan), *traced_lines(calls), *width_lines(calls)]
+    heading = [
+        title(plan),
+        workload(plan),
+        *length_lines(calls),
+        *traced_lines(calls),
+        *width_lines(calls),
+    ]
     parts = ["\n".join(heading).strip()]
     if plan.phases:
         parts.append("\n".join(rl_text.regime_sentences(plan)))

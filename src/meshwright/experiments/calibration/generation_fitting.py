@@ -13,11 +13,11 @@ from meshwright.spec.cost_constants import SPREADS, Factors
 NOISE = 0.08
 RUNS_PER_GROUP = 30
 """A source's runs of one engine on one chip share their errors, and weigh at most this many."""
-SOURCE_SPREAD = 0.05
+SOURCE_SPREAD = 0.02
 """How far one source's tuning and versions shift all of its times."""
 SHARED_SPREADS = {
     "fp8_gemm": {"all": 0.15},
-    "expert_gemm": {"all": 0.3},
+    "expert_gemm": {"all": 0.3, "framework": 0.3},
     "attention": {"all": 0.2, "chip": 0.15},
     "elementwise": {"all": 0.3},
     "link": {"all": 0.2, "chip": 0.15},

@@ -12,7 +12,7 @@ from meshwright.spec.layers.interface import (
 )
 from meshwright.spec.layers.mlp import MLP_OPERATORS, Mlp
 
-ROUTER_DECODE_KERNELS = 6
+ROUTER_DECODE_KERNELS = 9
 ROUTER_TENSORS = 4
 """The router's tensors of shape (tokens, experts): logits, probabilities and the selection."""
 

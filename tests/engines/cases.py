@@ -152,7 +152,8 @@ def random_placements(job, space, flow, rng):
     together = any({"generate", "train"} <= {flow.call(n).kind for n in g} for g in groups)
     if space.arrangements and flow.regime and together != (flow.regime == "colocated"):
         return None
-    start, memory_percent = 0, rng.randrange(20, 90) if space.engine in RL else 0
+    served = space.engine in RL or space.framework.endswith("+vllm")
+    start, memory_percent = 0, rng.randrange(20, 90) if served else 0
     for group in groups:
         gpus = rng.choices(sizes, weights=sizes)[0]
         if len(groups) > 1 and not space.arrangements:

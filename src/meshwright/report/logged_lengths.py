@@ -45,7 +45,7 @@ def logged_lengths(source: str | Path) -> dict[str, int | str]:
 
 
 def _tail(logged: Mapping[str, float], count: float) -> str:
-    """Return the quantile that the longest response stands for. Many may have been cut off there."""
+    """Return the quantile of the longest response, at which many may have been cut off."""
     longest = max(round(logged["max_response_len"]), 1)
     above = max(logged.get("clip_ratio", 0), _SHARE_ABOVE_LONGEST / count, 1e-6)
     # Rounding in the log must not put more responses at the cap than their mean allows.

@@ -26,8 +26,8 @@ SHARED_SPREADS = {
 """The constants that training has too, with how far generation's own values may move."""
 _OVERHEADS = ("decode_kernel_s", "decode_reduce_s", "decode_step_s", "decode_sequence_s")
 DATED_SPREADS = {
-    "fp16 chip": dict.fromkeys(("decode_gemm", "decode_cache", "decode_kernel_s"), 0.8),
-    "fp16 framework": dict.fromkeys(_OVERHEADS, 0.8),
+    "fp16 chip": dict.fromkeys(("decode_gemm", "decode_cache", *_OVERHEADS), 0.8),
+    "fp16 framework": dict.fromkeys(("decode_skew", *_OVERHEADS), 0.8),
 }
 """How far the engines of 2024, which ran all of the fp16 runs, may differ from today's."""
 

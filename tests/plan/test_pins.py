@@ -19,7 +19,6 @@ from meshwright.plan.planner import plan_job
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Batch, Pin
 
-
 ENGINES = (*TRAINERS, *HUGGING_FACE, "train")
 OPTIONS = (
     *({}, {}, {"lora_rank": 16}, {"dtype": "fp8"}, {"offload_optimizer": True}),

@@ -175,13 +175,20 @@ class Candidates:
         waiting = np.arange(len(degrees))
         places = []
         parts: list[Layouts] = []
-        for setting in settings:
-            layouts, valid = search.apply(degrees, [setting])
-            valid &= allowed(self._rules, search.call, search.cluster, layouts)
-            if valid.any() or not parts:
-                places.append(waiting[valid])
-                parts.append(layouts.take(valid))
-                waiting, degrees = waiting[~valid], degrees.take(~valid)
+        done = 0
+        while done < len(settings):
+            # Most rows take an early setting. The rest try ever more at once, in fewer calls.
+            count = min(max(done, 1), max(_CHUNK // max(len(waiting), 1), 1))
+            some, done = settings[done : done + count], done + count
+            layouts, valid = search.apply(degrees, some)
+            worth = np.flatnonzero(valid)
+            valid[worth] = allowed(self._rules, search.call, search.cluster, layouts.take(worth))
+            by_setting = valid.reshape(len(some), len(waiting))
+            found = by_setting.any(axis=0)
+            rows = by_setting.argmax(axis=0) * len(waiting) + np.arange(len(waiting))
+            places.append(waiting[found])
+            parts.append(layouts.take(rows[found]))
+            waiting, degrees = waiting[~found], degrees.take(~found)
             if not len(waiting):
                 break
         at = np.concatenate(places)

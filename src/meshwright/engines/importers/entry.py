@@ -20,8 +20,9 @@ _NOT_TRAINING = re.compile(
     r"|hf2|2hf|2mcore|2megatron|tokeniz|download|train_compile"
 )
 _PROGRAM_WORDS = ("axolotl", "llamafactory-cli", "lmf", "trl", "swift", "megatron")
+_LAUNCHERS = frozenset(("python", "python3", "torchrun", "accelerate", "deepspeed", "bash"))
 _TRAINING_WORDS = ("train", "sft", "pt", "dpo", "grpo", "kto", "rlhf", "reward", "rloo")
-_TRL_SETTINGS = {
+TRL_SETTINGS = {
     *("use_peft", "packing", "dataset_text_field", "dataset_mixer", "dataset_mixture"),
     *("num_generations", "max_completion_length", "max_prompt_length", "lora_target_modules"),
     *("dataset_num_proc", "dataset_train_split", "precompute_ref_log_probs", "use_vllm"),
@@ -29,6 +30,7 @@ _TRL_SETTINGS = {
 _UNSUPPORTED = {
     r"^openrlhf": "OpenRLHF",
     r"^megatron$": "Megatron-SWIFT",
+    r"^swift($|\.)|swift/cli/": "ms-swift",
     r"^tune$": "torchtune",
     r"deepy\.py": "GPT-NeoX",
 }
@@ -102,9 +104,17 @@ class JobEntry:
         return InputError(message, file=self.file, line=self.line or None, remedy=remedy)
 
 
+def submits_a_command(entry: JobEntry) -> bool:
+    """Return whether a program's arguments hold the command of another, which it starts."""
+    words = [word.text for word in entry.command.arguments] if entry.command else []
+    return "--" in words and not _LAUNCHERS.isdisjoint(words[words.index("--") :])
+
+
 def may_train(entry: JobEntry) -> bool:
     """Return False for a program that converts, evaluates or serves, whatever settings it takes."""
     name = Path(entry.program).name
+    if entry.program.startswith("-") or submits_a_command(entry):
+        return False
     if name in _PROGRAM_WORDS:
         return next(iter(entry.words), "") in _TRAINING_WORDS
     if entry.command and not re.search(r"[./\ufffd]", entry.program):
@@ -121,8 +131,10 @@ def _is_trainer(entry: JobEntry) -> bool:
 def _is_trl(entry: JobEntry) -> bool:
     if entry.runs(r"^trl$|^trl\.|(^|/)trl/"):
         return True
-    usual_script = entry.runs(r"(sft|dpo|grpo)\w*\.py$") and entry.has("dataset_name", "beta")
-    return _is_trainer(entry) and (usual_script or entry.has(*_TRL_SETTINGS))
+    usual_script = entry.runs(r"sft\w*\.py$") and entry.has("dataset_name")
+    # Other scripts for DPO count pairs as TRL does.
+    usual_script |= entry.runs(r"(dpo|grpo)\w*(\.py)?$")
+    return _is_trainer(entry) and (usual_script or entry.has(*TRL_SETTINGS))
 
 
 # The first test that holds decides, since later engines' settings also occur in earlier ones.
@@ -132,7 +144,8 @@ _SIGNS: dict[str, Callable[[JobEntry], bool]] = {
     "slime": lambda e: e.has("rollout_batch_size", "actor_num_nodes", "actor_num_gpus_per_node"),
     "areal": lambda e: e.has("allocation_mode", "gconfig.", "actor.backend", "cluster.fileroot"),
     "nemo-rl": lambda e: (
-        (e.has("policy.") and e.has("grpo.", "ppo.", "sft.", "dpo.", "defaults", "cluster."))
+        (e.has("policy.") and e.has("grpo.", "ppo.", "sft.", "dpo.", "cluster."))
+        or (e.has("defaults") and e.has("policy.", "grpo.", "ppo.", "logger.", "checkpointing."))
         or e.has("policy.model_name", "policy.megatron_cfg.", "policy.dtensor_cfg.")
         or e.runs(r"examples/run_(vlm_)?(grpo|ppo)\w*\.py$")
     ),
@@ -146,9 +159,10 @@ _SIGNS: dict[str, Callable[[JobEntry], bool]] = {
         e.runs("^axolotl") or (e.has("base_model") and e.has("sequence_len", "datasets"))
     ),
     "llamafactory": lambda e: (
-        e.runs("llamafactory|^lmf$") or (e.has("stage") and e.has("finetuning_type", "template"))
+        (e.runs("llamafactory|^lmf$") and not e.has("model_class"))
+        or (e.has("stage") and e.has("finetuning_type", "template"))
     ),
-    "trl": lambda e: _is_trl(e) and not e.runs("^swift$"),
+    "trl": _is_trl,
     "trainer": _is_trainer,
     "megatron": lambda e: (
         e.has("micro_batch_size", "tensor_model_parallel_size", "global_batch_size", "batch_size")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from meshwright.engines.external.huggingface.family import TrainerFamily
 from meshwright.engines.importers import accelerate_files
+from meshwright.engines.importers.entry import TRL_SETTINGS
 from meshwright.engines.importers.importer import Importer, external_engine
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.shared.rl import GENERATOR
@@ -17,8 +18,8 @@ from meshwright.spec.job import Job, Pin
 _MODELS = (
     "model_name_or_path",
     "base_model",
-    "model_name",
     "model",
+    "model_name",
     "model_path",
     "model_id",
     "pretrained_model_name_or_path",
@@ -37,13 +38,13 @@ _LENGTHS = (
     "sequence_length",
 )
 _LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora", "lora", "use_qlora")
-_LORA_KINDS = ("train_type", "tuner_type", "sft_type", "peft_type")
+_LORA_KINDS = ("train_type", "peft_type", "finetune_type")
 _FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantization", "use_4bit")
 _ONLY_IN_OLDER_TRL = ("max_seq_length", "evaluation_strategy", "dataset_mixer", "max_prompt_length")
 _ACCELERATE_COUNTS = ("accelerate.num_processes", "accelerate.num_machines")
 _NO_REFERENCE = ("orpo", "simpo", "cpo")
 _OTHER_METHODS = re.compile(
-    r"(?<![a-z])(ppo|kto|rloo|reward|rm|prm|online_dpo|gkd|xpo|nash|bco|distill\w*)(?![a-z])"
+    r"(?<![a-z])(ppo|kto|rloo|reward|rm|prm|online_dpo|gkd|xpo|nash|bco)(?![a-z])"
 )
 
 
@@ -72,6 +73,7 @@ class TrainerImporter(Importer):
         self.translate_own(sheet, job)
         accelerate_files.translate_sharding(sheet, job.cluster)
         self.default_precision(sheet, job)
+        sheet.state("call.dtype", lambda on: "fp8" if on else None, "fp8")
         for name in ("load_in_8bit", "use_galore", "use_badam", "use_apollo", "use_unsloth"):
             if sheet.get(name):
                 sheet.ignore(name, "is not priced, so the job may need less memory.")
@@ -84,12 +86,9 @@ class TrainerImporter(Importer):
 
     def translate_own(self, sheet: SettingSheet, job: Job) -> None:
         """Restate the settings that are not those of `TrainingArguments`."""
-        method = sheet.text("rlhf_type") or Path(sheet.entry.program).stem
-        if sheet.get("rlhf_type") or re.search("dpo|grpo", method) or _OTHER_METHODS.search(method):
-            message = f"{method} is a method that is read only from TRL, axolotl or LLaMA-Factory"
-            raise sheet.entry.error(
-                message, "If the script takes TRL's settings, give --engine trl."
-            )
+        if _OTHER_METHODS.search(method := Path(sheet.entry.program).stem):
+            remedy = "SFT, DPO and GRPO can. If it is one of those, give --engine trl and --flow."
+            raise sheet.entry.error(f"{method} is a method that cannot be estimated", remedy)
         sheet.state("call.seq_len", _positive, sheet.first(*_LENGTHS))
         switch, kind = sheet.first(*_LORA_SWITCHES), sheet.first(*_LORA_KINDS)
 
@@ -102,11 +101,10 @@ class TrainerImporter(Importer):
         bits = sheet.first("bits", "quant_bits", "quantization_bit")
         sheet.state("call.qlora", lambda on, n: bool(on) or n == 4, sheet.first(*_FOUR_BITS), bits)
         sheet.state("call.packing", bool, sheet.first("packing", "padding_free"))
-        if sheet.entry.runs("^swift$"):
-            sheet.default("gradient_checkpointing", True)
-            sheet.default("per_device_train_batch_size", 1)
-            sheet.derive("bf16", lambda dtype: dtype == "bfloat16", "dtype")
-            sheet.state("layout.cp", lambda size: size, "sequence_parallel_size")
+        if sheet.facts.get("call.lora_rank", (0,))[0] and not {"lora_r", "lora_rank"} & {
+            *sheet.values
+        }:
+            sheet.assumed["lora_rank"] = "The job gives no rank for LoRA, so it is taken as 8."
 
     def default_precision(self, sheet: SettingSheet, job: Job) -> None:
         if sheet.get("bf16") == "auto" or ("bf16" not in sheet and self.engine.prefers_bf16):
@@ -142,7 +140,8 @@ class TrlImporter(TrainerImporter):
         sheet.rename("use_liger_kernel", "use_liger")
         sheet.rename("use_peft", *_LORA_SWITCHES)
         is_older = any(name in sheet for name in _ONLY_IN_OLDER_TRL)
-        if is_older:
+        is_trls = sheet.entry.runs(r"^trl\b") or sheet.entry.has(*TRL_SETTINGS, "dataset_name")
+        if is_older or not is_trls:
             sheet.default("gradient_checkpointing", False)
             sheet.state("call.fused_loss", bool, "use_liger_kernel")
         if sheet.get("trl.scripts") == "grpo" and "beta" not in sheet:
@@ -203,12 +202,13 @@ class AxolotlImporter(TrainerImporter):
         if sheet.get("rl") in ("ipo", *_NO_REFERENCE):
             sheet.put("precompute_ref_log_probs", sheet.get("rl") != "ipo", "rl")
             sheet.put("rl", "dpo", "rl")
-        if sheet.get("reward_model"):
-            raise sheet.error("reward_model", "training a reward model cannot be estimated")
+        for name in ("reward_model", "process_reward_model"):
+            if sheet.get(name):
+                raise sheet.error(name, "training a reward model cannot be estimated")
+        sheet.derive("fp16", lambda on: on or None, "float16")
         sheet.rename("context_parallel_size", "sequence_parallel_degree")
         sheet.state("layout.ep", lambda size: size, "expert_parallel_size")
         sheet.rename("bf16", "bfloat16")
-        sheet.state("call.dtype", lambda on: "fp8" if on else None, "fp8")
         if "gradient_accumulation_steps" not in sheet and "batch_size" in sheet:
             sheet.derive(
                 "gradient_accumulation_steps",

@@ -18,7 +18,7 @@ from meshwright.spec.model import Model
 
 _MODULES = dict.fromkeys(("trainer", "trl", "axolotl", "llamafactory"), "huggingface")
 _MODULES |= dict.fromkeys(("verl", "slime", "areal", "nemo-rl"), "rl")
-_MODULES |= {"verl-sft": "rl_sft", "nemo-rl-sft": "rl_sft"}
+_MODULES |= {"verl-sft": "verl_sft"}
 _MODULES |= {name: name for name in ("megatron", "torchtitan", "maxtext")}
 
 
@@ -48,10 +48,6 @@ class Importer:
             raise InputError(message, file=named.file, line=named.line or None, remedy=remedy)
         sheet.load_entry()
 
-    def for_settings(self, sheet: SettingSheet) -> "Importer":
-        """Return the importer for these settings, where one engine has several trainers."""
-        return self
-
     def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
         """Return the names of the settings that count the job's GPUs, if no launcher does."""
         return ()
@@ -66,7 +62,7 @@ class Importer:
         if role == "actor" and (config := sheet.entry.model_config):
             with suppress(InputError):  # An excerpt of a log may hold only a part of it.
                 return model_from_config(nested(dict(config)), sheet.text(name) or "the model", "")
-        return model_from_setting(sheet, name, role) if name in sheet else None
+        return model_from_setting(sheet, name, role) if sheet.text(name) else None
 
     def model_setting(self, sheet: SettingSheet, role: str) -> str:
         return sheet.first(*self.model_settings.get(role, ()), "")

@@ -25,6 +25,7 @@ _AXES = {
 _BASE_SHAPE = {"layers": 16, "hidden": 2048, "heads": 16, "kv_heads": 16, "ffn": 7168}
 _BASE_SHAPE |= {"head_dim": 128, "vocab": 32000}
 """From MaxText's base.yml."""
+_OWN_SHAPE = ("base_num_decoder_layers", "base_emb_dim", "base_mlp_dim", "num_experts")
 
 
 class MaxTextImporter(Importer):
@@ -49,6 +50,8 @@ class MaxTextImporter(Importer):
         # The name is that of one of MaxText's own files, and so no guess.
         sheet.assumed.pop("model", None)
         if named and not sheet.get("override_model_config"):
+            for name in () if sheet.entry.printed else sheet.values.keys() & _OWN_SHAPE:
+                sheet.ignore(name, "has no effect without override_model_config.")
             return named
         shape = self._stated_shape(sheet)
         try:

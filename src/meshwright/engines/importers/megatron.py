@@ -7,7 +7,7 @@ from typing import Any
 
 from meshwright.engines.importers.importer import Importer, external_engine
 from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
-from meshwright.engines.importers.sheet import SettingSheet
+from meshwright.engines.importers.sheet import SettingSheet, is_bare_switch
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
@@ -23,7 +23,7 @@ _UNEVEN = (
 _SHARDED_BY_STRATEGY = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _DEEPSPEED_ZERO = "deepspeed-config-zero-optimization"
 _TORCH_DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
-_NOT_DECODERS = r"pretrain_(t5|vlm|retro|vision|ict|mimo)"
+_NOT_DECODERS = r"pretrain_(t5|retro|vision|ict)"
 
 
 class MegatronImporter(Importer):
@@ -31,7 +31,7 @@ class MegatronImporter(Importer):
         if sheet.entry.runs(_NOT_DECODERS):
             message = f"{sheet.entry.program} trains a kind of model that cannot be estimated"
             raise sheet.entry.error(message, "Megatron's flags are read as a decoder's.")
-        sheet.load_arguments()
+        load_flags(sheet)
         if config := sheet.named_config("deepspeed-config"):
             sheet.load_config(config, "deepspeed-config.")
         # A log gives types and switches as Python prints them.
@@ -53,6 +53,11 @@ class MegatronImporter(Importer):
         sheet.rename("expert-model-parallel-size", "moe-expert-parallel-size")
         sheet.rename("micro-batch-size", "batch-size")
         sheet.rename("seq-length", "encoder-seq-length")
+        if "decoder-seq-length" in sheet:  # `--seq-length` is then that of an image's encoder.
+            sheet.derive("seq-length", lambda length: length, "decoder-seq-length")
+            sheet.assumed["encoder"] = "The estimate is of the language model, without its encoder."
+        if sheet.get("no-pipeline-parallel"):
+            sheet.drop(_PP)
         if not job.model.experts:
             sheet.drop("expert-model-parallel-size")
         translate_trainer(sheet, job.model)
@@ -87,6 +92,14 @@ class MegatronImporter(Importer):
 
     def framework(self, sheet: SettingSheet, flow: Flow) -> str:
         return "megatron-deepspeed" if "deepspeed" in sheet else super().framework(sheet, flow)
+
+
+def load_flags(sheet: SettingSheet) -> None:
+    """Load Megatron's flags. Its switches take no value, whatever unknown word follows them."""
+    sheet.load_arguments()
+    for name, source in list(sheet.unknown.items()):
+        if is_bare_switch(source.setting):
+            sheet.put(name, True, name)
 
 
 def translate_trainer(sheet: SettingSheet, model: Model) -> None:
@@ -132,6 +145,7 @@ def _translate_sharding(sheet: SettingSheet) -> None:
         stage = sheet.first(f"{_DEEPSPEED_ZERO}-stage", "zero-stage")
         # DeepSpeed's bf16 optimizer shards its state even at stage 0.
         sheet.state("layout.zero", lambda n, bf16: n or int(bool(bf16)), stage, "bf16")
+        sheet.used.add("zero-stage")
         offload = f"{_DEEPSPEED_ZERO}-offload-optimizer-device"
         offload = sheet.first(offload, "cpu-optimizer")
         sheet.state("call.offload", lambda device: device in (True, "cpu", "nvme"), offload)

@@ -133,7 +133,7 @@ def _experts(sheet: SettingSheet, shape: dict[str, Any]) -> dict[str, Any]:
         "top_k": sheet.count("moe-router-topk", _FLAG, 1 if deepspeed else 2),
         "expert_ffn": width,
         "shared_experts": max(round(shared), 1) if shared else 0,
-        "dense_layers": sheet.count("first-k-dense-replace", _FLAG, dense),
+        "dense_layers": max(sheet.count("first-k-dense-replace", _FLAG, dense), 0),
     }
 
 
@@ -141,7 +141,11 @@ def _dense_layers(pattern: Any, layers: int) -> int:
     """Return the layers without experts, given their period or a list such as `[0]*3+[1]*58`."""
     if not isinstance(pattern, int):
         pattern = _list_value(ast.parse(str(pattern), mode="eval").body)
-    return layers - len(range(0, layers, pattern)) if isinstance(pattern, int) else pattern.count(0)
+    return (
+        layers - len(range(0, layers, max(pattern, 1)))
+        if isinstance(pattern, int)
+        else pattern.count(0)
+    )
 
 
 def _list_value(node: ast.expr) -> Any:

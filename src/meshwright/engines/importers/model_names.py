@@ -54,7 +54,7 @@ _SIZE = re.compile(r"(?<![a-z\d.])(?:\d+x)?\d+(?:\.\d+)?[bmt](?![a-z])")
 # A name with one of these words is another model than the same name without it.
 _VARIANT = re.compile(
     r"(?<![a-z])(vl|omni|moe|audio|vision|next|xl|large|medium|small|mini|tiny|lite|flash|air"
-    r"|debug|proxy|custom|random|pruned|llava|gemma|nemotron|\d+layers?|a\d+b)(?![a-z])"
+    r"|debug[a-z]*|proxy|custom|random|pruned|llava|gemma|nemotron|\d+layers?|a\d+b)(?![a-z])"
 )
 _MOST_PARTS, _LONGEST_PART = 4, 200
 

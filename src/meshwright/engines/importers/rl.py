@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshwright.engines.importers.importer import Importer, external_engine, find_importer
+from meshwright.engines.importers.importer import Importer, external_engine
 from meshwright.engines.importers.inheritance import load_inherited, resolve_references
-from meshwright.engines.importers.megatron import translate_trainer
+from meshwright.engines.importers.megatron import load_flags, translate_trainer
 from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.rl_exporter import RLExporter
@@ -70,7 +70,7 @@ class VerlImporter(RLImporter):
 
 class SlimeImporter(RLImporter):
     def gather(self, sheet: SettingSheet) -> None:
-        sheet.load_arguments()
+        load_flags(sheet)
 
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         if role != "actor":
@@ -82,6 +82,9 @@ class SlimeImporter(RLImporter):
 
     def translate(self, sheet: SettingSheet, job: Job) -> None:
         translate_trainer(sheet, job.model)
+        # Only the checkpoint's name matters, which may be known though its folder is not.
+        if "hf-checkpoint" in sheet.unknown:
+            sheet.put("hf-checkpoint", sheet.text("hf-checkpoint"), "hf-checkpoint")
 
 
 class OmegaConfImporter(RLImporter):
@@ -95,16 +98,18 @@ class OmegaConfImporter(RLImporter):
             super().gather(sheet)
         resolve_references(sheet)
 
-    def for_settings(self, sheet: SettingSheet) -> Importer:
+    def translate(self, sheet: SettingSheet, job: Job) -> None:
         sections = {name.partition(".")[0] for name in sheet.values}
-        if self.engine.name == "areal":
-            if sheet.entry.config and not sections & {"gconfig", "rollout"}:
-                raise sheet.entry.error("only AReaL's RL jobs can be estimated, and this is none")
-        elif sections & {"sft", "dpo"} and not sections & {"grpo", "ppo"}:
-            return find_importer("nemo-rl-sft")
-        elif other := sections & {"distillation", "rm"}:
-            raise sheet.entry.error(f"NeMo RL's {min(other)} is a method that cannot be estimated")
-        return self
+        other = sections & {"distillation", "rm"} or {sheet.text("train_dataset.type")} & {
+            "rw",
+            "dpo",
+        }
+        if other:
+            raise sheet.entry.error(f"{min(other)} is a method that cannot be estimated")
+        if "dpo" in sections:  # NeMo RL counts pairs, and its table sequences.
+            sheet.flow = "dpo"
+            for name in ("policy.train_global_batch_size", "policy.train_micro_batch_size"):
+                sheet.derive(name, lambda pairs: 2 * pairs, name)
 
 
 def importer_for(name: str) -> Importer:

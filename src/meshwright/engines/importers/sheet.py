@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _TAKES_A_VALUE = re.compile(
     r"(size|len|length|layers|heads|groups|steps|rank|_r|path|degree|nodes|node|gpus?|experts|topk"
     r"|granularity|method|type|format|model|name|config|file|stage|prompt|engine|rollout|backend"
-    r"|checkpoint|estimator|coef|beta|generations|deepspeed|fsdp|processes|machines)$|num[-_]"
+    r"|checkpoint|estimator|coef|beta|generations|deepspeed|fsdp|processes|machines|freq|layout|load"
+    r"|channels|dim|recipe|dtype|modules|optimizer|strategy|static|requests|pattern|impl)$|num[-_]"
 )
 _GROUPED_DIGITS = re.compile(r"\d{1,9}(_\d{1,9}){1,5}")
 
@@ -98,6 +99,8 @@ class SettingSheet:
         """Those of such quantities that depend on an unknown setting."""
         self.assumed: dict[str, str] = {}
         """Sentences on what was assumed, by the fact or the setting that they concern."""
+        self.flow = ""
+        """The job's flow, where the table cannot tell it."""
         self.reported: Values = {}
         """Facts that the engine's users know under another value than the cost model does."""
         self.faults: list[InputError] = []
@@ -110,7 +113,7 @@ class SettingSheet:
         for setting in self._changed(holder, settings):
             name, source = self.key(prefix + setting.key), SettingSource(setting, holder)
             value = setting.value if is_typed else _typed(setting.value)
-            if setting.unknown and _is_switch(setting):
+            if setting.unknown and setting.unknown.unset and is_bare_switch(setting):
                 value = True
             elif setting.unknown:
                 self.drop(name)
@@ -118,6 +121,8 @@ class SettingSheet:
                 continue
             if isinstance(value, str) and _GROUPED_DIGITS.fullmatch(value):
                 value = int(value)
+            if value is None and name in self and name != prefix + setting.key:
+                continue  # An older name that was left empty must not blank today's.
             inner = flattened(value) if isinstance(value, dict) else {}
             named = {self.key(f"{name}.{key}"): each for key, each in inner.items()}
             for each_name, each in (named or {name: value}).items():
@@ -272,8 +277,7 @@ def _typed(value: Any) -> Any:
     return typed_value(value) if isinstance(value, str) else value
 
 
-def _is_switch(setting: Setting) -> bool:
-    """Return whether a flag takes no value, and is only followed by a variable that is empty."""
-    unknown = setting.unknown
-    is_empty = bool(unknown and unknown.unset) and not setting.doubtful and len(setting.text) <= 1
-    return is_empty and setting.name.startswith("-") and not _TAKES_A_VALUE.search(setting.name)
+def is_bare_switch(setting: Setting) -> bool:
+    """Return whether a flag's name suggests no value, so the unknown word after it is not one."""
+    is_one_word = not setting.doubtful and len(setting.text) <= 1
+    return is_one_word and setting.name.startswith("-") and not _TAKES_A_VALUE.search(setting.name)

@@ -10,6 +10,7 @@ from meshwright.engines.importers.entry import (
     JobEntry,
     may_train,
     recognise,
+    submits_a_command,
     unsupported_engine,
 )
 from meshwright.readers.reading import Reading
@@ -60,6 +61,9 @@ def no_job(reading: Reading, entries: Sequence[JobEntry]) -> InputError:
     for entry in entries:
         if name := unsupported_engine(entry):
             return entry.error(f"this is a job for {name}, whose settings are not read", _ENGINES)
+    for entry in filter(submits_a_command, entries):
+        message = f"{entry.program} starts another command, and on how many GPUs is not known"
+        return entry.error(message, "Give that command, as `mw estimate --gpus N -- COMMAND`.")
     if stop := reading.stopped:
         remedy = "Give it the variables that it needs as NAME=VALUE, and its arguments after --."
         message = f"the script stops before it starts a job: {stop.cause}"

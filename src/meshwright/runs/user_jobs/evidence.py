@@ -17,14 +17,14 @@ from meshwright.runs.user_jobs.hardware import JobHardware
 from meshwright.runs.user_jobs.user_job import UserJob
 
 _MAY_MATTER = re.compile(
-    r"offload|recomput|remat|checkpointing|parallel|zero|shard|lora|quant|fp[48]|int[48]|micro.?batch"
+    r"offload|recomput|remat|(gradient|activation).checkpoint|parallel|zero|shard|lora|quant|fp[48]|int[48]|micro.?batch"
     r"|pack|expert|moe|layers|cuda.?graph|freeze|frozen|accumulation.steps|seq.?len|speculat|cpu"
 )
 _HARMLESS = re.compile(
     r"eval|val(id|_)|test|log(?!_prob)|save|load|ckpt|wandb|profil|dropout|alpha|coef|target|data(set|_)"
     r"|router|fusion|fused|amax|balanc|workers|timeout|async.tensor|init|modules|wrap|state_dict"
     r"|sync|use_orig|gather|limit|reentrant|bucket|prefetch|threshold|max_(live|reuse)|pin_memory"
-    r"|sub_group|overlap|contiguous|scatter|round_robin|partition|dir$|path$|standard|launcher|float8|scan|grouped|deepspeed.activation"
+    r"|sub_group|overlap|contiguous|scatter|round_robin|partition|dir$|path$|standard|launcher|float8|scan|_kernel|drop.policy|capacity|graph.bs|packing_algorithm|draft|num.steps|filter_fqns|param.group|train.micro.batch.size.per.gpu|warmup|algorithm$|_order$|_round$|method$|backend$|grouped|deepspeed.activation"
 )
 _OFF = (None, False, "", "none", "auto", "no", -1, 0)
 _DEFAULTED = (
@@ -128,10 +128,20 @@ def _unread_parts(sheet: SettingSheet, trace: ReadingTrace) -> Iterator[str]:
         yield f"{gap}, which could set any variable"
     for word in opaque_words(entry):
         yield f"{word}, which could add any arguments"
+    for command in entry.reading.commands if entry.reading else ():
+        if command.program.startswith("--"):
+            place = f"{command.file}:{command.line}"
+            yield f"{place}: {command.program} begins a command; does the line before lack its \\?"
     for names in trace.disagreeing:
         if len(sources := sheet.sources_of(names)) > 1:
             first, *others = sources
             yield f"{first.place}: {first.text} disagrees with {others[-1].text}, which was used"
+
+
+def _is_in_idle_section(sheet: SettingSheet, name: str) -> bool:
+    sections = (name[: found.start()] for found in re.finditer(r"\.", name))
+    switches = (f"{section}.{word}" for section in sections for word in ("enable", "enabled"))
+    return any(sheet.values.get(switch) is False for switch in switches)
 
 
 def _unread_settings(importer: Importer, sheet: SettingSheet, trace: ReadingTrace) -> Iterator[str]:
@@ -150,6 +160,9 @@ def _unread_settings(importer: Importer, sheet: SettingSheet, trace: ReadingTrac
             or id(sources[0]) in settled
         ):
             continue
-        if not _HARMLESS.search(name.lower().replace("offload", "")):
+        is_harmless = (
+            _HARMLESS.search(name.lower().replace("offload", "")) or "grad_offload" in name
+        )
+        if not (is_harmless or _is_in_idle_section(sheet, name)):
             settled.add(id(sources[0]))
             yield f"{sources[0].place}: {sources[0].text}"

@@ -56,7 +56,7 @@ class _Import:
         overrides = [Setting(name.lstrip("+"), value) for name, _, value in pairs]
         self.flags, self.sheet = flags, SettingSheet(entry, importer.engine.key, overrides, changes)
         importer.gather(self.sheet)
-        self.importer = importer.for_settings(self.sheet)
+        self.importer = importer
         self.sheet.values[PROGRAM] = entry.program
         self.hardware: JobHardware = find_hardware(self.importer, self.sheet, flags)
         cluster = self.hardware.cluster
@@ -64,8 +64,8 @@ class _Import:
         model = flags.model("actor") or self.importer.model(self.sheet, "actor")
         if model is None:
             raise self._no_model()
-        flow = flags.flow or next(iter(self.importer.engine.flows), "train")
-        self.base = Job(model, cluster, flow, all_gpus=False)
+        flow = next(iter(self.importer.engine.flows), "train")
+        self.base = Job(model, cluster, flow)
         if "reward" in flags.models:
             self.base = replace(self.base, models={"reward": model})
         self.importer.translate(self.sheet, self.base)
@@ -85,13 +85,9 @@ class _Import:
             quantity: Fact((value,), names, (quantity,))
             for quantity, (value, names) in sheet.facts.items()
         }
-        read = partial(
-            read_traced,
-            self.importer.engine,
-            sheet.values,
-            self.base,
-            keeps_flow=bool(self.flags.flow),
-        )
+        flow = self.flags.flow or sheet.flow
+        base = replace(self.base, flow=flow or self.base.flow)
+        read = partial(read_traced, self.importer.engine, sheet.values, base, keeps_flow=bool(flow))
         try:
             job, trace = read(supplied)
             if stand_ins := on_top.stand_ins(sheet, trace, job, self.flags):

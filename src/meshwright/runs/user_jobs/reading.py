@@ -20,7 +20,21 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".pbs", ".job")
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 _RECIPE_KEY = re.compile(rb"""(?m)(^|[{,]|\A\xef\xbb\xbf) ?["']?(roles|extends)["']? *:""")
-_ONLY_IN_RECIPES = re.compile(rb"(?m)^(name|site|model|flow|batch|plan|vars|engine|run|cluster) *:")
+_RECIPE_KEYS = {
+    *(
+        "name",
+        "site",
+        "cluster",
+        "model",
+        "models",
+        "per_model",
+        "flow",
+        "batch",
+        "plan",
+        "profile",
+    ),
+    *("vars", "env", "secrets", "assets", "log", "gate", "track", "sweep", "fit"),
+}
 _HEAD_BYTES = 1 << 18
 
 
@@ -75,9 +89,11 @@ def _read_other_file(path: Path, head: bytes, flags: JobFlags) -> UserJob | None
     from meshwright.readers.reading import read_config
     from meshwright.runs.user_jobs.entries import entries_of, find_jobs, no_job
 
-    may_be_recipe = bool(_ONLY_IN_RECIPES.search(head))
+    may_be_recipe = any(
+        key.decode() in _RECIPE_KEYS for key in re.findall(rb"(\w+)\"? *:(?!\S)", head)
+    )
     if path.suffix.lower() not in _CONFIG_SUFFIXES:
-        if may_be_recipe:
+        if re.search(rb"(?m)^(model|flow|batch|cluster) *:", head) and path.suffix != ".txt":
             return None
         return _logged_job(path, flags) or _read_script(path, flags)
     try:
@@ -87,6 +103,8 @@ def _read_other_file(path: Path, head: bytes, flags: JobFlags) -> UserJob | None
             return None
         raise
     entries = entries_of(reading)
+    keys = {name.partition(".")[0] for name in entries[0].names}
+    may_be_recipe = may_be_recipe and 2 * len(keys & _RECIPE_KEYS) >= len(keys)
     found = find_jobs(entries) or ([] if may_be_recipe else find_jobs(entries, flags.engine))
     if not (found or may_be_recipe):
         raise no_job(reading, entries)

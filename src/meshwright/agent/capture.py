@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -43,7 +42,6 @@ class Capture:
             with suppress(OSError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._tail = b""
-        self.last_output = 0.0
         self.error = ""
         """Why some output was not stored. The job goes on without it."""
         self._log: int | None = None
@@ -66,8 +64,6 @@ class Capture:
                 if data := os.read(pipe, _PIPE_BYTES):
                     moved += len(data)
                     self.pipes[pipe] = self._store_whole_lines(unfinished + data)
-        if moved:
-            self.last_output = time.time()
         return moved
 
     def _store_whole_lines(self, data: bytes) -> bytes:

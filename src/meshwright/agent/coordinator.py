@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol
 
+from meshwright.agent.gathering import communication_error
 from meshwright.agent.groups import AgentGroup
 from meshwright.agent.guard import wait_for
 from meshwright.agent.journal import JournalEntry, in_shared_time
@@ -70,6 +71,17 @@ class LossMonitor(Protocol):
         """Return the failure for which the job should be stopped, if there is one."""
 
 
+class HangMonitor(Protocol):
+    """Decides from the agents' reports when a role that has been making steps has hung."""
+
+    def take(self, event: JournalEntry) -> None: ...
+
+    def look(self, role: str) -> Failure | bool:
+        """Return the failure for which to stop a running role, or whether to gather evidence."""
+
+    def stalled(self, role: str, quiet_s: float) -> None: ...
+
+
 @dataclass(eq=False)
 class _RoleState:
     """What the agents have reported of one role. Times are monotonic."""
@@ -101,9 +113,12 @@ class Coordinator:
         agents: AgentGroup,
         stops: StopSource,
         losses: LossMonitor,
+        hangs: HangMonitor,
     ) -> None:
         self._launch, self._attempt = launch, attempt
         self._agents, self._stops, self._losses = agents, stops, losses
+        self._hangs = hangs
+        self._rounds, self._next_gathering = 0, 0.0
         self._roles = {
             role.name: _RoleState(role, len(launch.nodes_of(role)), launch.world_size(role))
             for role in launch.roles
@@ -196,6 +211,10 @@ class Coordinator:
             self._losses.follow(event["role"], event["rank"], host, event.get("bytes", 0))
         elif kind == "stalled":
             self._stalled.append(event)
+        elif kind in ("steady", "quiet", "resumed", "gathered"):
+            self._hangs.take(event)
+        elif kind == "lost_peer":
+            self._gather_after_failure(event["role"])
         elif kind == "end":
             self._ended.add(node)
         else:
@@ -216,9 +235,22 @@ class Coordinator:
                 return
             if event["status"]:
                 self._exits.append(event)
+                # NCCL's watchdog aborts a rank that has timed out.
+                if event["status"] == -signal.SIGABRT or communication_error(event["last_lines"]):
+                    self._gather_after_failure(state.role.name)
                 self._stop_all(signal.SIGTERM, self._launch.grace_s)
             elif not state.running and not state.is_up and self._is_awaited(state.role):
                 self._fail(self._rank_failure(event, "error", "ended before it was ready"))
+
+    def _gather(self, role: str, *, failed: bool) -> None:
+        self._rounds += 1
+        self._order("gather", role=role, round=self._rounds, failed=failed)
+
+    def _gather_after_failure(self, role: str) -> None:
+        """Have every rank asked before it is stopped: once, however many of them fail."""
+        if self._stopped_at == inf and time.monotonic() >= self._next_gathering:
+            self._next_gathering = time.monotonic() + _JOURNAL_LAG_S
+            self._gather(role, failed=True)
 
     def _is_awaited(self, role: LaunchRole) -> bool:
         return role.ready is not None and any(role.name in r.after for r in self._launch.roles)
@@ -254,7 +286,17 @@ class Coordinator:
                     state.ordered = now
                     self._order("start", role=role.name)
             elif message := self._overdue(state, now):
-                self._fail(Failure("stalled", message, role.name), stalled=role.name)
+                self._hangs.stalled(role.name, now - min(state.progress, now))
+                self._stall(Failure("stalled", message, role.name), role.name)
+            elif state.running and (verdict := self._hangs.look(role.name)):
+                if isinstance(verdict, Failure):
+                    self._stall(verdict, role.name)
+                else:
+                    self._gather(role.name, failed=False)
+
+    def _stall(self, failure: Failure, role: str) -> None:
+        self._gather_after_failure(role)
+        self._fail(failure, stalled=role)
 
     def _overdue(self, state: _RoleState, now: float) -> str:
         """Return what a running role has failed to do in time, if anything."""
@@ -319,8 +361,8 @@ class Coordinator:
             silent = [host for node, host in self._hosts.items() if node not in self._ended]
             failure = Failure("error", f"lost the agent on {', '.join(silent[:8]) or 'every node'}")
         if failure.kind == "stalled" and self._stalled:
-            # The rank that went quiet first is the likeliest cause; many ranks never print at all.
-            event = min(self._stalled, key=lambda e: (e["last_output"] or inf, e["rank"]))
+            # Its log is only the one to quote. Who is at fault is decided from the evidence.
+            event = min(self._stalled, key=lambda e: (not e["last_lines"], e["rank"]))
             failure = replace(self._rank_failure(event, "stalled", "hung"), message=failure.message)
         elif failure.role is None and failure.node is None:
             failure = replace(failure, last_lines=tuple(launcher_lines))

@@ -16,7 +16,7 @@ from meshwright.base.errors import InputError
 
 FORMAT = "journal/1"
 _CLOCK_TOLERANCE_S = 2
-_TIMES = ("time", "last_output", "end_time")
+_TIMES = ("time", "end_time")
 JournalEntry = dict[str, Any]
 
 

@@ -16,13 +16,17 @@ from pathlib import Path
 from meshwright.agent import agent_command, environment, processes
 from meshwright.agent.capture import Capture
 from meshwright.agent.environment import RoleAddress
+from meshwright.agent.gathering import Gatherer
 from meshwright.agent.guard import ORPHAN_GRACE_S, GuardedProcess, ProcessSpec
 from meshwright.agent.heartbeat import Heartbeat
+from meshwright.agent.inspector import MAX_CONNECTIONS
 from meshwright.agent.journal import JournalEntry, JournalReader, JournalWriter, in_shared_time
 from meshwright.agent.launchers import LauncherWatch
 from meshwright.agent.non_finite import mentions_non_finite
+from meshwright.agent.pace import Pace
 from meshwright.agent.saving import END_TIME_VARIABLE
 from meshwright.agent.sourcing import source_scripts
+from meshwright.agent.terminal import take_terminal
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import Launch, LaunchRank, LaunchRole, load_launch, resolve_from
 from meshwright.base.private import read_secrets
@@ -48,6 +52,7 @@ class _RoleOutput:
     role: LaunchRole
     ready: re.Pattern[str] | None
     progress: re.Pattern[str] | None
+    pace: Pace
     stepping: bool = False
     progress_time: float = 0
     reported_time: float = 0
@@ -90,6 +95,8 @@ class NodeAgent:
         self._non_finite: set[tuple[str, int]] = set()
         """The roles and ranks that have printed a NaN or an infinity."""
         self._launcher_watch = LauncherWatch()
+        self._gatherer = Gatherer(launch, attempt, node, self._report_lost_peer)
+        self._stopping = False
         self._moved_bytes = 0
         self._next_saving_report = 0.0
 
@@ -98,7 +105,8 @@ class NodeAgent:
         signals = processes.Signals()
         processes.adopt_orphans("agent")
         ranks = sum(len(self._launch.ranks(role, self._node)) for role in self._waiting.values())
-        processes.allow_open_files(64 + 5 * ranks)
+        processes.allow_open_files(64 + 5 * ranks + MAX_CONNECTIONS)
+        self._watch(self._gatherer.inspector.fileno(), self._gatherer.inspector.update)
         self._watch(signals.fileno(), lambda: self._take_signals(signals))
         if self._orders.pipe is not None:
             self._watch(self._orders.pipe, self._take_orders)
@@ -109,6 +117,7 @@ class NodeAgent:
             self._events.write("error", host=socket.gethostname(), message=message)
         else:
             self._serve()
+            self._gatherer.store()
         if self._launch.source:  # No guard stands over what these scripts started.
             processes.kill_descendants()
         self._events.write("end")
@@ -123,6 +132,7 @@ class NodeAgent:
             base["LD_PRELOAD"] = inherited["LD_PRELOAD"]  # They set it; `submit` drops the user's.
         base = source_scripts(launch.source, base, launch.cwd)
         self._base = base | {"PWD": launch.cwd}
+        take_terminal(self._base)
         self._devices = environment.node_devices(launch, self._node, inherited)
         one_machine = launch.nodes == 1 or launch.target.backend == "local"
         usual = "127.0.0.1" if one_machine else socket.gethostname()
@@ -198,15 +208,31 @@ class NodeAgent:
             elif order["kind"] == "forward":
                 for process in self._running:
                     process.guarded.forward(order["signal"])
+            elif order["kind"] == "gather":
+                self._gather(order)
             elif order["kind"] == "stop":
                 self._stop(order)
         if self._orders.hung_up and self._orders.pipe in self._handlers:
             self._unwatch(self._orders.pipe)
             self._stop({"signal": signal.SIGTERM, "grace_s": ORPHAN_GRACE_S})
 
+    def _gather(self, order: JournalEntry) -> None:
+        name, output = order["role"], self._outputs.get(order["role"])
+        line = output.pace.last_line.decode(errors="replace") if output else ""
+        found = self._gatherer.gather(name, order["round"], failed=order["failed"], last_line=line)
+        self._events.write("gathered", role=name, **found)
+
+    def _report_lost_peer(self, role: str) -> None:
+        if self._stopping or self._gatherer.has_seen_failure:
+            self._gatherer.inspector.release()
+        else:
+            self._events.write("lost_peer", role=role)
+
     def _stop(self, order: JournalEntry) -> None:
         """Stop every rank. Without a signal, each gets its role's request for a checkpoint."""
         self._waiting.clear()
+        self._stopping = True
+        self._gatherer.inspector.release()
         for process in self._running:
             role = process.rank.role
             if order.get("diverged") == role.name:
@@ -215,7 +241,7 @@ class NodeAgent:
                 continue
             stalled = order.get("stalled") == role.name and process.guarded.status is None
             if stalled:
-                self._write_rank("stalled", process, last_output=process.capture.last_output)
+                self._write_rank("stalled", process)
             number = order["signal"] or signal.Signals[role.checkpoint_signal]
             # A checkpoint needs the rank's data loaders alive, so its group is spared.
             process.guarded.stop(
@@ -232,9 +258,9 @@ class NodeAgent:
         for held in self._reserved.pop(role.name, ()):
             held.close()
         ready = role.ready.value if role.ready and role.ready.kind == "log" else ""
-        output = self._outputs[role.name] = _RoleOutput(
-            role, _compile(ready), _compile(role.progress)
-        )
+        pace = Pace(role.least_pause_s, _compile(role.progress))
+        output = _RoleOutput(role, _compile(ready), _compile(role.progress), pace)
+        self._outputs[role.name] = output
         pids = {}
         for rank in launch.ranks(role, self._node):
             placement = environment.placement_variables(
@@ -242,6 +268,7 @@ class NodeAgent:
             )
             env = environment.rank_environment(launch, rank, self._base, placement)
             redactor = Redactor(self._base | env, launch.secrets)
+            watching = self._gatherer.watch(rank, env, redactor)
             log = attempt.log(role.name, rank.rank)
             # Engines print their steps on the first rank or on the last.
             is_dated = rank.rank in (0, launch.world_size(role) - 1)
@@ -249,7 +276,7 @@ class NodeAgent:
             capture = Capture(log, redactor, partial(self._read_lines, output, rank.rank), times)
             argv = [resolve_from(word, env) for word in role.argv]
             guarded = GuardedProcess(
-                ProcessSpec(argv, env, launch.cwd, capture.stdout, capture.stderr)
+                ProcessSpec(argv, env | watching, launch.cwd, capture.stdout, capture.stderr)
             )
             capture.close_writing_ends()
             process = _Process(rank, guarded, capture, watched=[guarded.fileno(), *capture.pipes])
@@ -285,6 +312,7 @@ class NodeAgent:
                 output.progress_time = time.monotonic()
 
     def _read_lines(self, output: _RoleOutput, rank: int, data: bytes) -> None:
+        output.pace.feed(data)
         key = output.role.name, rank
         looking = self._launch.log.stop_on_nan and key not in self._non_finite
         if looking and mentions_non_finite(data):
@@ -302,6 +330,12 @@ class NodeAgent:
     def _report_progress(self) -> None:
         now = time.monotonic()
         for name, output in self._outputs.items():
+            if self._gatherer.inspector.is_debugging:
+                output.progress_time = output.pace.active_time = now
+            if change := output.pace.look(now):
+                self._gatherer.forget_activity(name)
+                quiet_s = now - output.pace.active_time
+                self._events.write(change, role=name, quiet_s=quiet_s, limit_s=output.pace.limit_s)
             news = output.progress_time > output.reported_time and now >= output.report_due
             if news and output.role.stall_s:
                 output.reported_time = output.progress_time
@@ -324,6 +358,9 @@ class NodeAgent:
         if not process.reported:
             process.reported = True
             process.capture.pump()
+            if not guarded.signalled:
+                role, lines = process.rank.role.name, process.capture.last_lines()
+                self._gatherer.note_exit(role, process.rank.rank, guarded.status, lines)
             self._write_rank(
                 "exit",
                 process,

@@ -79,6 +79,10 @@ def _cause_in_waits(first: Failure, found: Diagnosis, attempt: Attempt) -> Failu
     if found.kind == "error" and (blame is None or blame.cause == "undecided"):
         return None
     blame = blame or Blame("undecided", "no rank's stack or calls could be read")
+    launch = load_launch(attempt.launch)
+    processes = sum(launch.world_size(each) for each in launch.roles if each.name == role)
+    if found.kind == "stalled" and processes == 1 and len(snapshots) < 2 and not blame.ranks:
+        blame = replace(blame, summary="the role has only one rank", ranks=(0,))
     found = found.with_blame(blame)
     _record_hang(attempt, role, blame)
     cause = Failure(
@@ -100,7 +104,8 @@ def _cause_in_waits(first: Failure, found: Diagnosis, attempt: Attempt) -> Failu
         return cause
     before_stacks = takewhile(lambda line: STACKS_MARK not in line, tail_lines(log, 2000))
     last_lines = tuple(before_stacks)[-40:]
-    return replace(cause, node=guilty.host if guilty else None, last_lines=last_lines, log=str(log))
+    node = first.node if first.rank == process else None
+    return replace(cause, node=guilty.host if guilty else node, last_lines=last_lines, log=str(log))
 
 
 def _record_hang(attempt: Attempt, role: str, blame: Blame) -> None:

@@ -22,6 +22,7 @@ from meshwright.agent.guard import ORPHAN_GRACE_S, wait_for
 from meshwright.agent.heartbeat import Heartbeat
 from meshwright.agent.results import Failure, Result, load_result, save_result
 from meshwright.backends import find_backend
+from meshwright.backends.hang_watch import HangWatch
 from meshwright.backends.interface import JobTracker, Scheduler
 from meshwright.backends.local import process_job_id, receive_secrets
 from meshwright.backends.loss_watch import LossWatch
@@ -196,7 +197,8 @@ class Driver:
         else:
             agents = ForkedAgents(launch, attempt)
         losses = LossWatch(launch.log, attempt)
-        return Coordinator(launch, attempt, agents, self._stops, losses).run(), losses
+        hangs = HangWatch(launch, attempt)
+        return Coordinator(launch, attempt, agents, self._stops, losses, hangs).run(), losses
 
     def _explain(self, result: Result, scheduler: Scheduler) -> tuple[Result, bool]:
         """Ask the scheduler why it signalled. Return the result, and whether it has requeued us."""

@@ -89,6 +89,10 @@ class LaunchRole:
     checkpoint_signal: str = "SIGTERM"
     ray: bool = False
     """Start a Ray cluster over the role's devices, and give its one process RAY_ADDRESS."""
+    least_pause_s: float = 30
+    """No shorter pause between steps is taken for a hang."""
+    stop_on_hang: bool = False
+    """Stop a role that has hung, as `stall_s` and restarts also do."""
 
 
 @dataclass(frozen=True)

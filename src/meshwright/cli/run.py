@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from meshwright.base.errors import InputError, unknown
 from meshwright.cli.documents import FOLDER
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.cli.recipe_options import RecipeCommand, recipe_options
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 @click.option("--out", type=FOLDER, help="Where to make the run's directory. By default ./runs.")
 @click.option("--dry-run", is_flag=True, help="Print what would be submitted, and start nothing.")
 @click.option("--detach", is_flag=True, help="Return once the job is submitted.")
+@click.option(
+    "--debug-rank",
+    metavar="[ROLE.]RANK",
+    help="Stop at `breakpoint()` in this rank only. By default ranks take turns at the terminal.",
+)
 @json_option
 def command(
     recipe: Path,
@@ -28,6 +34,7 @@ def command(
     out: Path | None,
     dry_run: bool,
     detach: bool,
+    debug_rank: str | None,
     as_json: bool,
 ) -> None:
     """Check a recipe, start its job, and follow it to its end.
@@ -44,9 +51,25 @@ def command(
         if dry_run:
             _dry_run(resolved, out, as_json)
             return
+        _offer_terminal(resolved, debug_rank, detach)
         job = start_run(resolved, out=out, detach=detach, notice=notice)
     gc.freeze()  # Collecting pydantic's objects at exit would take a tenth of a short run's time.
     watch(job, detach=detach, as_json=as_json)
+
+
+def _offer_terminal(resolved: "Resolved", rank: str | None, detach: bool) -> None:
+    from meshwright.agent.terminal import offer_terminal
+
+    role, _, number = (rank or "0").rpartition(".")
+    if not number.isdecimal():
+        raise InputError(f"--debug-rank is {rank!r}", remedy="Give a rank, such as 3 or train.3.")
+    if role and role not in resolved.recipe.roles:
+        raise unknown("role", role, resolved.recipe.roles)
+    if (detach or not offer_terminal(rank or "")) and rank:
+        raise InputError(
+            "--debug-rank needs a terminal as standard input",
+            remedy="Run `mw run` in the foreground, without --detach.",
+        )
 
 
 def _dry_run(resolved: "Resolved", out: Path | None, as_json: bool) -> None:

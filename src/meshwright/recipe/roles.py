@@ -80,8 +80,13 @@ class RoleSection(RecipeSection):
     """Treat the role as a server, which is stopped once the other roles have ended."""
     port: Port | None = None
     """The port that the role serves on, known as `${roles.NAME.port}`. By default a free one."""
-    stall: Duration | None = None
-    """Fail the run, and dump the ranks' stacks, if the role prints nothing for this long."""
+    stall: Duration | Literal["auto"] | None = None
+    """Fail the run, with the ranks' stacks, if the role prints nothing for this long.
+
+    With `auto`, fail it once it has hung, by a limit that follows from its step time.
+    """
+    least_pause: Duration = 30
+    """The shortest pause between steps that is looked at as a possible hang."""
     progress: Pattern = ""
     """A regular expression. After its first match, only matching lines reset the `stall` timer."""
     signal: Annotated[str, AfterValidator(_signal)] = "SIGTERM"

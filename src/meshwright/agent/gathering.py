@@ -56,7 +56,7 @@ class Gatherer:
             if role in (f"{owner.name}-ray", f"{owner.name}-ray-worker") and rank.role.service:
                 role, process = owner.name, 0  # Ray's workers print to their driver's log.
         self._redactors[role] = redactor
-        added = self.inspector.variables(role, process, env.get("PYTHONPATH", ""))
+        added = self.inspector.variables(role, process, env.get("PYTHONPATH", ""), self._launch.cwd)
         if self._launch.vendor == "cpu":
             return added
         # NCCL's watchdog aborts a rank that times out, so only its own dump can tell of that rank.

@@ -26,6 +26,7 @@ MAX_CONNECTIONS = 512
 _ANSWER_S, _SIGNAL_ANSWER_S, _SETTLE_S = 2.0, 0.5, 0.05
 _MAX_MESSAGE_BYTES = 1 << 25
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_CUSTOMIZERS = ("sitecustomize.py", "sitecustomize")
 _RECORDED = ("world", "rank", "stack", "trace", "error")
 
 ProcessRecord = dict[str, Any]
@@ -64,11 +65,19 @@ class Inspector:
     def fileno(self) -> int:
         return self._poller.fileno()
 
-    def variables(self, role: str, rank: int, search_path: str) -> dict[str, str]:
+    def variables(self, role: str, rank: int, search_path: str, cwd: str) -> dict[str, str]:
         """Return the variables that make a rank's Python processes connect."""
+        entries = search_path.split(":") if search_path else []
+        # Scripts may count on the order of their entries, so ours goes as late as it can.
+        own = (
+            place
+            for place, entry in enumerate(entries)
+            if any(os.path.exists(Path(cwd, entry, name)) for name in _CUSTOMIZERS)  # noqa: PTH110
+        )
+        entries.insert(next(own, len(entries)), str(HOOK_FOLDER))
         return {
             "MESHWRIGHT_INSPECTOR": f"{self._address} {self._signal} {rank} {role}",
-            "PYTHONPATH": ":".join(filter(None, [str(HOOK_FOLDER), search_path])),
+            "PYTHONPATH": ":".join(entries),
         }
 
     @property

@@ -1,6 +1,6 @@
 """Runs at the start of each Python process of a rank, and then runs the user's own sitecustomize.
 
-The agent puts this folder first on PYTHONPATH. Its files run in the job's interpreter, which may be
+The agent puts this folder on PYTHONPATH. Its files run in the job's interpreter, which may be
 older than ours and need not have meshwright, so they import only the standard library.
 """
 

@@ -117,7 +117,8 @@ class Generator:
         forms = ['[ "$§V" = "§T" ]', "[ $§I -gt §D ]", '[ -z "$§V" ]', "[[ $§V == §P ]]", "true"]
         forms += ["[[ -n $§V && $§I -le §D ]]", "(( §N ))", "[[ $§V =~ ^[a-z]+$ ]]", "false"]
         forms += ['test "$§V" != a -a $§I -ne §D', "[[ ! ( $§V < m || -v U ) ]]", "[ $# -ge §D ]"]
-        joined = ["§C && §C", "§C || §C", "{ ! §C; }", 'echo "$§V" | grep -q a']
+        joined = ["§C && §C", "§C || §C", "{ ! { §C; }; }", "{ ! §C; }", 'echo "$§V" | grep -q a']
+        joined += ['echo "$§V" 2>&1 | cat | tr a b | grep -q b || §C', "! echo a | grep -q a"]
         return self.fill(forms if depth <= 0 else forms + joined, depth)
 
     def statement(self, depth):

@@ -81,6 +81,7 @@ def test_the_caller_gives_variables_and_arguments():
         ("for TP in 1 2; do if probe; then break; fi; done", 1, "`probe`"),
         ("if probe; then f() { TP=1; }; else f() { TP=2; }; fi\nf", 1, "`probe`"),
         ('TP=1\n[ -z "$(which srun)" ] && TP=2', 2, "installed"),
+        ("TP=<your degree>", 1, "placeholder"),
         ("read -r TP", 1, "`read`"),
         ("L=($(list) 4)\nTP=${L[1]}", 1, "`list`"),
         ("TP=$((RANDOM % 8))", 1, "run time"),
@@ -121,6 +122,10 @@ def test_a_flag_under_an_unknown_condition_is_doubtful_and_leaves_the_others_kno
         '[ -z "$WANDB_API_KEY" ] && { echo set it; exit 1; }',
         'ADDR=${ADDR:-}\nif [ -z "$ADDR" ]; then exit 1; fi',
         ': "${DATA:?give DATA}"',
+        "set -eou pipefail; [ $# = 0 ] || TP=1",
+        "K=${K:-}; need() { [[ -n ${!1:-} ]] || exit 1; }; need K",
+        "if ! { probe || probe; }; then exit 1; fi",
+        "a | b | c\nd\ne",
         "if [ $# -lt 1 ]; then echo usage; exit; fi",
         "cd /cluster/code || exit 1; mkdir -p out && cd out",
         "n=$(nvidia-smi topo -m | grep -o 'NV[0-9]*' | wc -l); [ $n -gt 0 ] && V=1 || V=0",
@@ -151,7 +156,7 @@ def test_a_script_that_is_sure_to_give_up_says_where():
     assert str(reading.stopped) == "train.sh:2: the script exits here with status 1"
 
 
-@pytest.mark.parametrize("broken", ["if true; then", "echo 'open", "fi", "A=(1", "X=<your path>"])
+@pytest.mark.parametrize("broken", ["if true; then", "echo 'open", "fi", "A=(1", "X=)"])
 def test_a_syntax_error_stops_the_reading_at_its_line(broken):
     reading = read(f"python first.py\n{broken}\npython train.py\n")
     assert [command.program for command in reading.commands] == ["first.py"]
@@ -182,6 +187,7 @@ def test_a_broken_continuation_ends_the_command_as_in_bash():
         ),
         ("docker run --rm -it --gpus all -v a:b image:1 python", "docker", None, None),
         ("apptainer exec --nv -B /a x.sif env A=1 nohup python", "apptainer env nohup", None, None),
+        ("/opt/bind-cores torchrun --nproc_per_node 2", "bind-cores torchrun", None, 2),
         ("uv run --with deepspeed --no-sync", "uv", None, None),
         ("$PROFILER timeout 1h numactl -N 0 $HOME/bin/python3.11", "timeout numactl", None, None),
     ],
@@ -232,7 +238,8 @@ def test_options_of_sbatch_override_the_directives():
 
 
 def test_a_count_of_the_gpus_is_unknown_until_the_machine_is_described():
-    text = "N=$(nvidia-smi -L | wc -l)\ntorchrun --nproc_per_node $N train.py --gbs $((N * 2))"
+    text = "command -v nvidia-smi && N=$(nvidia-smi -L | wc -l | tr -d ' ')\n"
+    text += "torchrun --nproc_per_node $N train.py --gbs $((N * 2))"
     assert job(text).get("--gbs").unknown.about == "gpus_per_node"
     assert values(job(text, gpus_per_node=4)) == {"--gbs": "8"}
 

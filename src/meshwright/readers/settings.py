@@ -165,10 +165,10 @@ def _possible_settings(word: Word) -> list[Setting]:
     for name in dict.fromkeys(name for branch in found for name in branch):
         values = [branch.get(name) for branch in found]
         setting = Setting(name, None, word.file, word.line, unknown, "", (word,), word)
-        is_known = values[0] is not None and UNKNOWN not in str(values[0])
-        if is_known and values.count(values[0]) == len(values):
-            texts = [values[0]] if isinstance(values[0], str) else values[0]
+        first = values[0]
+        if first is not None and UNKNOWN not in str(first) and values.count(first) == len(values):
+            texts = [first] if isinstance(first, str) else first
             words = () if texts is True else tuple(words_of(texts))
-            setting = setting._replace(value=values[0], unknown=None, words=words)
+            setting = setting._replace(value=first, unknown=None, words=words)
         settings.append(setting._replace(doubtful=any(name not in branch for branch in found)))
     return settings

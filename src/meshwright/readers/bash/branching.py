@@ -83,6 +83,8 @@ class Branching(Variables):
                 passing, self.state = None, arrival[1]
             else:
                 self.state.join(arrival[1], arrival[2])
+                if taken and not arrival[0].failure:  # So the script may also end well.
+                    taken[0] = arrival[0]
         if passing:
             raise passing
 

@@ -93,7 +93,7 @@ def _set(call: Call) -> None:
             state.arguments = ()
             break
         name = ""
-        if option.endswith("o") and values:
+        if "o" in option and values:
             name, values = text_of(values[0]), values[1:]
         if "a" in option or name == "allexport":
             state.options = "a" if option[0] == "-" else ""
@@ -187,13 +187,14 @@ def _command(call: Call) -> None:
     shell = call.shell
     if call.name in ("which", "type", "hash") or call.texts[:1] in (["-v"], ["-V"]):
         status = shell.unknown("whether a program is installed where the job runs")
-        is_function = bool(call.texts) and call.texts[-1] in shell.state.functions
+        # The job is taken to run on a machine with GPUs.
+        is_there = bool({*call.texts[-1:]} & {"nvidia-smi", *shell.state.functions})
         # Where the caller gives the GPUs of a node, the script can ask for them.
         counts_gpus = call.texts[-1:] == ["nvidia-smi"] and shell.programs.gpus_per_node
         path = unknown_value(status._replace(options=tuple(call.texts[-1:])))
         shell.print(
-            printing.echo(call.values[-1:] if is_function else [path]),
-            0 if is_function or counts_gpus else status,
+            printing.echo(call.values[-1:] if is_there else [path]),
+            0 if is_there or counts_gpus else status,
         )
     elif call.values:
         with shell.with_arguments(None):

@@ -196,7 +196,9 @@ class Expander:
         shell, operator = self._shell, parameter.operator
         values, spread = self._lookup(parameter)
         how = _QUOTED if quoted else _SPLIT
-        if values is None or (values == [()] and parameter.name in shell.emptied):
+        if values is None or (
+            values == [()] and (parameter.prefix or parameter.name in shell.emptied)
+        ):
             shell.last_unset = Unknown(f"${parameter.name} is not set", unset=True)
         if operator.lstrip(":") in ("-", "=", "+", "?"):
             present = self._is_present(values, null_counts=operator[0] == ":")

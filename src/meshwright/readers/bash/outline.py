@@ -1,8 +1,8 @@
 """Reducing a script to its outline: keywords and operators, with `c` for each command.
 
-tree-sitter-bash nests compound commands well, but misreads some ordinary words and redirections
-without an error. It takes `a && b > log | tee` as `(a && b) | tee`, for example. So it is given
-only the outline, and the words are kept here, by their place in that outline.
+tree-sitter-bash nests compound commands well, but misreads some ordinary words, redirections and
+pipelines without an error. It takes `a && b > log | tee` as `(a && b) | tee`, for example. So it is
+given only the outline, and the rest is kept here, by its place in that outline.
 """
 
 import re
@@ -60,6 +60,10 @@ class Outline:
         """What each token stands for, by its offset in the outline."""
         self.offsets: dict[int, int] = {}
         """Where each token is in the script."""
+        self.pipes: set[int] = set()
+        """The offsets of each `|`, which the outline has as `&&`."""
+        self.negated: set[int] = set()
+        """The offsets of the pipelines that follow a `!`."""
         self.comments: list[str] = []
         self.error: BashSyntaxError | None = None
         self.tree: object = None
@@ -96,7 +100,7 @@ class Outline:
     def _read(self, nested: bool) -> None:
         text, depth, start = self._text, 0, self.end
         while True:
-            self._skip(lines=not self.tokens or self.tokens[-1] in ("\n", "&&", "||", "|"))
+            self._skip(lines=not self.tokens or self.tokens[-1] not in ("c", *_CLOSING))
             if self.end >= len(text):
                 break
             if text.startswith("((", self.end) and self._arithmetic():
@@ -123,8 +127,11 @@ class Outline:
             self._patterns()
         elif operator in _CLOSING:
             self._emit(operator, self._words(self._new(), only_redirections=True))
+        elif operator in ("|", "|&"):
+            self.pipes.add(self._size)
+            self._emit("&&")
         else:
-            self._emit("|" if operator == "|&" else operator)
+            self._emit(operator.replace("\n", ";"))
             if operator == "\n":
                 self._read_documents()
 
@@ -149,6 +156,8 @@ class Outline:
             self._patterns()
         elif keyword == "function" and (name := _FUNCTION_NAME.match(self._text, self.end)):
             self._function(name)
+        elif keyword == "!":
+            self.negated ^= {self._size}
         elif keyword == "time":
             self.end += 3 if self._text.startswith(" -p ", self.end) else 0
         else:

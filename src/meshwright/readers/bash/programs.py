@@ -14,6 +14,7 @@ from meshwright.readers.bash.wrappers import (
     SHELL,
     Unwrapped,
     alternatives_of,
+    hands_over,
     program_name,
     unwrap,
 )
@@ -98,6 +99,14 @@ class Programs:
         elif name.endswith(_SCRIPT_SUFFIXES) or self._is_shell_script(words[0]):
             self._script(words[0], words[1:])
         else:
+            self._other(words)
+
+    def _other(self, words: list[Word]) -> None:
+        """Note a program that is not read. One that is handed a launcher is taken to start it."""
+        name = program_name(words[0])
+        if hands_over(words):
+            self._wrapped(words, Unwrapped(name, [], words[1:], "program", []))
+        else:
             self._record(words, "file" if name.endswith(".py") else "")
 
     def _each_option(self, cause: Unknown, options: Sequence[str], words: list[Word]) -> None:
@@ -130,7 +139,8 @@ class Programs:
         if name in ("yq", "perl", "dasel"):
             shell.written.rewrite_unknown(name, words[1:])
         status = shell.unknown(f"whether `{name}` succeeds")
-        shell.print(self._answer(name, [text_of(word.value) for word in words]), status)
+        answer = self._answer(name, [text_of(word.value) for word in words])
+        shell.print(answer, 0 if name == "nvidia-smi" else status)
         shell.presumed = status if name in _RELIABLE else None
 
     def _answer(self, name: str, texts: list[str]) -> Value:
@@ -259,7 +269,7 @@ class Programs:
         while rest and rest[0].text.startswith(("-", "+")):
             option = rest[0].text
             has_text |= re.fullmatch("-[a-z]*c[a-z]*", option) is not None
-            rest = rest[2 if re.fullmatch("[-+][a-z]*[oO]", option) else 1 :]
+            rest = rest[2 if re.fullmatch("[-+][a-z]*[oO][a-z]*", option) else 1 :]
         if has_text and rest:
             name = rest[1].value if rest[1:] else literal("bash")
             self._child(partial(shell.run_text, rest[0].value), name, rest[2:])
@@ -285,7 +295,7 @@ class Programs:
         text, source = self._text_of(word)
         if text is None:
             shell.gaps.append(shell.unknown(f"the script {_named(word)} was not found"))
-            self._record([word, *arguments])
+            self._other([word, *arguments])
             return
         # A script may submit its own successor, or start itself again under a launcher.
         is_submitted = any(wrapper.name == "sbatch" for wrapper in self._wrappers[-1:])

@@ -116,7 +116,7 @@ class _Builder:
     def _is_sound(self, node: tree_sitter.Node) -> bool:
         if node.type == "command":  # A stray `fi` is taken for a program's name.
             return node.text == b"c"
-        return not node.has_error and (node.is_named or node.type in (";", "&", "\n"))
+        return not node.has_error and (node.is_named or node.type in (";", "&"))
 
     def _block(self, nodes: list[tree_sitter.Node]) -> list[Statement]:
         statements: list[Statement] = []
@@ -131,19 +131,30 @@ class _Builder:
         return self._outline.commands[node.start_byte]
 
     def _statement(self, node: tree_sitter.Node) -> Statement:
+        """Return a command, or the pipelines that `&&` and `||` join."""
+        pipelines: list[tuple[str, list[tree_sitter.Node]]] = [("", [])]
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node.type == "list":
+                pending += reversed(node.children)
+            elif node.is_named:
+                pipelines[-1][1].append(node)
+            elif node.start_byte not in self._outline.pipes:
+                pipelines.append((node.type, []))
+        links = [(operator, self._pipeline(stages)) for operator, stages in pipelines]
+        return Chain(links) if links[1:] else links[0][1]
+
+    def _pipeline(self, nodes: list[tree_sitter.Node]) -> Statement:
+        stages = [self._stage(node) for node in nodes]
+        whole = Pipeline(stages) if stages[1:] else stages[0]
+        return Group("!", [whole]) if nodes[0].start_byte in self._outline.negated else whole
+
+    def _stage(self, node: tree_sitter.Node) -> Statement:
         kind = node.type
         if kind == "command" and node.text == b"c":
             return self._at(node)
         children = node.children
-        if kind == "list":
-            return self._chain(node)
-        if kind == "pipeline":
-            stages = self._block(children)
-            if isinstance(first := stages[0], Group) and first.kind == "!":
-                return Group("!", [Pipeline([*first.body, *stages[1:]])])
-            return Pipeline(stages)
-        if kind == "negated_command":
-            return Group("!", self._block(children))
         if kind in ("compound_statement", "subshell"):
             return Group(children[0].type, self._block(children), self._at(children[-1]))
         if kind == "function_definition":
@@ -165,13 +176,6 @@ class _Builder:
     def _closed(self, statement: Statement, closer: tree_sitter.Node) -> Statement:
         command = self._at(closer)
         return Group("{", [statement], command) if command.redirections else statement
-
-    def _chain(self, node: tree_sitter.Node) -> Chain:
-        links = []
-        while node.type == "list":
-            node, operator, right = node.children
-            links.append((operator.type, self._statement(right)))
-        return Chain([("", self._statement(node)), *reversed(links)])
 
     def _if(self, nodes: list[tree_sitter.Node]) -> IfStatement:
         kinds = [node.type for node in nodes]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from meshwright.base.errors import InputError
-from meshwright.readers.values import Passage, Span, Value, literal
+from meshwright.readers.values import Passage, Span, Unknown, Value, literal, unknown_value
 
 MAX_PARTS = 50_000
 
@@ -75,7 +75,8 @@ _PLAIN = {
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-]")
 _HEAD = re.compile(r"([#!](?=[\w@*]))?([A-Za-z_][A-Za-z0-9_]*|[0-9]+|[@*#?$!-])")
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|@|\*")
-_ARRAY_START = re.compile(r"[A-Za-z_]\w*\+?=")
+_ASSIGNED = re.compile(r"[A-Za-z_]\w*\+?=")
+_PLACEHOLDER = re.compile(r"<[A-Za-z][^<>\n]*>")
 _BETWEEN_ELEMENTS = re.compile(r"(?:\s|\\\n|#[^\n]*)*")
 _ANSI_STRING = re.compile(r"\$'((?:[^\\']|\\.)*)'", re.DOTALL)
 _BACKQUOTED = re.compile(r"`((?:[^\\`]|\\.)*)`", re.DOTALL)
@@ -137,15 +138,11 @@ class WordScanner:
             if character in "\\$`" or (character == '"' or (character == "'" and not quoted)):
                 position = self._special(position, parts, mode, quoted)
             elif mode == "word" and not depth:
-                if text.startswith(("<(", ">("), position):
-                    script, end = self._script(self, position + 2, True)
-                    parts.append(Substitution(script, self.passage.span(position, end), True))
-                    position = end
-                elif character == "(" and _ARRAY_START.fullmatch(text, start, position):
-                    position = self._array(position + 1, parts)
-                elif character == "(" and position > start and text[position - 1] in "?*+@!":
+                if character == "(" and position > start and text[position - 1] in "?*+@!":
                     parts.append(Text(self.passage.part(position, position + 1), False))
                     depth, position = 1, position + 1
+                elif end := self._bracketed(start, position, parts):
+                    position = end
                 else:
                     break
             elif mode == "regex" and not depth and character != "(":
@@ -158,6 +155,22 @@ class WordScanner:
         if stops:
             raise BashSyntaxError(f"no closing {stops[-1]}", max(start - 1, 0))
         return tuple(parts), position
+
+    def _bracketed(self, start: int, position: int, parts: list[Part]) -> int | None:
+        """Read `<(...)`, `A=(...)` or a template's `A=<your path>`, and return where it ends."""
+        text = self._text
+        if text.startswith(("<(", ">("), position):
+            script, end = self._script(self, position + 2, True)
+            parts.append(Substitution(script, self.passage.span(position, end), True))
+            return end
+        if not _ASSIGNED.fullmatch(text, start, position):
+            return None
+        if blank := _PLACEHOLDER.match(text, position):
+            cause = f"{text[start : position - 1]} is a placeholder that is yet to be filled in"
+            unknown = Unknown(cause, *self.passage.place(position), one_word=True)
+            parts.append(Text(unknown_value(unknown), True))
+            return blank.end()
+        return self._array(position + 1, parts) if text[position] == "(" else None
 
     def _special(self, position: int, parts: list[Part], mode: str, quoted: bool) -> int:
         text, character = self._text, self._text[position]

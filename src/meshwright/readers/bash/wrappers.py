@@ -144,6 +144,15 @@ def _is_program_name(name: str) -> bool:
     )
 
 
+def hands_over(words: Sequence[Word]) -> bool:
+    """Return whether a program's arguments are themselves a command that starts Python."""
+    names = [program_name(word) for word in words[:64]]
+    if len(names) < 3 or names[0].endswith(".py"):
+        return False
+    starts = PYTHON.fullmatch(names[1]) or names[1] in ("torchrun", "deepspeed", "accelerate")
+    return bool(starts) and any(name.endswith(".py") or name == "-m" for name in names[2:])
+
+
 def unwrap(words: Sequence[Word]) -> Unwrapped | None:
     """Split a wrapper's command line, or return None if the program is no wrapper."""
     name = program_name(words[0])

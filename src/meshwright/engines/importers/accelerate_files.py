@@ -14,6 +14,10 @@ _FSDP_STAGES = {
     **dict.fromkeys(("shard_grad_op", "hybrid_shard_zero2", "2", "5", "false"), 2),
     **dict.fromkeys(("no_shard", "3"), 0),
 }
+_VARIABLES = re.compile(
+    r"ACCELERATE_(USE_FSDP|USE_DEEPSPEED|MIXED_PRECISION|DEEPSPEED_CONFIG_FILE)"
+    r"|(PARALLELISM_CONFIG_\w+_SIZE)"
+)
 _SECTIONS = ("deepspeed_config.", "fsdp_config.", "parallelism_config.")
 _REPEATED_IN_DEEPSPEED = {
     "deepspeed.train_micro_batch_size_per_gpu": ("per_device_train_batch_size", "micro_batch_size"),
@@ -33,6 +37,11 @@ def gather_files(sheet: SettingSheet) -> None:
 
 def _gather_accelerate(sheet: SettingSheet) -> None:
     command = sheet.entry.command
+    # `accelerate launch` passes its settings on in variables, which a script may also set itself.
+    for name in command.env if command else ():
+        if command and (found := _VARIABLES.fullmatch(name)):
+            sheet.load(None, [command.env[name]], "environment.")
+            sheet.rename(f"accelerate.{(found[1] or found[2]).lower()}", f"environment.{name}")
     for wrapper in command.wrappers if command else ():
         if wrapper.name != "accelerate":
             continue

@@ -25,11 +25,17 @@ _RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def load_inherited(
-    sheet: SettingSheet, config: Config, key: str, built_in: Collection[str] = ()
+    sheet: SettingSheet,
+    config: Config,
+    key: str,
+    *,
+    built_in: Collection[str] = (),
+    if_missing: Collection[str] = (),
 ) -> None:
     """Load the files that a config's `key` names, and theirs, and then the config itself.
 
-    The files that are `built_in` hold the engine's own defaults, which its table already has.
+    The files that are `built_in` hold the engine's own defaults, which its table already has. The
+    table also stands in for those in `if_missing`, where they are not there.
     """
     loaded: list[Config] = []
 
@@ -46,6 +52,9 @@ def load_inherited(
             if Path(name).name in built_in:
                 continue
             parent = _parent(sheet, child, name)
+            if parent is None and Path(name).name in if_missing:
+                sheet.assumed[key] = f"{name} is not here, and is taken to be as it is shipped."
+                continue
             if parent is None:
                 remedy = "Run this beside the files that the config builds on."
                 raise SettingSource(named).error(f"its {key} {name} is not there", remedy)

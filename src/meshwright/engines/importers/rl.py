@@ -14,6 +14,9 @@ from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
 _VERL_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
+_NEMO_CONFIGS = [f"{a}_math_1B{b}.yaml" for a in ("grpo", "ppo") for b in ("", "_megatron")]
+"""The examples whose settings NeMo RL's table has as its defaults."""
+_CRITIC_FILE = "megatron-config-path"
 _GPU_COUNTS = ("nodes", "gpus_per_node", "num-gpus", "num-gpus-per-node")
 
 
@@ -71,6 +74,8 @@ class VerlImporter(RLImporter):
 class SlimeImporter(RLImporter):
     def gather(self, sheet: SettingSheet) -> None:
         load_flags(sheet)
+        if config := sheet.named_config(_CRITIC_FILE):
+            sheet.load_config(config, f"{_CRITIC_FILE}.")
 
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         if role != "actor":
@@ -91,9 +96,13 @@ class OmegaConfImporter(RLImporter):
     """For AReaL and NeMo RL: a YAML file that may build on others, and overrides."""
 
     def gather(self, sheet: SettingSheet) -> None:
-        if sheet.entry.config:
-            load_inherited(sheet, sheet.entry.config, "defaults")
+        entry, named = sheet.entry, sheet.entry.config_setting
+        if entry.config:
+            load_inherited(sheet, entry.config, "defaults", if_missing=_NEMO_CONFIGS[:1])
             sheet.load_arguments()
+        elif named and Path(named.text).name in _NEMO_CONFIGS:
+            sheet.load_arguments()
+            sheet.ignore("config", "is not here, and is taken to be as NeMo RL ships it.")
         else:
             super().gather(sheet)
         resolve_references(sheet)

@@ -142,7 +142,7 @@ def _merged(pin: Pin, flagged: Pin, call: Call, keeps_gpus: bool) -> Pin:
     ranks, group = (pin.dp or 1) * (pin.cp or 1), pin.fsdp_group or 0
     if not flagged.fsdp_group and (group >= ranks or not pin.zero):
         pin = replace(pin, fsdp_group=0)
-    covers_all = (pin.recompute_layers or 0) >= layers_per_chunk(call, pin)
+    covers_all = (pin.recompute_layers or 0) > layers_per_chunk(call, pin)
     if not flagged.recompute_layers and (pin.recompute != "full" or covers_all):
         pin = replace(pin, recompute_layers=0)
     return pin

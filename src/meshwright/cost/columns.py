@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import reduce
 from numbers import Real
-from operator import add
+from operator import add, attrgetter
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -75,7 +75,11 @@ def _columns(rows: Sequence[Any]) -> Any:
     if isinstance(first, tuple):
         return tuple(map(_columns, zip(*rows, strict=True)))
     if is_dataclass(first):
-        return _rebuilt(first, lambda name: _columns([getattr(row, name) for row in rows]))
+        names = [each.name for each in fields(first) if each.init]
+        # `attrgetter` gives a tuple only for several names, and so gets the class too.
+        values = zip(*map(attrgetter(*names, "__class__"), rows), strict=True)
+        by_name = dict(zip(names, values, strict=False))
+        return _rebuilt(first, lambda name: _columns(by_name[name]))
     if rows.count(first) == len(rows):
         return first
     named = any(not isinstance(row, Real | np.bool_) for row in set(rows))

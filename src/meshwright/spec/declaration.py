@@ -100,4 +100,9 @@ def check_options(values: object, section: str) -> None:
 
 def values_of(owner: type, source: object) -> dict[str, Any]:
     """Return what `source` holds for each option that `owner` declares."""
-    return {each.name: getattr(source, each.name) for each in options_of(owner)}
+    return {name: getattr(source, name) for name in _names_of(owner)}
+
+
+@cache
+def _names_of(owner: type) -> tuple[str, ...]:
+    return tuple(each.name for each in options_of(owner))

@@ -6,13 +6,44 @@ later prefilled again. It takes only the cost of one pass and the cache's size f
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from meshwright.cost.decoding import ForwardPasses
-from meshwright.cost.estimate import call_setup
+from meshwright.cost.estimate import call_setup, estimate
 from meshwright.cost.kv_cache import PAGE_TOKENS, KVCache
 from meshwright.cost.layouts import Layouts
+from meshwright.spec.catalogue import resolve_model
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.devices import DEVICES
+from meshwright.spec.flow import Call
+from meshwright.spec.layout import Layout
+from meshwright.spec.lengths import quantiles_text
+
+
+class Rollout(NamedTuple):
+    model: str
+    sequences: int
+    """On each data-parallel rank."""
+    samples: int
+    prompt: int
+    layout: Layout
+
+
+def _served(dp, limit, percent, tp=1):
+    return Layout(dp=dp, tp=tp, micro_batch=limit, memory_percent=percent)
+
+
+ROLLOUTS = {
+    "roomy": Rollout("qwen3-8b", 64, 8, 256, _served(8, 64, 90)),
+    "one rank": Rollout("qwen3-8b", 256, 8, 256, _served(1, 256, 80)),
+    "small cache": Rollout("qwen3-8b", 512, 8, 256, _served(4, 512, 45)),
+    "long prompts": Rollout("qwen3-8b", 256, 1, 2048, _served(2, 256, 60)),
+    "low limit": Rollout("qwen3-8b", 256, 4, 512, _served(8, 48, 90, tp=2)),
+    "experts": Rollout("qwen3-30b-a3b", 384, 16, 2048, _served(2, 256, 60, tp=2)),
+    "long queue": Rollout("qwen3-1.7b", 1024, 8, 128, _served(2, 256, 90)),
+}
 
 
 @dataclass
@@ -21,7 +52,6 @@ class Trace:
 
     stretches: list = field(default_factory=list)
     prefilled: float = 0
-    preemptions: int = 0
 
 
 def schedule(lengths, prompt, samples, room_tokens, limit):
@@ -36,7 +66,6 @@ def schedule(lengths, prompt, samples, room_tokens, limit):
         held = np.cumsum(prefill + PAGE_TOKENS / 2)
         fitting = max(int((held + np.arange(1, len(front) + 1) <= room_tokens).sum()), 1)
         trace.prefilled += prefill[running:fitting].sum()
-        trace.preemptions += max(running - fitting, 0)
         now = left[:fitting]
         until_full = max((room_tokens - held[fitting - 1]) // fitting, 1)
         steps = min((lengths[now] - ages[now]).min(), until_full)
@@ -67,3 +96,23 @@ def simulated_s(call, cluster, layout, lengths, rng, draws):
     times = np.sort([rank_s() for _ in range(draws)])
     below = np.cumprod(np.r_[1, 1 - layout.dp / np.arange(draws, layout.dp - 1, -1)])[::-1]
     return float(times[layout.dp - 1 :] @ np.diff(below))
+
+
+def formula_error(rollout, lengths, cap, draws):
+    """Return the formula's relative error, given the mean and the quantiles of the lengths."""
+    x = rollout.layout
+    call = Call(
+        "generate",
+        "generate",
+        resolve_model(rollout.model),
+        rollout.sequences * x.dp,
+        rollout.prompt + cap,
+        cap,
+        samples_per_prompt=rollout.samples,
+        mean_response_len=round(lengths.mean()),
+        response_quantiles=quantiles_text(lengths),
+    )
+    cluster = Cluster(DEVICES["h100"], x.gpus, 8)
+    formula_s = estimate(call, cluster, Layouts.of([x]), framework="vllm").time_s[0]
+    rng = np.random.default_rng(0)
+    return formula_s / simulated_s(call, cluster, x, lengths, rng, max(draws, 2 * x.dp)) - 1

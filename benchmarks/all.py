@@ -23,11 +23,18 @@ def commands(options):
         *("--peer", f"Calculon={data / 'runs-by-calculon.csv'}"),
         *("--peer", f"llm-analysis={data / 'runs-by-llm-analysis.csv'}"),
     ]
+    generation = data and [
+        *("generation.py", data / "generate-runs.csv", data / "runs.csv"),
+        *("--unfitted", "dstack_2024", "--peer", data / "generate-runs-by-aiconfigurator.csv"),
+    ]
+    rollouts = data and ["rollout_formula.py", data / "response-lengths.json"]
     trl = ["--trl-python", options.trl_python] if options.trl_python else []
     problems = options.kernelbench
     return {
         "planner": ["planner.py", *planner],
         "accuracy": accuracy or "--data",
+        "generation": generation or "--data",
+        "rollout-formula": rollouts or "--data",
         "megatron-pins": ["megatron_pins.py", data / "runs.csv"] if data else "--data",
         "estimates": ["estimates.py", *([data / "runs.csv"] if data else [])],
         "memory": ["memory.py"],

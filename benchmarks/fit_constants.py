@@ -3,7 +3,7 @@
     python benchmarks/fit_constants.py runs.csv --untimed nanotron --write
 
 Each figure comes from constants fitted again without the runs that it scores: without the source
-for step time, without the device for generation, and without the hidden size for memory.
+for step time, and without the hidden size for memory.
 The verdicts on memory are given without the source.
 """
 
@@ -55,12 +55,8 @@ def without(rows: Rows, part: Rows) -> Rows:
 
 
 def time_folds(rows: Rows, untimed: list[str]) -> list[Fold]:
-    """Return each source's runs (for generation, each device's), with constants fitted without."""
-
-    def time_part(row: Observation) -> tuple[str, str]:
-        return row.source, row.cluster.device.name if row.call.kind == "generate" else ""
-
-    parts = grouped(rows, time_part).values()
+    """Return each source's runs, with constants fitted without."""
+    parts = grouped(rows, lambda row: row.source).values()
     return [(part, fit_defaults(without(rows, part), untimed)) for part in parts]
 
 
@@ -191,11 +187,6 @@ def report(rows: Rows, tools: dict[str, Predicted], untimed: list[str]) -> None:
     averages = [means(sources, predicted, untimed) for predicted in tools.values()]
     lines = [[name, *(percent(each.get(name)) for each in averages)] for name in averages[0]]
     print(Table(["Mean over sources", *tools], lines).markdown(), end="\n\n")
-    served = (row for row in rows if row.call.kind == "generate")
-    for device, part in grouped(served, lambda row: row.cluster.device.name).items():
-        print(
-            f"Generation on {device}, held out: {percent(scores(part, tools['Held out'])['time'])}"
-        )
 
 
 def plot(rows: Rows, predicted: Predicted, path: Path) -> None:
@@ -234,7 +225,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw them (needs matplotlib)")
     parser.add_argument("--write", action="store_true", help="replace the shipped constants")
     args = parser.parse_args()
-    rows = read_run_table(args.runs).observations
+    # Generation has constants of its own, which `generation.py` fits.
+    rows = [row for row in read_run_table(args.runs).observations if row.call.kind != "generate"]
     folds = time_folds(rows, args.untimed)
     factors, by_source = fit_defaults(rows, args.untimed), held_out_by_source(folds)
     predicted = with_memory_held_out_by_width(rows, by_source)
@@ -255,9 +247,7 @@ def main() -> None:
     if args.plot:
         plot(rows, predicted, args.plot)
     if args.write:
-        served = scores([row for row in rows if row.call.kind == "generate"], predicted)
-        errors = {"train": averages["time"], "generate": served["time"]}
-        errors = {name: round(value, 3) for name, value in errors.items()}
+        errors = {"train": round(averages["time"], 3)}
         errors["memory"] = round(averages["reserved"], 3)
         write_document(constants.SHIPPED, constants.FORMAT, {"factors": factors, "errors": errors})
         write_document(SHIPPED_SPREADS, SPREADS_FORMAT, {"spreads": spreads})

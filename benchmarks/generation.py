@@ -66,7 +66,9 @@ def main() -> None:
     peer = {}
     if args.peer:
         with args.peer.open(newline="") as file:
-            peer = {row["id"]: float(row["step_s"]) for row in csv.DictReader(file) if row["step_s"]}
+            peer = {
+                row["id"]: float(row["step_s"]) for row in csv.DictReader(file) if row["step_s"]
+            }
     factors = fit_generation(fitted)
     lines, errors, misses = [], [], []
     for source in sorted({row.source for row in rows}):
@@ -82,11 +84,12 @@ def main() -> None:
     header = ["Source", "Runs", "Held out", "Fitted to all", "Held out, the peer's rows", "Peer"]
     print(Table(header, lines).markdown())
     print(f"\nMean over the first table's fitted sources, held out: {mean(errors):.1%}")
-    spread = exp(quantiles(misses, n=5)[-1])
-    print(f"Four in five of their runs are within a factor of {spread:.2f}")
+    spread = exp(quantiles(misses, n=10)[-1])
+    print(f"Nine in ten of their runs are within a factor of {spread:.2f}")
     print(f"mw estimate --runs: {rows_per_second(args.tables[0]):,.0f} rows a second")
     if args.write:
         document = {"factors": factors, "errors": {"generate": round(mean(errors), 3)}}
+        document["spreads"] = {"generate": round(spread, 3)}
         write_document(SHIPPED_GENERATION, FORMAT, document)
 
 

@@ -85,3 +85,8 @@ def test_a_server_gets_what_a_trainer_on_its_gpus_leaves():
     assert plan.verdict == "fits" and 0 <= free < 0.01 * DEVICES["h100"].memory_bytes
     share = f"{server.layout.memory_percent / 100}"
     assert share in find_engine("trl").export(plan).args
+
+
+def test_a_share_too_small_for_one_sequence_is_named():
+    with pytest.raises(MeshwrightError, match=r"may take 20% .* one sequence of 34,816 tokens"):
+        planned(job(gpus=1, gpu_memory_utilization=0.2))

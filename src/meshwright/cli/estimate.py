@@ -1,5 +1,6 @@
 """`mw estimate`."""
 
+import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -109,8 +110,14 @@ def _table(path: Path, flags: dict[str, Any], as_json: bool) -> None:
     profile = flags.pop("profile")
     refuse_flags("--runs", "Give it as a column.", **flags)
     profile = profile and load_profile(profile)
-    table = run_table.read_run_table(path)
-    rows = run_table.estimate_table(table, profile)
+    # A long table makes many objects and no cycles, which the collector would scan over and over.
+    gc.disable()
+    try:
+        table = run_table.read_run_table(path)
+        rows = run_table.estimate_table(table, profile)
+        gc.freeze()
+    finally:
+        gc.enable()
     for text in table.notices:
         notice(text)
     notice(f"{sum(row['calibrated'] for row in rows)} of {len(rows)} estimates are calibrated")

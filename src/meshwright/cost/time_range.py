@@ -8,7 +8,7 @@ from math import exp, log, log1p, sqrt
 from pathlib import Path
 
 from meshwright.base.files import read_document
-from meshwright.cost.constants import is_measured, scopes_of, shipped
+from meshwright.cost.constants import FORMAT, SHIPPED_GENERATION, is_measured, scopes_of, shipped
 from meshwright.cost.frameworks import key_for_call
 from meshwright.spec.cluster import Device
 from meshwright.spec.declaration import options_of
@@ -35,6 +35,7 @@ _WIDEST = log(100)
 def _widths() -> dict[str, float]:
     """Return the logarithm of each shipped spread."""
     spreads = read_document(SHIPPED_SPREADS, SPREADS_FORMAT)["spreads"]
+    spreads |= read_document(SHIPPED_GENERATION, FORMAT)["spreads"]
     return {name: log(spread) for name, spread in spreads.items()}
 
 

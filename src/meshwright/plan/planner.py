@@ -18,6 +18,7 @@ from meshwright.plan.ranking import by_time, preferred_row, runners_up
 from meshwright.plan.rl.arrangements import arranged, has_own_search
 from meshwright.plan.rl.planner import plan_rl
 from meshwright.plan.schedule import Choice, as_plan
+from meshwright.plan.share_check import check_memory_shares
 from meshwright.plan.spare_memory import with_largest_caches
 from meshwright.plan.table import CostTable
 from meshwright.plan.working_layout import offer_layout
@@ -55,6 +56,7 @@ def plan_job(
     def make() -> Plan:
         flow = build_flow(job)
         narrowed = arranged(job, flow, space)
+        check_memory_shares(job, flow, narrowed, profile)
         if has_own_search(job, flow, narrowed):
             return plan_rl(job, flow, narrowed, profile)
         try:

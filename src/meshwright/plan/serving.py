@@ -76,9 +76,9 @@ class ServingSearch:
     def _with_all_memory(self, layouts: Layouts, memory_bytes: int) -> Layouts:
         cache = self._cache(layouts)
         outside = total(cache.others) - cache.share_overhead_bytes
-        most = np.minimum(self._percent(memory_bytes - outside, layouts, np.floor), USUAL_PERCENT)
+        most = np.minimum(_percent(cache, memory_bytes - outside, layouts, np.floor), USUAL_PERCENT)
         # Where one sequence needs more, the call asks for just that, which shows the shortfall.
-        starved = self._least_percent(cache, layouts) > most
+        starved = _least_percent(cache, layouts) > most
         limit = np.where(starved, self.search.pin.micro_batch or 1, layouts.micro_batch)
         return replace(layouts, memory_percent=np.where(starved, 0, most), micro_batch=limit)
 
@@ -106,8 +106,8 @@ class ServingSearch:
         alone = replace(
             layouts, micro_batch=np.full(len(layouts), self.search.pin.micro_batch or 1)
         )
-        least = self._least_percent(self._cache(alone), layouts)
-        enough = self._percent(cache.share_overhead_bytes + cache.wanted_bytes, layouts, np.ceil)
+        least = _least_percent(self._cache(alone), layouts)
+        enough = _percent(cache, cache.share_overhead_bytes + cache.wanted_bytes, layouts, np.ceil)
         most = np.minimum(enough, layouts.memory_percent)
         steps = least + np.ceil(np.outer((0, *CACHE_STEPS), most - least)).astype(np.int64)
         wanted = np.zeros(steps.shape, np.bool_)
@@ -117,21 +117,33 @@ class ServingSearch:
         return replace(layouts.take(at), memory_percent=steps[step, at])
 
     def _cache(self, layouts: Layouts) -> KVCache:
-        call, cluster = self.search.call, self.search.cluster
-        offered = ceil(call.global_batch * call.oversample * (1 + staleness_of(call)))
-        server = server_of(self.framework, call, cluster)
-        busiest = replace(call, global_batch=offered)
-        return KVCache(
-            call_setup(busiest, cluster, layouts, profile=self.profile, framework=server)
-        )
+        return _cache_of(self.search, self.framework, self.profile, layouts)
 
-    def _least_percent(self, cache: KVCache, layouts: Layouts) -> Ints:
-        return self._percent(cache.share_overhead_bytes + cache.longest_bytes, layouts, np.ceil)
 
-    def _percent(self, size_bytes: Num, layouts: Layouts, rounded: np.ufunc) -> Ints:
-        cluster = self.search.cluster
-        percent = 100 * size_bytes / (cluster.device.memory_bytes / cluster.sharing_slots)
-        return np.asarray(rounded(percent + np.zeros(len(layouts))), np.int64)
+def least_percent(
+    search: LayoutSearch, framework: str, profile: Profile | None, layouts: Layouts
+) -> Ints:
+    """Return the share of the memory that each layout needs to hold one longest sequence."""
+    return _least_percent(_cache_of(search, framework, profile, layouts), layouts)
+
+
+def _cache_of(
+    search: LayoutSearch, framework: str, profile: Profile | None, layouts: Layouts
+) -> KVCache:
+    """Return the caches of a call, with all the sequences that may be offered to it at once."""
+    call, cluster = search.call, search.cluster
+    offered = ceil(call.global_batch * call.oversample * (1 + staleness_of(call)))
+    busiest, server = replace(call, global_batch=offered), server_of(framework, call, cluster)
+    return KVCache(call_setup(busiest, cluster, layouts, profile=profile, framework=server))
+
+
+def _least_percent(cache: KVCache, layouts: Layouts) -> Ints:
+    return _percent(cache, cache.share_overhead_bytes + cache.longest_bytes, layouts, np.ceil)
+
+
+def _percent(cache: KVCache, size_bytes: Num, layouts: Layouts, rounded: np.ufunc) -> Ints:
+    percent = 100 * size_bytes / cache.setup.hardware.memory_bytes
+    return np.asarray(rounded(percent + np.zeros(len(layouts))), np.int64)
 
 
 def _near_the_best(rows: Rows) -> Ints:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 
-.PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton
+.PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
 .venv/.demo: pyproject.toml constraints.txt
@@ -79,3 +79,7 @@ check-maxtext: .venv/.ready .venv-maxtext/.ready
 
 check-triton: .venv-triton/.ready
 	PYTHONPATH=$(CURDIR)/.venv-triton $(BIN)/pytest tests/evolve -k triton
+
+# Fifty gloo jobs of four to eight ranks, each with one faulty rank that has to be named.
+check-blame: .venv/.ready
+	MESHWRIGHT_BLAME_TRIALS=50 $(BIN)/pytest tests/agent/test_blame.py

@@ -87,17 +87,18 @@ class Gatherer:
             self.store()
             return {}
         self._failed_time = now if failed else -inf
-        if failed or role not in self._activity:
+        if not failed and role not in self._activity:
             self._is_working(role, self.inspector.sample(role))
-            time.sleep(_SECOND_LOOK_S)
-        self._records = self.inspector.sample(role)
+        # A second look shows movement, and lets a rank that has just lost a peer raise its error.
+        time.sleep(_SECOND_LOOK_S)
+        self._records = self.inspector.sample(role, failed=failed)
         self.inspector.release()
         working = self._is_working(role, self._records)
         self.store()
         frames = (frame for record in self._records for frame in record.get("stack", ()))
         hints = [*(_frame_words(f) for f in frames if not _EVERY_STEP.search(f)), last_line]
-        excuse = next(filter(None, map(_SLOW_WORK.search, hints)), None)
-        return {"working": working, "excuse": excuse[0].lower() if excuse else ""}
+        computing = any(record.get("computing") for record in self._records)
+        return {"working": working, "excused": computing or any(map(_SLOW_WORK.search, hints))}
 
     def forget_activity(self, role: str) -> None:
         self._activity.pop(role, None)

@@ -23,7 +23,7 @@ from meshwright.base.blame import LOST_PEER
 
 HOOK_FOLDER = Path(__file__).with_name("hook")
 MAX_CONNECTIONS = 512
-_ANSWER_S, _SIGNAL_ANSWER_S, _SETTLE_S = 2.0, 0.5, 0.05
+_ANSWER_S, _WHOLE_ANSWER_S, _SIGNAL_ANSWER_S, _SETTLE_S = 2.0, 10.0, 2.0, 0.05
 _MAX_MESSAGE_BYTES = 1 << 25
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _CUSTOMIZERS = ("sitecustomize.py", "sitecustomize")
@@ -43,6 +43,7 @@ class _Client:
     unread: bytes = b""
     text: bytes = b""
     """What its fault handler has printed."""
+    answering: bool = False
     answered: bool = False
     debugging: bool = False
 
@@ -130,6 +131,7 @@ class Inspector:
         else:
             message = json.loads(line)
             record |= {key: message[key] for key in _RECORDED if key in message}
+            client.answering |= "answering" in message
             client.answered |= "stack" in message
             client.debugging = message.get("debugging", client.debugging)
             if message.get("exiting"):
@@ -166,14 +168,17 @@ class Inspector:
         ending = [c.record for c in self._clients.values() if c.record.get("state") == "exited"]
         return [*self._ended.values(), *ending]
 
-    def sample(self, role: str) -> list[ProcessRecord]:
-        """Return a record of each of a role's processes. It takes a few seconds at the most."""
+    def sample(self, role: str, *, failed: bool = False) -> list[ProcessRecord]:
+        """Return a record of each of a role's processes. It takes a few seconds at the most.
+
+        Unless the job has `failed`, a process that is running Python code is not interrupted.
+        """
         deadline = time.monotonic() + _ANSWER_S
         while self.update() and time.monotonic() < deadline:
             pass
         clients = [c for c in self._chosen(role) if c.record.get("state") != "exited"]
         for client in clients:
-            client.answered, client.text = False, b""
+            client.answering, client.answered, client.text = False, False, b""
             client.record |= {"trace": None, "stack": [], "state": "running"}
             client.record["asleep"] = b"nanosleep" in read_proc(client.pid, "wchan")
             if process_state(client.pid) in b"Tt":
@@ -182,8 +187,15 @@ class Inspector:
         members = [client for client in running if "world" in client.record]
         for client in members:
             self._send(client, b"?")
-        self._wait(lambda: all(c.answered or c.link.fileno() < 0 for c in members), _ANSWER_S)
-        self._ask_by_signal([c for c in running if not c.answered and c.link.fileno() >= 0])
+        self._wait(lambda: all(c.answering or c.link.fileno() < 0 for c in members), _ANSWER_S)
+        busy = [client for client in members if client.answering]
+        self._wait(lambda: all(c.answered or c.link.fileno() < 0 for c in busy), _WHOLE_ANSWER_S)
+        silent = [c for c in running if not c.answered and c.link.fileno() >= 0]
+        for client in running:
+            is_blocked = client in members and not client.answering
+            on_cpu = process_state(client.pid) == b"R"
+            client.record["computing"] = client in silent and on_cpu and not is_blocked
+        self._ask_by_signal([c for c in silent if failed or not c.record["computing"]])
         live = [client.record for client in clients if client.record["state"] != "exited"]
         return [dict(each) for each in (*live, *self.exits()) if each["role"] == role]
 
@@ -214,7 +226,7 @@ class Inspector:
             self._wait(lambda: False, _SETTLE_S)
         for client in clients:
             if not client.answered and client.record["state"] == "running":
-                client.record["stack"] = main_stack(client.text.decode(errors="replace"))
+                client.record["stack"] = _frames(client.text.decode(errors="replace"))
                 if "world" in client.record:
                     client.record["state"] = "unresponsive"
 
@@ -228,7 +240,6 @@ class Inspector:
             self.update(left_s)
 
 
-def main_stack(text: str) -> list[str]:
-    """Return the main thread's frames from the fault handler's text, which lists it last."""
-    last = re.split(r"hread 0x[^\n]*\n", text)[-1]
-    return [f"{name} ({file}:{line})" for file, line, name in _FRAME.findall(last)]
+def _frames(text: str) -> list[str]:
+    """Return the frames in the fault handler's text, which are the main thread's."""
+    return [f"{name} ({file}:{line})" for file, line, name in _FRAME.findall(text)]

@@ -96,14 +96,14 @@ class HangWatch:
         # Ranks that disagree on a call, and still do at a second look, will never go on.
         proved = blame.cause in ("mismatch", "deadlock") and blame == pause.blame
         pause.blame = blame
-        excuse = next(filter(None, (answer.get("excuse") for answer in answers)), "")
-        pauses = EXCUSED_PAUSES if excuse else STOP_PAUSES
+        excused = any(answer.get("excused") for answer in answers)
+        pauses = EXCUSED_PAUSES if excused else STOP_PAUSES
         stop_s = max(2 * pause.limit_s, pauses * role.least_pause_s)
-        stop_s = max(pause.limit_s if proved and not excuse else stop_s, role.stall_s or 0)
+        stop_s = max(pause.limit_s if proved and not excused else stop_s, role.stall_s or 0)
         idle_s = now - pause.idle_since
         stops = bool(role.stall_s or role.stop_on_hang or self._launch.restarts)
         what = f"{role.name} has done no work for {format_seconds(idle_s)}"
-        if not pause.told and (not excuse or idle_s >= STOP_PAUSES * role.least_pause_s):
+        if not pause.told and (not excused or idle_s >= STOP_PAUSES * role.least_pause_s):
             pause.told = True
             self._hangs.append(Hang(role.name, time.time() - idle_s, blame=blame))
             save_hangs(self._hangs, self._attempt)

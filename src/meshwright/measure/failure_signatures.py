@@ -398,6 +398,6 @@ VAGUE_PATTERN = (
     r"ACL stream synchronize failed(?!, error code)|HCCL error in:|reported as above"
     r"|NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|Some NCCL operations have failed"
     r"|Engine core initialization failed|EngineDeadError|CheckpointException|RayTaskError"
-    r"|(?:dump|timeout) signal"
+    r"|(?:dump|timeout) signal|terminate called after throwing"
 )
 """Messages that name no cause. Another one, which often follows them, does."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _HISTORY = 128
 _TRANSFERS_KEPT = 8
-_EXIT_WAIT_S = 6
+_EXIT_WAIT_S = 20
 
 
 class _AgentLink:
@@ -39,8 +39,9 @@ class _AgentLink:
         link.setblocking(True)
         link.sendall(f"{self._process}\n".encode())
         self._socket = link
-        # This handler needs no GIL, so it answers even when no Python code can run.
-        faulthandler.register(self._signal, link.fileno(), all_threads=True)
+        # This handler needs no GIL, so it answers even when no Python code can run. To walk the
+        # stacks of other threads, which may be running, could crash the process.
+        faulthandler.register(self._signal, link.fileno(), all_threads=False)
 
     def forget(self) -> None:
         """Drop the parent's connection after a fork."""
@@ -75,6 +76,7 @@ class _AgentLink:
         try:
             while request := link.recv(1):
                 if request == b"?":
+                    self.send(answering=True)
                     main = sys._current_frames().get(sys.modules["threading"].main_thread().ident)
                     self._report(main)
                 elif released.locked():

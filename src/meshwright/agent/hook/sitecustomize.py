@@ -12,7 +12,7 @@ def _start() -> None:
 
     folder = os.path.dirname(__file__)  # noqa: PTH120 (pathlib is slow to import)
     try:
-        import _meshwright_rank
+        import _meshwright_rank  # type: ignore[import-not-found]
 
         _meshwright_rank.install()
     except Exception:  # The job must run even where it cannot be watched.

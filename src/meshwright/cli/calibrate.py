@@ -20,10 +20,16 @@ from meshwright.views.calibration_text import calibration_text, rates_text
 
 
 @click.command("calibrate")
-@click.argument("sources", nargs=-1, metavar="[RUN_OR_CSV]...")
+@click.argument("sources", nargs=-1, metavar="[LOG_RUN_OR_CSV]...")
 @click.option("--out", type=FILE, required=True, help="Where to store the profile.")
 @click.option("--probe", is_flag=True, help="Measure this machine's rates first (needs torch).")
-@click.option("--device", metavar="DEVICE", help="With --probe: the device. By default detected.")
+@click.option(
+    "--device", metavar="DEVICE", help="The device of the logs, or of --probe. By default detected."
+)
+@click.option("--model", metavar="MODEL", help="The logs' model, if they name only a local folder.")
+@click.option(
+    "--gpus", type=click.IntRange(1, 10**7), metavar="N", help="The logs' GPUs, if they do not say."
+)
 @click.option("--profile", type=FILE, help="Start from this profile, not from the defaults.")
 @json_option
 def command(
@@ -31,20 +37,23 @@ def command(
     out: Path,
     probe: bool,
     device: str | None,
+    model: str | None,
+    gpus: int | None,
     profile: Path | None,
     as_json: bool,
 ) -> None:
     """Fit the cost model to your own runs.
 
     \b
+    mw calibrate job1.log job2.log --device h100 --out profile.json
     mw calibrate runs/* measured.csv --out profile.json
     mw calibrate --probe --out this-machine.json
     mw plan --model llama-3-8b --profile profile.json
     """
     if not (sources or probe):
-        raise InputError("there is nothing to calibrate on", remedy="Name runs or give --probe.")
-    if device and not probe:
-        raise InputError("--device has no meaning without --probe", remedy="Runs name their own.")
+        raise InputError(
+            "there is nothing to calibrate on", remedy="Name logs or runs, or give --probe."
+        )
     check_destination(out, "profile")
     current = load_profile(profile) if profile else None
     document: dict[str, object] = {"profile": str(out)}
@@ -56,7 +65,9 @@ def command(
         document["probe"] = asdict(rates) | named
         texts.append(rates_text(rates))
     if sources:
-        found = calibrate_from(sources, current, notice)
+        found = calibrate_from(
+            sources, current, notice, device=None if probe else device, model=model, gpus=gpus
+        )
         current = found.profile
         document |= {"errors": current.errors, "errors_before": found.errors_before}
         texts.append(calibration_text(found))

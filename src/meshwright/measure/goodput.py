@@ -207,7 +207,7 @@ class _Account:
         left_s = attempt.ended - attempt.started - (self._busy_s + self._later_s)[own].sum()
         lasts, idle_s = self._gaps(own)
         if not len(lasts):
-            hung_s = min(max(left_s, 0), sum(end - start for start, end in attempt.hangs[-1:]))
+            hung_s = min(max(left_s, 0), sum(end - start for start, end in attempt.hangs))
             self._totals["hangs_s"] += hung_s
             self._totals["startup_s" if left_s > 0 else "waiting_s"] += left_s - hung_s
             return
@@ -216,14 +216,21 @@ class _Account:
             0, first_time - attempt.started - self._busy_s[own.start : lasts[0] + 1].sum()
         )
         self._totals["startup_s"] += startup_s
-        self._add_gaps(lasts, idle_s)
-        # What remains passed after the last step.
         left_s -= startup_s + idle_s.sum()
-        hung_s = sum(max(0, end - max(start, last_time)) for start, end in attempt.hangs)
+        times = self._rows["time"][lasts]
+        for start, end in attempt.hangs:
+            # What the supervisor saw as a hang is one, however often it recurs.
+            gap = times.searchsorted((start + end) / 2) - 1
+            if 0 <= gap < len(idle_s) and idle_s[gap] > 0:
+                self._totals["hangs_s"] += idle_s[gap]
+                idle_s[gap] = 0
+        self._add_gaps(lasts, idle_s)
+        # What is left passed after the last step.
+        ended_hung = any((start + end) / 2 > last_time for start, end in attempt.hangs)
         is_long = left_s > max(_HANG_STEPS * self._usual_s, _LEAST_FINAL_HANG_S)
         if left_s <= 0:
             part = "waiting_s"
-        elif hung_s:
+        elif ended_hung:
             part = "hangs_s"
         elif self._rows.get("later_saved")[own.stop - 1] > 0:
             part = "saving_s"

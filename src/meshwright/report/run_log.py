@@ -59,10 +59,7 @@ def _attempt_times(
                 ended = time.time() if is_live else max(written, default=started)
         except (InputError, OSError):
             return []
-        failure = result and result.failure
         hangs = [(hang.started, hang.ended or ended) for hang in load_hangs(attempt)]
-        if failure and failure.kind in ("stalled", "collective_timeout") and log_times:
-            hangs = hangs if hangs and hangs[-1][1] == ended else [*hangs, (started, ended)]
         failed = result is not None and result.state != "succeeded"
         found.append(AttemptTimes(started, ended, position, log_times, hangs, failed))
     return found

@@ -21,12 +21,15 @@ from meshwright.base.secrets import Redactor
 _SECOND_LOOK_S = 0.3
 _SAME_FAILURE_S = 120
 _WORKING_BYTES_PER_S, _WORKING_BYTES = 1 << 14, 1 << 16
-# What a healthy job is silent for. Activation checkpointing is part of every step.
+# What a healthy job is silent for. Recomputation and compiled code are part of every step.
 _SLOW_WORK = re.compile(
     r"(?i)(?<![a-z])(?:sav(?:e|ing)|checkpoint(?:s|ing)?|ckpt|eval(?:uat[a-z]+)?|validat[a-z]+"
     r"|upload[a-z]*|push_to_hub|state_dict|export[a-z]*|compil[a-z]+|autotun[a-z]+)(?![a-z])"
 )
-_EVERY_STEP = re.compile(r"utils/checkpoint\.py|tensor_parallel/random|activation|checkpointed")
+_EVERY_STEP = re.compile(
+    r"utils/checkpoint\.py|tensor_parallel/random|activation|checkpointed|gradient_checkpoint"
+    r"|eval_frame\.py|torch/_compile\.py|_functorch/|output_code\.py"
+)
 
 
 def communication_error(lines: Iterable[str]) -> str:
@@ -84,7 +87,7 @@ class Gatherer:
         now, self._round = time.monotonic(), number
         if failed and self.has_seen_failure:
             self.inspector.release()
-            self.store()
+            self._store()
             return {}
         self._failed_time = now if failed else -inf
         if not failed and role not in self._activity:
@@ -94,11 +97,17 @@ class Gatherer:
         self._records = self.inspector.sample(role, failed=failed)
         self.inspector.release()
         working = self._is_working(role, self._records)
-        self.store()
+        if failed or not working:
+            self._store()
         frames = (frame for record in self._records for frame in record.get("stack", ()))
         hints = [*(_frame_words(f) for f in frames if not _EVERY_STEP.search(f)), last_line]
         computing = any(record.get("computing") for record in self._records)
         return {"working": working, "excused": computing or any(map(_SLOW_WORK.search, hints))}
+
+    def close(self) -> None:
+        """Add to the evidence of a failure how the ranks ended after it was gathered."""
+        if self._failed_time > -inf:
+            self._store()
 
     def forget_activity(self, role: str) -> None:
         self._activity.pop(role, None)
@@ -112,10 +121,8 @@ class Gatherer:
         least_bytes = max(_WORKING_BYTES, _WORKING_BYTES_PER_S * (now - then))
         return places != old_places or abs(moved_bytes - old_bytes) > least_bytes
 
-    def store(self) -> None:
+    def _store(self) -> None:
         """Write the last round, with what is known by now of the ranks that ended by themselves."""
-        if not self._round:
-            return
         records = {_identity(record): record for record in self._records}
         for record in self.inspector.exits():
             if record.get("error") or _identity(record) not in records:
@@ -129,6 +136,7 @@ class Gatherer:
         document = {
             "format": EVIDENCE_FORMAT,
             "round": self._round,
+            "failed": self._failed_time > -inf,
             "host": socket.gethostname(),
             "processes": [self._completed(each) for each in (*records.values(), *unseen)],
         }

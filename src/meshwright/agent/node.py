@@ -117,7 +117,7 @@ class NodeAgent:
             self._events.write("error", host=socket.gethostname(), message=message)
         else:
             self._serve()
-            self._gatherer.store()
+            self._gatherer.close()
         if self._launch.source:  # No guard stands over what these scripts started.
             processes.kill_descendants()
         self._events.write("end")

@@ -67,7 +67,7 @@ def _cause_in_waits(first: Failure, found: Diagnosis, attempt: Attempt) -> Failu
     from meshwright.backends.evidence import blame_for_role
 
     role = first.role or ""
-    blame, snapshots = blame_for_role(attempt, role) or (None, {})
+    blame, snapshots = blame_for_role(attempt, role, failed=True) or (None, {})
     # The rank that timed out first may exit later than one that only lost it.
     told = classify([each.error for each in snapshots.values() if each.lost_a_peer])
     if found.kind == "error" and told and told.kind == "collective_timeout":

@@ -24,13 +24,16 @@ class RoleBlame(NamedTuple):
     snapshots: dict[int, RankSnapshot]
 
 
-def blame_for_role(attempt: Attempt, role: str) -> RoleBlame | None:
-    """Return the finding of the latest gathering, or None if it has nothing on this role."""
+def blame_for_role(attempt: Attempt, role: str, *, failed: bool) -> RoleBlame | None:
+    """Return the finding of the latest gathering, or None if it has nothing on this role.
+
+    What was gathered in an earlier pause says nothing about why the attempt has `failed`.
+    """
     worlds: dict[str, dict[int, RankSnapshot]] = defaultdict(dict)
     with no_garbage_collection():
         for folder, document in _latest_documents(attempt):
             for record in document["processes"]:
-                if record["role"] == role:
+                if record["role"] == role and (document["failed"] or not failed):
                     snapshot = _snapshot(record, folder / f"{role}.{record['rank']}")
                     snapshot.host = document["host"]
                     worlds[record.get("world", "")].setdefault(snapshot.rank, snapshot)

@@ -23,6 +23,7 @@ class _Pause:
     """A silence of a role. Times are monotonic."""
 
     limit_s: float
+    began: float
     idle_since: float
     next_look: float = 0
     asked: float | None = None
@@ -71,7 +72,7 @@ class HangWatch:
             return False
         if watched.pause is None:
             times, limits = zip(*watched.quiet.values(), strict=True)
-            watched.pause = _Pause(max(limits), max(times))
+            watched.pause = _Pause(max(limits), max(times), max(times))
         pause = watched.pause
         if pause.asked is None:
             if now >= pause.next_look:
@@ -89,9 +90,10 @@ class HangWatch:
         role, answers = watched.role, pause.answers.values()
         if any(answer.get("working") for answer in answers):
             self._end_hang(watched)
-            pause.idle_since, pause.next_look, pause.blame = now, now + pause.limit_s, None
+            pause.idle_since, pause.blame = now, None
+            pause.next_look = now + max(pause.limit_s, (now - pause.began) / 4)
             return None
-        found = blame_for_role(self._attempt, role.name)
+        found = blame_for_role(self._attempt, role.name, failed=False)
         blame = found.blame if found else Blame("undecided", "no rank's stack could be read")
         # Ranks that disagree on a call, and still do at a second look, will never go on.
         proved = blame.cause in ("mismatch", "deadlock") and blame == pause.blame

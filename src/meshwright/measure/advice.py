@@ -135,7 +135,7 @@ BY_LINE = (
     Remedy(
         "Shared memory is full. Enlarge /dev/shm (`--shm-size` or `--ipc=host` for a container), "
         "or lower {workers}.",
-        pattern=r"shared memory|/dev/shm|</torch_\w+>|Bus error|SIGBUS|exitcode\W+-7\b",
+        pattern=r"(?<!resource: )shared memory(?! size)|/dev/shm|</torch_\w+>|Bus error|SIGBUS|exitcode\W+-7\b",
     ),
     Remedy(
         "The file could not be written, most often because the disk is full or a quota is used "
@@ -176,7 +176,7 @@ BY_LINE = (
         "An InfiniBand port or adapter of this node has failed. Check `ibstat` there, report the "
         "node or its cable, and resume without it.",
         "node",
-        r"port error|ibv_event_port_err|local catastrophic error|device fatal",
+        r"\bport error|ibv_event_port_err|local catastrophic error|device fatal",
     ),
     Remedy(
         "The adapter could not register memory. Set `ulimit -l unlimited` for the job "
@@ -220,7 +220,7 @@ BY_LINE = (
         "The result changed when it was computed again, which points at the GPU. Report the node, "
         "and resume without it.",
         "node",
-        r"(?:transient|persistent) (?:error|issue)|not reproducible",
+        r"Possible (?:transient|persistent) error|result is not reproducible",
     ),
     Remedy(
         "fp16 overflows at every loss scale. Train in bf16, or lower {learning_rate}.",

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshwright.base.blame import Blame, RankWait, ranks_text
@@ -62,13 +62,15 @@ def blame_from_lines(lines: Sequence[str], world_size: int | None = None) -> Bla
     return Blame(found.cause, found.summary, found.ranks, found.suspects, waits)
 
 
-def _parse(lines: Iterable[str]) -> tuple[dict[int, _Timeout], dict[int, int]]:
+def _parse(lines: Sequence[str]) -> tuple[dict[int, _Timeout], dict[int, int]]:
     """Return each rank's first timeout, and the last call of each rank that reported none open."""
     timeouts: dict[int, _Timeout] = {}
     idle = {}
+    # Older releases of PyTorch print only the rank within the group.
+    prefixed = any(_GLOBAL_RANK.search(line) and _TIMEOUT.search(line) for line in lines)
     for line in lines:
         in_group = _GROUP_RANK.search(line)
-        named = _GLOBAL_RANK.search(line) or in_group
+        named = _GLOBAL_RANK.search(line) if prefixed else in_group
         if named is None or (rank := int(named[1])) >= MAX_RANKS:
             continue
         if match := _TIMEOUT.search(line):

@@ -12,6 +12,7 @@ from measure.simulated_dumps import entry, hung_job, trace, write_dumps
 from meshwright.base.errors import InputError
 from meshwright.cli import main
 from meshwright.measure.advice import BY_HANG, BY_KIND, BY_LINE
+from meshwright.measure.blame.dumps import find_dumps, read_dumps
 from meshwright.measure.blame.snapshots import read_trace
 from meshwright.measure.blame.verdict import find_blame
 from meshwright.measure.failure import classify
@@ -105,11 +106,23 @@ def test_a_dump_runs_no_code_and_damage_is_told(tmp_path):
         load_report(folder)
 
 
+def test_damaged_bytes_are_refused_or_read_but_never_crash(tmp_path):
+    folder, draw = write_dumps(tmp_path / "dumps", hung_job(4, 2, 1)), random.Random(0)
+    whole = (folder / "_dump_0").read_bytes()
+    for _ in range(300):
+        data = bytearray(whole)
+        data[draw.randrange(len(data))] = draw.choice(b"0123456789KNat]}(")
+        (folder / "_dump_0").write_bytes(data)
+        snapshots, unread = read_dumps(find_dumps(folder))
+        assert len(snapshots) + len(unread) == 4 and find_blame(snapshots).summary
+
+
 def timeout(rank, operation="ALLREDUCE", in_group=None):
+    local = rank if in_group is None else in_group
     return (
-        f"[rank{rank}]:[E105 ProcessGroupNCCL.cpp:629] [Rank {rank if in_group is None else in_group}] "
-        f"Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType={operation}, "
-        "NumelIn=8, NumelOut=8, Timeout(ms)=600000) ran for 600010 milliseconds before timing out.\n"
+        f"[rank{rank}]:[E105 ProcessGroupNCCL.cpp:629] [Rank {local}] Watchdog caught collective "
+        f"operation timeout: WorkNCCL(SeqNum=9, OpType={operation}, NumelIn=8, NumelOut=8, "
+        "Timeout(ms)=600000) ran for 600010 milliseconds before timing out.\n"
     )
 
 
@@ -152,20 +165,80 @@ VERL = 'Traceback (most recent call last):\n  File "/x/verl/workers/a.py", line 
     [
         (timeout(1), RETRIES, "hardware", "network", "NCCL_IB_TIMEOUT"),
         (RETRIES + "\n", "ValueError: bad batch", "error", "program", "breakpoint"),
-        (RETRIES + "\n", f"{WARN}NET/IB : mlx5_0:1 Got async error event: port error", "hardware", "node", "ibstat"),
-        (NCCL_ERROR, f"{WARN}NET/IB : mlx5_0:1 async fatal event on QP (0x1): x", "hardware", "network", "ibstat"),
-        (NCCL_ERROR, "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1", "error", "program", "set_device"),
-        (NCCL_ERROR, "Error while creating shared memory segment /dev/shm/nccl-a", "error", "program", "--shm-size"),
-        (NCCL_ERROR, "Call to ibv_reg_mr failed with error Cannot allocate memory", "error", "", "ulimit -l"),
-        ("", "NVRM: Xid (PCI:0000:01:00): 31, pid=1, MMU Fault", "error", "program", "CUDA_LAUNCH_BLOCKING"),
-        (VERL, "ValueError: (4.5 GiB KV cache is needed, which is larger", "device_oom", "program", "rollout.gpu_memory_utilization"),
-        ("RuntimeError: Engine core initialization failed.\n", "KeyError: 'lm_head'", "error", "program", "breakpoint"),
+        (
+            RETRIES + "\n",
+            f"{WARN}NET/IB : mlx5_0:1 Got async error event: port error",
+            "hardware",
+            "node",
+            "ibstat",
+        ),
+        (
+            NCCL_ERROR,
+            f"{WARN}NET/IB : mlx5_0:1 async fatal event on QP (0x1): x",
+            "hardware",
+            "network",
+            "ibstat",
+        ),
+        (
+            NCCL_ERROR,
+            "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1",
+            "error",
+            "program",
+            "set_device",
+        ),
+        (
+            NCCL_ERROR,
+            "Error while creating shared memory segment /dev/shm/nccl-a",
+            "error",
+            "program",
+            "--shm-size",
+        ),
+        (
+            NCCL_ERROR,
+            "Call to ibv_reg_mr failed with error Cannot allocate memory",
+            "error",
+            "",
+            "ulimit -l",
+        ),
+        (
+            "",
+            "NVRM: Xid (PCI:0000:01:00): 31, pid=1, MMU Fault",
+            "error",
+            "program",
+            "CUDA_LAUNCH_BLOCKING",
+        ),
+        (
+            VERL,
+            "ValueError: (4.5 GiB KV cache is needed, which is larger",
+            "device_oom",
+            "program",
+            "rollout.gpu_memory_utilization",
+        ),
+        (
+            "RuntimeError: Engine core initialization failed.\n",
+            "KeyError: 'lm_head'",
+            "error",
+            "program",
+            "breakpoint",
+        ),
         ("", "OSError: [Errno 122] Disk quota exceeded", "error", "storage", "disk"),
-        ("", "RuntimeError: PytorchStreamReader failed reading zip archive", "error", "storage", "earlier checkpoint"),
-        ("ray.exceptions.ActorDiedError: The actor died\n", "The actor is dead because its node has died.", "error", "", "raylet"),
+        (
+            "",
+            "RuntimeError: PytorchStreamReader failed reading zip archive",
+            "error",
+            "storage",
+            "earlier checkpoint",
+        ),
+        (
+            "ray.exceptions.ActorDiedError: The actor died\n",
+            "The actor is dead because its node has died.",
+            "error",
+            "",
+            "raylet",
+        ),
         ("", "(raylet) A worker died or was killed while executing a task", "error", "", "memory"),
     ],
-)  # fmt: skip
+)
 def test_the_cause_is_quoted_with_advice_that_fits_it(before, line, kind, at_fault, advice):
     found = classify([before + line])
     assert (found.kind, found.evidence, found.at_fault) == (kind, line, at_fault)
@@ -177,6 +250,13 @@ def test_torchruns_summary_gives_the_global_rank_of_a_killed_worker():
     summary = ["  rank      : 10 (local_rank: 2)", "  rank      : 11 (local_rank: 3)"]
     found = classify([killed, *summary, timeout(0)])
     assert (found.rank, found.evidence) == (11, killed) and "memory" in found.advice
+
+
+def test_deepspeeds_launcher_says_at_the_end_of_its_line_whether_it_was_a_kill():
+    line = f"[ERROR] [launch.py:1:sigkill_handler] {['--flag'] * 99} exits with return code = "
+    killed, failed = classify([line + "-9"]), classify([line + "1"])
+    assert "memory" in killed.advice and killed.evidence.endswith("= -9")
+    assert "further up" in failed.advice
 
 
 def test_all_advice_has_the_settings_that_it_mentions():

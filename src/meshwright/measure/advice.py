@@ -24,7 +24,13 @@ KILLED = Remedy(
     "memory: see `dmesg` or the scheduler's accounting. If so, request more host memory, lower "
     "{workers} or offload less.",
     "",
-    r"exitcode\W+-9\b|return code = -9\b|SIGKILL|signal 9\b|exit code (?:137|-9)\b|\bKilled\b",
+    r"exitcode\W+-9\b|return code = -9\b|SIGKILL\b|signal 9\b|exit code (?:137|-9)\b|\bKilled\b",
+)
+
+ENDED = Remedy(
+    "This line only says that a process ended. Its own error is further up, or in its own log.",
+    "",
+    r"ChildFailedError|CalledProcessError|exits with return code|Exited with exit code|exitcode\W",
 )
 
 BY_KIND = {
@@ -135,7 +141,8 @@ BY_LINE = (
     Remedy(
         "Shared memory is full. Enlarge /dev/shm (`--shm-size` or `--ipc=host` for a container), "
         "or lower {workers}.",
-        pattern=r"(?<!resource: )shared memory(?! size)|/dev/shm|</torch_\w+>|Bus error|SIGBUS|exitcode\W+-7\b",
+        pattern=r"(?<!resource: )shared memory(?! size)|/dev/shm"
+        r"|</torch_\w+>|Bus error|SIGBUS|exitcode\W+-7\b",
     ),
     Remedy(
         "The file could not be written, most often because the disk is full or a quota is used "
@@ -237,6 +244,13 @@ BY_LINE = (
         "same one fails with other programs.",
         pattern=r"device-side assert|illegal (?:memory access|address)|misaligned address"
         r"|Xid\b(?: \(.*?\):)? (?:13|31|43)\b|Memory access fault by GPU|illegal instruction was",
+    ),
+    Remedy(
+        "A kernel or its GPU failed. Look for an Xid in `dmesg` on that node: if the same GPU "
+        "fails again, leave the node out. Otherwise CUDA_LAUNCH_BLOCKING=1 shows the call.",
+        "",
+        r"unspecified launch failure|launch timed out|Cuda failure 999|CUDA error: unknown error"
+        r"|CUBLAS_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)",
     ),
     Remedy(
         "The node's GPU driver is not working. Check `nvidia-smi` and nvidia-fabricmanager there, "
@@ -351,6 +365,7 @@ BY_LINE = (
         r"CANCELLED AT|SignalException|death signal|KeyboardInterrupt|exitcode\W+-15\b",
     ),
     KILLED,
+    ENDED,
 )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from meshwright.base.blame import AtFault, Blame
-from meshwright.measure.advice import BY_HANG, KILLED, remedy_for, remedy_for_line
+from meshwright.measure.advice import BY_HANG, ENDED, KILLED, remedy_for, remedy_for_line
 from meshwright.measure.engine_terms import engine_in_traceback
 from meshwright.measure.failure_signatures import (
     EXCEPTION,
@@ -41,6 +41,7 @@ _STEP = r"\b(?:step|[Ii]teration):? #?(\d{1,12})\b"
 _NAMED_RANK = (
     r"\b(?:on|process|\(\w+) rank[ =](\d{1,7})\b|(?<!\[)\bRank (\d{1,7})(?:, node|: )"
     r"|\brank (\d{1,7}) (?:exited|died)|: task (\d{1,7}): |\(Worker_TP(\d{1,3}) pid"
+    r"|\bprocess (\d{1,3}) terminated with"
 )
 _FIRST_EXIT = r"failed \(exitcode: -?\d+\) local_rank: (\d{1,7})"
 _SUMMARY_RANK = r"\brank +: (\d{1,7}) \(local_rank: (\d{1,7})\)"
@@ -191,13 +192,12 @@ def decide(
     kind = chosen.sign.kind
     engine = engine or chosen.engine or next((i.engine for i in items if i.engine), None)
     remedy = remedy_for(kind, chosen.text)
-    unexplained = chosen.sign.weight == "aftermath" and not remedy_for_line(chosen.text)
-    if unexplained and kind == "error":
+    if chosen.sign.weight == "aftermath" and remedy == remedy_for("error"):
         remedy = remedy._replace(at_fault="")
     step = re.search(_STEP, chosen.text) if kind == "nan_loss" else None
     found = Diagnosis(
         kind,
-        re.sub(r"://[^/@\s]+@", "://", chosen.text.strip())[:MAX_QUOTE_CHARS],  # No URL's password.
+        _quote(chosen.text),
         remedy.text(engine),
         None if kind == "collective_timeout" else _guilty_rank(chosen, texts, world_size),
         step=int(step[1]) if step else None,
@@ -209,6 +209,16 @@ def decide(
 
     blame = blame_from_lines(texts, world_size)
     return found.with_blame(blame, engine) if blame else found
+
+
+def _quote(line: str) -> str:
+    """Return a line without a URL's password. A long one keeps its end, where launchers say why."""
+    text = re.sub(r"://[^/@\s]+@", "://", line.strip())
+    if len(text) <= MAX_QUOTE_CHARS:
+        return text
+    if re.search(r"exits with return code|died with <Signals|non-zero exit status", text[-80:]):
+        return f"{text[: MAX_QUOTE_CHARS - 85]} ... {text[-80:]}"
+    return text[:MAX_QUOTE_CHARS]
 
 
 def _guilty_rank(cause: Evidence, texts: list[str], world_size: int | None) -> int | None:
@@ -284,7 +294,7 @@ def _clearest_aftermath(items: list[Evidence]) -> Evidence:
     """Choose among lines that only say that something died: best is one that says how."""
     how = (i for i in items if re.search(f"{_SUDDEN_DEATH}|node has died|marked dead", i.text))
     killed = (i for i in items if remedy_for_line(i.text) is KILLED)
-    known = (i for i in items if i.sign != FALLOUT and remedy_for_line(i.text))
+    known = (i for i in items if i.sign != FALLOUT and remedy_for_line(i.text) not in (None, ENDED))
     return next(chain(how, killed, known), items[0])
 
 

@@ -3,10 +3,13 @@
 import gc
 import io
 import json
+import multiprocessing
 import os
 import pickle
 import re
+import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
@@ -16,6 +19,9 @@ from meshwright.base.units import MIB, format_bytes
 from meshwright.measure.blame.snapshots import MAX_RANKS, RankSnapshot, read_trace
 
 MAX_DUMP_BYTES = 256 * MIB
+_PARALLEL_BYTES, _MAX_WORKERS = 256 * MIB, 16
+_LARGE_DUMP_BYTES = 200_000
+"""For a smaller dump, passing the snapshot between processes costs as much as reading it."""
 _NAME = re.compile(r"(.*?)(\d{1,7})(\.(?:pkl|pickle|json|dump|bin))?")
 _PICKLE, _JSON = b"\x80", b"{"
 _MARKS = (b"pg_config", b"entries")
@@ -86,14 +92,28 @@ def _is_dump(path: Path) -> bool:
 
 def read_dumps(paths: dict[int, Path]) -> tuple[list[RankSnapshot], dict[Path, str]]:
     """Return the snapshots in these files, and why each of the other files could not be read."""
-    snapshots, unread = [], {}
+    ranks, files = list(paths), list(paths.values())
+    size = min((file.stat().st_size for file in files[:8]), default=0)
     with no_garbage_collection():
-        for rank, path in sorted(paths.items()):
-            try:
-                snapshots.append(read_dump(path, rank))
-            except ValueError as error:
-                unread[path] = str(error)
-    return snapshots, unread
+        if (
+            size < _LARGE_DUMP_BYTES
+            or size * len(files) < _PARALLEL_BYTES
+            or sys.platform != "linux"
+        ):
+            results = list(map(_snapshot_or_reason, files, ranks))
+        else:
+            workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+            with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+                results = list(pool.map(_snapshot_or_reason, files, ranks, chunksize=64))
+    unread = {file: r for file, r in zip(files, results, strict=True) if isinstance(r, str)}
+    return [result for result in results if not isinstance(result, str)], unread
+
+
+def _snapshot_or_reason(path: Path, rank: int) -> RankSnapshot | str:
+    try:
+        return read_dump(path, rank)
+    except ValueError as error:
+        return str(error)
 
 
 @contextmanager

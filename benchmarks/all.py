@@ -43,6 +43,7 @@ def commands(options):
         "recipes": ["recipes.py"],
         "readers": ["readers.py"],
         "launch": ["launch.py"],
+        "blame": ["blame.py"],
         "schedulers": ["schedulers.py"],
         "assets": ["assets.py"],
         "logs": ["logs.py", *(["--logs", data / "logs"] if data else [])],

@@ -184,7 +184,7 @@ class Candidates:
             worth = np.flatnonzero(valid)
             valid[worth] = allowed(self._rules, search.call, search.cluster, layouts.take(worth))
             by_setting = valid.reshape(len(some), len(waiting))
-            found = by_setting.any(axis=0)
+            found = np.asarray(by_setting.any(axis=0))
             rows = by_setting.argmax(axis=0) * len(waiting) + np.arange(len(waiting))
             places.append(waiting[found])
             parts.append(layouts.take(rows[found]))

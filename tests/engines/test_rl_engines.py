@@ -200,7 +200,7 @@ def facts_of(name, command, model=SMALL):
         pin = read.pin(call)
         facts[call.name] = f"{pin.first_gpu}: {pin.layout_on(pin.gpus)}"
         if call.kind == "generate":
-            facts |= {key: getattr(call, key) for key in ("cuda_graphs", "oversample")}
+            facts |= {k: getattr(call, k) for k in ("cuda_graphs", "oversample", "rollout_dtype")}
     return facts | {"regime": flow.regime}
 
 
@@ -243,6 +243,12 @@ SLIME = "--rollout-batch-size 32 --n-samples-per-prompt 8 --rollout-max-response
             f"train_async.py {SLIME} --global-batch-size 64 --rollout-num-gpus 4 --seq-length 99",
             {"regime": "one-step-off", "minibatches": 4, "gpus": 12, "dtype": "bf16"}
             | {"actor_generate": "8: dp4 tp1 pp1 mb512", "recompute_logprobs": True},
+        ),
+        (
+            "slime",
+            f"train.py {SLIME} --colocate --actor-num-gpus-per-node 6 --use-dynamic-batch-size "
+            "--max-tokens-per-gpu 9216 --hf-checkpoint /models/Qwen3-1.7B-FP8",
+            {"actor_train": "0: dp6 tp1 pp1 zero1 mb1", "rollout_dtype": "fp8"},
         ),
         (
             "slime",

@@ -45,6 +45,11 @@ def _reuses_logprobs(given: Values, minibatches: int, has_critic: bool) -> bool:
     return minibatches == 1 and not needed and not any(map(given.get, needing))
 
 
+def _checkpoint_name(given: Values) -> str:
+    """Return the name of the checkpoint that SGLang loads, which tells how it is quantised."""
+    return Path(str(given.get("hf-checkpoint"))).name.lower()
+
+
 def _critic_overrides(critic: PlannedCall) -> Values:
     """Return the critic's recomputation settings, where they differ from the actor's."""
     if critic.layout.recompute == critic.planned.layout(critic.actor).recompute:
@@ -159,10 +164,6 @@ _READING = (
             "call.oversample",
             lambda c: c.setting("over-sampling-batch-size") / c.flow.prompts,
             when=lambda c: c.given.get("over-sampling-batch-size"),
-        ),
-        reads(
-            "call.rollout_dtype",
-            lambda c: "fp8" if rl_rows.precision(c.setting("hf-checkpoint")) == "fp8" else None,
         ),
         read_as(
             "sglang-chunked-prefill-size",
@@ -332,6 +333,8 @@ class Slime(megatron.MegatronFlags, RLExporter):
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         # The reference's weights always wait in host memory.
         job, given = replace(super().prepare(job), offload=True), self.by_name(settings)
+        if job.flow != "sft" and "fp8" in _checkpoint_name(given):
+            job = replace(job, rollout_dtype=job.rollout_dtype or "fp8")
         has_critic = str(job.flow).lower().endswith("ppo")
         if _reuses_logprobs(given, job.batch.minibatches, has_critic):
             job = replace(job, recompute_logprobs=False)
@@ -367,6 +370,12 @@ class Slime(megatron.MegatronFlags, RLExporter):
         trainer_rules += rules.for_kind("train", *training)
         apart, colocated = (calls.trainers, calls.generators), (calls.trainers + calls.generators,)
         return calls.space([apart] if flow.asynchronous else [colocated, apart], trainer_rules)
+
+    def unpriced(self, values: Values) -> dict[str, str]:
+        found = super().unpriced(values)
+        if "int4" in _checkpoint_name(values):
+            found["hf-checkpoint"] = "Its 4-bit weights count only if its config.json is read."
+        return found
 
     def total_gpus(self, values: Values) -> tuple[int, int]:
         trainer = self.count(values, "actor-num-nodes") * self.count(

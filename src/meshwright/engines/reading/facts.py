@@ -177,7 +177,9 @@ class Facts:
                 continue
             passes = ("micro_batches", "layout.micro_batch", "layout.dp")
             rule = "a step's batch = accumulation steps x micro-batch x dp"
-            found |= self.balance(call, ("step_batch",), passes, rule)
+            # Under a token budget, ranks need not have the same number of sequences.
+            if self.value(Slot(JOB, "token_budget")) in (UNKNOWN, 0):
+                found |= self.balance(call, ("step_batch",), passes, rule)
             each = self.sequences_per_sample(call)
             steps = ("step_batch", "call.minibatches")
             samples = ("flow.prompts", "flow.samples_per_prompt")

@@ -2,24 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import ceil
 
 import numpy as np
 
-from meshwright.base.units import GIB
 from meshwright.cost.layouts import Ints, Layouts
 from meshwright.engines.shared import megatron_options, rules
-from meshwright.engines.shared.table import CallKey, PlannedCall, find_call, note, training_call
+from meshwright.engines.shared.table import CallKey, find_call, note, training_call
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.job import Job
 from meshwright.spec.layout import Layout
 from meshwright.spec.rules import Rule
 from meshwright.spec.space import Group, Space
-
-# A server's overhead, such as its CUDA graphs, counts against its share of the GPU's memory.
-_SERVER_BYTES = 2 * GIB
-# The rest of a GPU goes to the processes' contexts and communicators.
-_MAX_SHARE = 0.92
 
 GENERATOR: CallKey = ("actor", "generate")
 REFERENCE: CallKey = ("reference", "inference")
@@ -133,16 +126,3 @@ def _server_rules(engine: str) -> tuple[Rule, ...]:
             ),
         ),
     )
-
-
-def memory_share(c: PlannedCall) -> float:
-    """Return the share of a GPU for a server that runs inside the trainer's process.
-
-    That is its planned need or, if more, the memory that colocated calls free while it runs.
-    """
-    own = c.planned.plan.calls[c.call.name]
-    others = [p for p in c.planned.plan.calls.values() if p is not own and p.span == own.span]
-    active = max([own.active_bytes + _SERVER_BYTES, *(p.active_bytes for p in others)])
-    memory = c.planned.cluster.device.memory_bytes
-    free = _MAX_SHARE * memory - sum(p.static_bytes for p in others)
-    return max(ceil(100 * min(own.static_bytes + active, free) / memory), 1) / 100

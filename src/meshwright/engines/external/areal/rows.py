@@ -121,14 +121,19 @@ def _stated_logprobs(c: PlannedCall) -> Any:
     return bool(c.setting("actor.recompute_logprob"))
 
 
+def _micro_batches(c: PlannedCall, size: int) -> int:
+    """Return how many micro-batches of `size` sequences one rank makes of a minibatch."""
+    shares = c.layout.dp * (c.call.minibatches if c.trains else 1)
+    return -(-c.flow.prompts * c.flow.samples_per_prompt // (shares * size))
+
+
 def _counts_sequences(section: str, c: PlannedCall) -> bool:
     """Return whether `n_mbs` makes so many micro-batches that the limit on tokens never binds."""
     count, tokens = c.given.get(f"{section}.mb_spec.n_mbs"), c.given.get(f"{section}.{TOKENS}")
     if not (count and tokens):
         return False
-    sequences = c.flow.prompts * c.flow.samples_per_prompt // c.layout.dp
-    steps = c.call.minibatches if c.trains else 1
-    return bool(count * steps * tokens == sequences * c.call.seq_len)
+    size, rest = divmod(tokens, c.call.seq_len)
+    return bool(size and not rest and count == _micro_batches(c, size))
 
 
 def _stated_budget(c: PlannedCall) -> Any:
@@ -142,8 +147,7 @@ def _stated_micro_batch(section: str, c: PlannedCall) -> Any:
     if _counts_sequences(section, c):
         return c.setting(f"{section}.{TOKENS}") // c.call.seq_len
     if c.trains and not c.setting(f"{section}.{TOKENS}"):
-        sequences = c.flow.prompts * c.flow.samples_per_prompt // c.call.minibatches // c.layout.dp
-        return max(sequences // (c.given.get(f"{section}.mb_spec.n_mbs") or 1), 1)
+        return _micro_batches(c, c.given.get(f"{section}.mb_spec.n_mbs") or 1)
     return None
 
 
@@ -205,11 +209,6 @@ def _backend_row(name: str, text: table.Formula) -> table.SettingRow:
     return fixed(name, partial(backends.as_the_user_wrote, name, text))
 
 
-def _micro_batches(c: PlannedCall) -> int:
-    sequences = c.flow.prompts * c.flow.samples_per_prompt // c.layout.dp
-    return sequences // (c.layout.micro_batch * (c.call.minibatches if c.trains else 1))
-
-
 def _stores_bf16(c: PlannedCall) -> bool:
     frozen = not c.trains or c.call.lora_rank > 0
     return c.fsdp and frozen and c.call.frozen_dtype != "fp32" and c.call.dtype == "bf16"
@@ -219,7 +218,11 @@ _MODEL = (
     maps("dtype", "call.dtype", rl.DTYPES),
     fixed(TOKENS, rl_rows.micro_batch_tokens, when="trains"),
     default(TOKENS, rl_rows.micro_batch_tokens, when="not trains"),
-    fixed("mb_spec.n_mbs", _micro_batches, when="not call.token_budget"),
+    fixed(
+        "mb_spec.n_mbs",
+        lambda c: _micro_batches(c, c.layout.micro_batch),
+        when="not call.token_budget",
+    ),
     # FSDP stores even a model without an optimizer in this type, which is fp32 by default.
     default("optimizer_dtype", "bfloat16", when=_stores_bf16),
     maps("path", "model.source", overridable=True, when="model.source"),

@@ -105,6 +105,14 @@ def test_megatron_leaves_the_experts_bias_alone(name):
     assert [value for key, value in found.items() if "bias" in key and "rate" in key] == [0]
 
 
+def test_slimes_critic_never_saves_over_the_actor():
+    layouts = {"*": Layout(dp=8, zero=1), "actor_generate": SERVER}
+    layouts |= dict.fromkeys(("reference_score", "critic_score"), Layout(dp=8))
+    slime, plan = find_engine("slime"), by_hand("slime", job(SMALL, "ppo"), layouts)
+    assert "save" not in flags(slime.export(plan).args)
+    assert '"/ckpt-critic"' in slime.export(plan, {"save": "/ckpt/"}).files["critic.yaml"]
+
+
 def test_verls_trainer_and_rollout_can_share_each_node():
     layouts = {"*": Layout(dp=12, zero=3), "actor_generate": replace(SERVER, dp=2)}
     wanted = job(SMALL, "async-grpo", 16, batch=Batch(global_batch=48))

@@ -51,10 +51,14 @@ def _checkpoint_name(given: Values) -> str:
 
 
 def _critic_overrides(critic: PlannedCall) -> Values:
-    """Return the critic's recomputation settings, where they differ from the actor's."""
-    if critic.layout.recompute == critic.planned.layout(critic.actor).recompute:
-        return {}
-    return table.translate(megatron.RECOMPUTE, critic).fixed
+    """Return the critic's settings where they differ from the actor's."""
+    overrides = {}
+    if critic.layout.recompute != critic.planned.layout(critic.actor).recompute:
+        overrides = table.translate(megatron.RECOMPUTE, critic).fixed
+    if critic.given.get("save") and _CRITIC_FLAG not in critic.given:
+        # Otherwise the critic saves over the actor.
+        overrides["save"] = f"{str(critic.given['save']).rstrip('/')}-critic"
+    return overrides
 
 
 def _on_megatron(c: PlannedCall) -> bool:
@@ -267,13 +271,21 @@ _TABLE = (
         fixed("use-kl-loss", True),
         default("kl-loss-coef", 0.001),
     ),
-    # By default it saves nothing. While `load` holds no checkpoint, it starts from `ref-load`.
-    default("save", lambda c: str(c.folder / "checkpoints")),
-    default("save-interval", _SAVE_EVERY),
-    default(
-        "load",
-        lambda c: c.given.get("save") or str(c.folder / "checkpoints"),
-        when=lambda c: c.has(REFERENCE) or "ref-load" in c.given,
+    *table.where(
+        lambda c: not c.has(CRITIC),
+        # By default it saves nothing. While `load` holds no checkpoint, it starts from `ref-load`.
+        default("save", lambda c: str(c.folder / "checkpoints")),
+        default("save-interval", _SAVE_EVERY),
+        default(
+            "load",
+            lambda c: c.given.get("save") or str(c.folder / "checkpoints"),
+            when=lambda c: c.has(REFERENCE) or "ref-load" in c.given,
+        ),
+    ),
+    table.note(
+        "To save, set --save and --save-interval. To resume, the critic needs its own `load` in "
+        f"--{_CRITIC_FLAG}.",
+        when=lambda c: c.has(CRITIC) and _CRITIC_FLAG not in c.given,
     ),
     required("hf-checkpoint"),
     required("ref-load", when=lambda c: c.has(REFERENCE)),

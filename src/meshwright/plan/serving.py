@@ -97,7 +97,8 @@ class ServingSearch:
         spare_bytes = np.maximum(cache.room_bytes - cache.longest_bytes, 0)
         affordable = np.maximum(_SAMPLER_SHARE * spare_bytes / cache.others["logits"], 1)
         needed = np.minimum(np.ceil(held), spare_bytes / 2 / cache.others["logits"])
-        limit = np.minimum(limit, np.maximum(affordable, needed))
+        roomy = needed >= cache.setup.offered
+        limit = np.where(roomy, limit, np.minimum(limit, np.maximum(affordable, needed)))
         return replace(layouts, micro_batch=(limit + np.zeros(len(layouts))).astype(np.int64))
 
     def _with_smaller_caches(self, layouts: Layouts, near: Ints) -> Layouts:

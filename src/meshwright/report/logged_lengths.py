@@ -11,7 +11,7 @@ from meshwright.report.load import load_report
 from meshwright.spec.lengths import quantiles_text
 
 _LARGEST_LIST_BYTES = 2**24
-_LIST = re.compile(r"\[?[\d\s,]*\d[\s,]*\]?")
+_LENGTH = re.compile(r"\s*[0-9]{1,9}(\.0+)?\s*")
 _SHARE_ABOVE_LONGEST = 0.56
 """The longest of n lengths is expected where about 0.56 / n of all lengths lie above it."""
 _USUAL_COUNT = 1024
@@ -22,8 +22,10 @@ def logged_lengths(source: str | Path) -> dict[str, int | str]:
     path = Path(source)
     if path.is_file() and path.stat().st_size <= _LARGEST_LIST_BYTES:
         text = read_text(path).strip()
-        if _LIST.fullmatch(text):
-            lengths = [max(float(each), 1) for each in re.findall(r"\d{1,9}", text)]
+        is_array = text.startswith("[") and text.endswith("]")
+        cells = text[1:-1].split(",") if is_array else text.split()
+        if cells and all(map(_LENGTH.fullmatch, cells)):
+            lengths = [max(float(each), 1) for each in cells]
             mean = round(fmean(lengths))
             return {"mean_response_len": mean, "response_quantiles": quantiles_text(lengths)}
     summary = load_report(source).summary
@@ -32,7 +34,7 @@ def logged_lengths(source: str | Path) -> dict[str, int | str]:
         raise InputError(
             "it logs no lengths of responses",
             file=path,
-            remedy="Give the log of an RL job, a list of lengths, or --mean-response-len.",
+            remedy="Give the log of an RL job, or a file with nothing but one length to a line.",
         )
     count = max((summary.global_batch or _USUAL_COUNT) * summary.used_steps, 1)
     found: dict[str, int | str] = {}

@@ -104,7 +104,8 @@ def _turns(cache: KVCache, turns: Num, crowded: Num) -> Num:
     blurred = np.maximum(1 - variation, 0) / 2 * np.minimum(2 * turns, 1) ** 0.5
     extra = waves * (whole - turns) + (1 - waves) * blurred
     # A sequence that is preempted keeps the tokens that it has generated.
-    return turns + extra * (1 - crowded * cache.growing_share)
+    waited: Num = turns + extra * (1 - crowded * cache.growing_share)
+    return waited
 
 
 def _paused_steps(cache: KVCache, overload: Num) -> Num:

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshwright.cost.call_setup import CallSetup
 from meshwright.cost.collectives import Ring, all_to_all_seconds, ring, send_seconds
-from meshwright.cost.columns import Num, Parts, pick, smooth_max, some, summed, total
+from meshwright.cost.columns import Condition, Num, Parts, pick, smooth_max, some, summed, total
 from meshwright.cost.kv_cache import cache_itemsize
 from meshwright.cost.micro_batch import STREAM_ACCESSES, TILE_ROWS, MicroBatch, tower_time
 from meshwright.cost.weights import rank_weights
@@ -57,7 +57,7 @@ class ForwardPasses:
     def _token_s(self) -> Num:
         """A token's time in norms, activations and scans."""
         hidden, k = self.setup.model.hidden, self.setup.constants
-        seconds = 0.0
+        seconds: Num = 0.0
         for count, _, shard in self._layers:
             moved = shard.elementwise + STREAM_ACCESSES * hidden
             if routing := shard.routing:
@@ -166,7 +166,7 @@ class ForwardPasses:
                 )
         return seconds / setup.layout.cp
 
-    def _pipelined(self, parts: Parts, full: Num) -> Parts:
+    def _pipelined(self, parts: Parts, full: Condition) -> Parts:
         """Scale a pass through all stages: in a full pipeline, each is as slow as the longest."""
         setup, pp = self.setup, self.setup.layout.pp
         if not some(pp > 1):

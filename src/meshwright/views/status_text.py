@@ -89,7 +89,7 @@ def _failure_lines(status: Status, failure: Failure) -> list[str]:
         lines += [f"  | {failure.evidence}"] if failure.evidence != blame.summary else []
         lines += [f"  {line}" for line in blame_lines(blame, finding=not said)]
         quoted = quoted if failure.ranks else []
-        lines += [f"  The last lines of rank {failure.rank}:"] if quoted else []
+        lines += [f"  The end of the log of rank {failure.rank}:"] if quoted else []
     elif failure.evidence and not any(failure.evidence in line for line in quoted):
         quoted = [failure.evidence, "...", *quoted] if quoted else []
     lines += [f"  | {line[:500]}" for line in quoted]

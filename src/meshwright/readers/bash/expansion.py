@@ -285,7 +285,7 @@ class Expander:
         stretches = self._stretches(parameter.operands[0], quoted)
         if parameter.operator[-1] == "=":
             self._shell.assign(parameter.name, tuple(p for s in stretches for p in s.value))
-        if quoted and not stretches and parameter.operands[0] == ():
+        if quoted and not stretches:
             return [_Stretch((), _QUOTED)]
         return [
             s if s is _NEXT_WORD else _Stretch(_through(s.value, parameter.at), s.how or _SPLIT)

@@ -20,7 +20,7 @@ from meshwright.readers.bash.wrappers import (
 )
 from meshwright.readers.bash.written_files import FILE_UTILITIES
 from meshwright.readers.commands import Command, Context, Environment, Wrapper
-from meshwright.readers.secrecy import concealed_words
+from meshwright.readers.secrecy import concealed_words, masked
 from meshwright.readers.values import (
     UNKNOWN,
     Source,
@@ -135,7 +135,7 @@ class Programs:
                 *(state.files, state.folder, state.input),
             )
             self.commands.append(Command(words, context, self.allocation, kind))
-        name = "python" if kind == "-c" else Word(literal(program_name(words[0]))).text
+        name = "python" if kind == "-c" else masked(words[0].text.rpartition("/")[2])
         if name in ("yq", "perl", "dasel"):
             shell.written.rewrite_unknown(name, words[1:])
         status = shell.unknown(f"whether `{name}` succeeds")

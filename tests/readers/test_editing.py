@@ -163,6 +163,18 @@ def test_other_files_that_change_are_copied_and_no_input_is_touched(destination)
     assert {name: Path(name).read_text() for name in inputs} == inputs
 
 
+def test_a_copy_beside_the_original_names_its_files_as_the_original_does():
+    write("models/a.sh", "A=(--tp 8)\n")
+    write("a.json", '{"stage": 1}')
+    text = 'D=$(dirname $0)\n. "$D/models/a.sh"\nF=a.json\nls $F\nt ${A[@]} --ds $F\n'
+    reading = script(text)
+    command = reading.commands[-1]
+    config = reading.config(command.get("--ds"))
+    edit(reading, [Change(command, "--tp", 4), Change(config, "stage", 2)]).write("b.sh")
+    expected = text.replace("models/a.sh", "b.a.sh").replace("a.json", "b.a.json")
+    assert Path("b.sh").read_text() == expected
+
+
 @pytest.mark.parametrize("destination", ["train.sh", "./lib.sh", "link.sh", "."])
 def test_an_input_is_never_overwritten(destination):
     write("lib.sh", "A=1")

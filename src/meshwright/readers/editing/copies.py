@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice, product
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from meshwright.readers.reading import Reading
 from meshwright.readers.values import Span, text_of
 
 _Moves = Mapping[Path | None, Path]
-_MAX_CHOICES = 12
+_MAX_CHOICES = 16
 _ELSEWHERE = "Write the copy into the folder of the original."
 
 
@@ -59,7 +59,7 @@ def _references(draft: Draft) -> list[tuple[Reference, list[Span]]]:
     found = []
     for reference in draft.references:
         word = reference.word
-        spans = [*places_of(word.value)][::-1]
+        spans = [*places_of(word.value)]
         found.append((reference, [*spans, *filter(None, [word.written])]))
     return found
 
@@ -77,7 +77,7 @@ def _moves(draft: Draft, destination: Path) -> dict[Path | None, Path]:
                     f"{destination.stem}.{len(moves)}.{name.removeprefix(destination.stem + '.')}"
                 )
             moves[path] = destination.with_name(name)
-            namers = [spans[0].source for each, spans in references if each.path == path and spans]
+            namers = [spans[-1].source for each, spans in references if each.path == path and spans]
             if not namers:
                 message = "it would have to change, but the job does not name it"
                 raise InputError(message, file=path, remedy="Make this change by hand.")
@@ -88,29 +88,40 @@ def _moves(draft: Draft, destination: Path) -> dict[Path | None, Path]:
 def _relocated(draft: Draft, moves: _Moves) -> Draft:
     """Return the draft with its references to other files right for the copies' places."""
     renamed: dict[str, str] = {}
-    wanted: list[tuple[str, list[Span]]] = []
+    choices: list[list[Splice]] = []
     for reference, spans in _references(draft):
-        name, owner = text_of(reference.word.value), path_of(spans[0].source) if spans else None
+        name, owner = text_of(reference.word.value), path_of(spans[-1].source) if spans else None
         if spans and owner in moves and (new := _new_name(reference, moves, owner)) != name:
             renamed[new] = name
-            wanted.append((new, spans))
+            pointers = [_pointer(span, form) for form in spellings(new) for span in spans]
+            if tail := _new_tail(reference, moves):
+                renamed[text_of(reference.word.value[:-1]) + tail.text] = name
+            choices.append([p for p in (tail, *pointers) if p and path_of(p.source) in moves])
     pins = [
         Splice(span.source, span.start, span.end, text)
         for span, text in draft.reading.self_references.items()
         if path_of(span.source) in moves
     ]
-    for spelling in range(4):
-        for choice in islice(product(*(spans for _, spans in wanted)), _MAX_CHOICES):
-            names = (name for name, _ in wanted)
-            pointers = [_pointer(*each, spelling) for each in zip(choice, names, strict=True)]
-            if any(path_of(pointer.source) not in moves for pointer in pointers):
-                continue
-            for extra in ([], [pin for pin in pins if not _overlaps(pin, pointers)]):
-                final = draft.spliced([*pointers, *extra], moves)
-                if final and _reads_alike(draft, final, renamed):
-                    return final
+    # References of one job are mostly written alike, so the same choice is first tried for all.
+    alike = [[each[min(n, len(each) - 1)] for each in choices if each] for n in range(_MAX_CHOICES)]
+    for chosen in dict.fromkeys([*map(tuple, alike), *islice(product(*choices), _MAX_CHOICES)]):
+        for extra in dict.fromkeys([(), tuple(pin for pin in pins if not _overlaps(pin, chosen))]):
+            final = draft.spliced([*chosen, *extra], moves)
+            names_original = final and any(each.path in moves for each in final.references)
+            if final and not names_original and _reads_alike(draft, final, renamed):
+                return final
     destination = next(iter(moves.values()))
     raise InputError("a copy there would not do the same", file=destination, remedy=_ELSEWHERE)
+
+
+def _new_tail(reference: Reference, moves: _Moves) -> Splice | None:
+    """Return a splice that keeps the `$DIR` of `$DIR/name`, if the copy lies under that folder."""
+    value = reference.word.value
+    at, path = value[-1].at, moves.get(reference.path)
+    folder = absolute(text_of(value[:-1]), reference.folder)
+    if at and path and value[1:] and value[-1].text[:1] == "/" and path.is_relative_to(folder):
+        return Splice(at.source, at.start, at.end, f"/{path.relative_to(folder)}")
+    return None
 
 
 def _new_name(reference: Reference, moves: _Moves, owner: Path | None) -> str:
@@ -129,16 +140,13 @@ def _new_name(reference: Reference, moves: _Moves, owner: Path | None) -> str:
     return ("./" if name.startswith("./") else "") + os.path.relpath(path, reference.folder)
 
 
-def _pointer(span: Span, name: str, spelling: int) -> Splice:
+def _pointer(span: Span, name: str) -> Splice:
     """Return a splice that puts a file's name into a word, after any `--flag=` in it."""
-    source = span.source
-    prefix = re.match(r"(?:[-+]*[\w.-]+=)?", source.text[span.start : span.end])
-    forms = spellings(name)
-    start = span.start + (prefix.end() if prefix else 0)
-    return Splice(source, start, span.end, forms[spelling % len(forms)])
+    prefix = re.match(r"(?:[-+]*[\w.-]+=)?", span.source.text[span.start : span.end])
+    return Splice(span.source, span.start + (prefix.end() if prefix else 0), span.end, name)
 
 
-def _overlaps(splice: Splice, others: list[Splice]) -> bool:
+def _overlaps(splice: Splice, others: Sequence[Splice]) -> bool:
     return any(
         splice.source is other.source and splice.start < other.end and other.start < splice.end
         for other in others
@@ -148,7 +156,7 @@ def _overlaps(splice: Splice, others: list[Splice]) -> bool:
 def _reads_alike(draft: Draft, final: Draft, renamed: dict[str, str]) -> bool:
     def restored(fact: object) -> str:
         text = repr(fact)
-        for new, old in renamed.items():
+        for new, old in sorted(renamed.items(), key=lambda pair: -len(pair[0])):
             text = text.replace(repr(new)[1:-1], repr(old)[1:-1])
         return text
 

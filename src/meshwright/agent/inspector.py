@@ -238,6 +238,7 @@ class Inspector:
         deadline = time.monotonic() + patience_s
         while not is_done() and (left_s := deadline - time.monotonic()) > 0:
             self.update(left_s)
+        self.update()  # We may have been held up ourselves.
 
 
 def _frames(text: str) -> list[str]:

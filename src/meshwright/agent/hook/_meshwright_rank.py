@@ -94,7 +94,9 @@ class _AgentLink:
         else:
             frames = list(traceback.walk_stack(frame)) if frame else []
         stack = [f"{f.f_code.co_name} ({f.f_code.co_filename}:{line})" for f, line in frames[:100]]
-        sites = bool(error or frame)  # They take time to look up, which a clean exit is spared.
+        # A clean exit is spared the look-up of call sites. So is a program without the compiler,
+        # which torch would import for it: that takes seconds.
+        sites = bool(error or frame) and "torch._inductor" in sys.modules
         self.send(stack=stack, trace=self.calls and self.calls.trace(sites), **more)
 
     def _at_exit(self) -> None:

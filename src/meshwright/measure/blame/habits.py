@@ -12,7 +12,7 @@ from meshwright.measure.blame.snapshots import RankGroup, RankSnapshot
 _RECENT_CALLS = 8
 _LONGEST_SEQUENCE = 6
 _OTHER_RANKS = 64
-_Token = tuple[str, str, int]
+_Token = tuple[str, str, tuple[int, int]]
 
 
 def deviants(
@@ -42,7 +42,13 @@ def deviants(
 
 def _tokens(snapshot: RankSnapshot, groups: Mapping[str, RankGroup]) -> list[_Token]:
     operations = snapshot.operations or ()
-    return [(op.signature, op.site, len(groups[op.group].ranks)) for op in operations]
+    return [(op.signature, op.site, _shape(groups[op.group])) for op in operations]
+
+
+def _shape(group: RankGroup) -> tuple[int, int]:
+    """Return a group's size and stride, which are alike for all groups of one parallel axis."""
+    ranks = group.ranks
+    return len(ranks), ranks[1] - ranks[0] if len(ranks) > 1 else 0
 
 
 def _sequences(tokens: list[_Token], length: int) -> Iterator[tuple[_Token, ...]]:

@@ -83,12 +83,13 @@ class _Inquiry:
                     f"which is more than {ranks_text(victims)} expected"
                 )
                 return Blame("mismatch", summary, tuple(odd))
-        if len(aborted) == 1:
+        unheard = [r for r, each in self._snapshots.items() if each.operations is None]
+        if len(aborted) == 1 and unheard == aborted:
             summary = f"{ranks_text(aborted)} passed a smaller tensor than the rest of its group"
             return Blame("mismatch", summary, tuple(aborted))
         if aborted:
-            summary = f"{ranks_text(aborted)} were sent larger tensors than they expected"
-            return Blame("mismatch", summary, suspects=tuple(aborted))
+            summary = f"{ranks_text(aborted)} got a larger tensor than expected"
+            return Blame("mismatch", summary, suspects=tuple({*aborted, *unheard}))
         return None
 
     def _idle_absentees(self) -> set[int]:

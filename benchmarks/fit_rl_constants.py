@@ -21,8 +21,8 @@ from meshwright.experiments.calibration.rl_fitting import (
     TimedRun,
     fit_own_factors,
     fit_rl_defaults,
-    users_scopes,
     published_scopes,
+    users_scopes,
 )
 from meshwright.experiments.calibration.rl_runs import PHASE_COLUMNS
 from meshwright.experiments.calibration.run_table import read_run_table

@@ -25,11 +25,17 @@ class OtherRegime:
     """The asked-for plan's step over this one's."""
     changes_algorithm: bool
     """Whether it trains on samples from other weights than the asked-for regime does."""
+    refusal: str = ""
+    """Why there is no plan."""
 
     def as_json(self) -> dict[str, Any]:
         found = {"iteration_s": self.plan and self.plan.iteration_s, "speedup": self.speedup}
         described = regime_as_json(self.plan) if self.plan else {"regime": self.regime}
-        return described | found | {"changes_algorithm": self.changes_algorithm}
+        return (
+            described
+            | found
+            | {"changes_algorithm": self.changes_algorithm, "refusal": self.refusal or None}
+        )
 
 
 def planned_flow(plan: Plan) -> Flow:
@@ -67,11 +73,18 @@ def other_regimes(request: Request, plan: Plan) -> tuple[OtherRegime, ...]:
         )
         try:
             other = asked.plan()
-        except MeshwrightError:
-            other = None
-        speedup = other and plan.iteration_s / other.iteration_s
-        found.append(OtherRegime(regime, other, speedup, not {own, regime} <= {*SYNCHRONOUS}))
+        except MeshwrightError as error:
+            changes = not {own, regime} <= {*SYNCHRONOUS}
+            found.append(OtherRegime(regime, None, None, changes, error.message))
+            continue
+        speedup = plan.iteration_s / other.iteration_s
+        found.append(OtherRegime(regime, other, speedup, _algorithm(other) != _algorithm(plan)))
     return tuple(found)
+
+
+def _algorithm(plan: Plan) -> tuple[float, bool]:
+    actor = actor_of(planned_flow(plan))
+    return staleness_of(actor), has_partial_rollout(actor)
 
 
 def _in_regime(prepared: Job, written: Job, regime: Regime) -> Job:

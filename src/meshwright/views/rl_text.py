@@ -1,6 +1,7 @@
 """An RL step as text: its regime, its phases, and what the other regimes would gain."""
 
 from collections.abc import Sequence
+from textwrap import shorten
 
 from meshwright.base.units import format_seconds
 from meshwright.cost.rl.engines import RL_ENGINES
@@ -23,6 +24,7 @@ _PHASES = {
     "sync_s": "weight sync",
     "other_s": "advantages and metrics",
 }
+_REFUSAL_WIDTH = 70
 _REGIMES = {
     "colocated": "Colocated and synchronous",
     "split": "Split and synchronous",
@@ -93,7 +95,9 @@ def regimes_table(others: Sequence[OtherRegime]) -> Table:
     rows = []
     for other in others:
         if not (other.plan and other.speedup):
-            rows.append([f"--regime {other.regime}", "", "", "", "no plan"])
+            rows.append(
+                [f"--regime {other.regime}", "", "", "", shorten(other.refusal, _REFUSAL_WIDTH)]
+            )
             continue
         own = regime_as_json(other.plan)
         shared = other.regime == "colocated"
@@ -101,7 +105,8 @@ def regimes_table(others: Sequence[OtherRegime]) -> Table:
         gain = f"{other.speedup:.2f}x"
         note = "the same algorithm"
         if other.changes_algorithm:
-            note = f"changes the algorithm: staleness {own['staleness']:g}"
+            stale = f"staleness {own['staleness']:g}" if own["staleness"] else "on-policy"
+            note = f"changes the algorithm: {stale}"
             note += ", partial rollout" if own["partial_rollout"] else ""
         step = format_seconds(other.plan.iteration_s)
         rows.append([f"--regime {other.regime}", split, step, gain, note])

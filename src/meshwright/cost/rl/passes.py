@@ -18,13 +18,16 @@ LAYER_HOST_S = 5e-4
 """Host time per layer and forward pass that does not overlap the device's work, since the loop
 reads lengths and metrics back from the device in every micro-batch."""
 EXPERT_LOOP_S = 5e-4
-"""Host time to train one expert on one micro-batch, where transformers loops over them in Python."""
+"""Host time to train one expert on one micro-batch, where transformers loops over them."""
 UPDATE_S = 0.1
 """Host time per optimizer step: splitting the minibatch, reducing metrics, the gradient's norm."""
 ENTROPY_BYTES = 20
 """Moved per logit by the temperature, the softmax and the entropy of a scoring pass."""
 BUDGETED_VARIATION = 0.25
 """What packing to a token budget leaves of the variation between micro-batches."""
+PIPELINE_STALL = 0.04
+"""Time lost per doubling of a pipeline's stages, which exchange each micro-batch's shape before its
+activations, and so cannot overlap their sends."""
 
 _CONSTANTS = {
     "matmul": "rl_arithmetic",
@@ -52,6 +55,7 @@ def pass_terms(
     busy_s = sum(seconds for part, seconds in parts.items() if part not in _ONCE_A_STEP)
     for constant, share in _waiting(call, x).items():
         found.append(("imbalance", constant, busy_s * variation * share))
+    found.append(("pipeline_sends", "rl_pipeline", busy_s * PIPELINE_STALL * np.log2(x.pp)))
     if call.model.experts:
         found.append(("imbalance", "rl_experts", parts["matmul"] * _routed_share(call.model) / 2))
     passes = 1 + (call.kind == "train") * (2 + (x.recompute == 2))

@@ -15,6 +15,10 @@ REQUEST_S = 1e-3
 """The driver's time for one response: sending the request, decoding the text, padding it."""
 EAGER_EXTRA = 0.3
 """What all-reduces or experts add to the time of launching a decoding step's kernels."""
+EAGER_SAMPLING = 0.5
+"""What keeping the ranks of a tp group in step adds to the host's time for each sequence."""
+LORA_LAUNCHES = 1.5
+"""Adapters add two kernels to every matrix product: so much of a step's other launches."""
 ROLLOUT_S = 1.0
 """Starting and ending a rollout, whatever its size."""
 
@@ -75,15 +79,19 @@ def rollout_estimate(
 def _server_parts(call: Call, x: Layouts, found: Estimates) -> list[tuple[str, str, Num]]:
     """Return the parts of the server's time, each with the name of its factor."""
     constants, parts = dict(_CONSTANTS), found.time_parts
-    if call.cuda_graphs:
-        return [(part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()]
-    # Without CUDA graphs Python launches every kernel, and routing and all-reduces are its slowest.
-    constants["launch"] = "rl_eager"
-    slower = {"rl_eager_tp": x.tp > 1, "rl_eager_experts": call.model.experts > 0}
-    return [
-        *((part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()),
-        *(("launch", name, on * EAGER_EXTRA * parts["launch"]) for name, on in slower.items()),
+    added: list[tuple[str, str, Num]] = [
+        ("launch", "rl_lora", LORA_LAUNCHES * bool(call.lora_rank))
     ]
+    if not call.cuda_graphs:
+        # Python launches every kernel, and routing and all-reduces are its slowest.
+        constants["launch"] = "rl_eager"
+        added += [
+            ("launch", "rl_eager_tp", EAGER_EXTRA * (x.tp > 1)),
+            ("launch", "rl_eager_experts", EAGER_EXTRA * bool(call.model.experts)),
+            ("sampling", "rl_eager_sampling", EAGER_SAMPLING * (x.tp > 1)),
+        ]
+    own = [(part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()]
+    return own + [(part, name, share * parts[part]) for part, name, share in added]
 
 
 def _tool_seconds(call: Call, requests: int, in_flight: int) -> float:

@@ -1,7 +1,7 @@
 """The fastest layouts and split of GPUs for an RL job, by branch and bound on the trainers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from meshwright.cost.rl.regimes import step_seconds
 from meshwright.cost.rl_step import actor_of
 from meshwright.plan.rl.arrangements import call_groups, shares_gpus
 from meshwright.plan.rl.servers import ServerGroup, Servers
-from meshwright.plan.rl.trainers import CallRows, TrainerChoices, TrainerGroup
+from meshwright.plan.rl.trainers import TrainerChoices, TrainerGroup
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
 from meshwright.spec.placement import Placement
@@ -45,12 +45,8 @@ class Variant:
     """The servers on the trainers' GPUs."""
     apart: list[list[ServerGroup]]
     """The servers on each later span."""
-    _priced: dict[bytes, list[CallRows]] = field(default_factory=dict)
-
-    def priced(self, chosen: Ints) -> list[CallRows]:
-        if (key := chosen.tobytes()) not in self._priced:
-            self._priced[key] = self.trainers.priced(chosen)
-        return self._priced[key]
+    last_resort: bool = False
+    """Whether it is searched only if no other has a plan."""
 
     def bounds(self, servers: Servers) -> tuple[Floats, Floats]:
         """Return the least step time of each sharding, and the least rollout by trainer GPUs."""
@@ -73,6 +69,8 @@ class RLSearch:
 
     def __init__(self, job: Job, flow: Flow, space: Space, profile: Profile | None) -> None:
         self.job, self.space, self.profile = job, space, profile
+        self._trainers: dict[bool, tuple[TrainerGroup, TrainerGroup]] = {}
+        self._groups: dict[tuple[Group, str | None], ServerGroup] = {}
         self.variants = [each for way in space.arrangements for each in self._variants(flow, way)]
 
     def _variants(self, flow: Flow, arrangement: tuple[Group, ...]) -> Iterator[Variant]:
@@ -84,23 +82,34 @@ class RLSearch:
             for span in arrangement
         )
         actor = actor_of(flow)
-        flows = [flow]
+        # Whether a reward model has GPUs of its own changes nothing for the trainers.
+        if colocated not in self._trainers:
+            calls = sorted(map(flow.call, trainers), key=lambda call: call.name != actor.name)
+            awake = TrainerGroup(calls, self.job, self.space, self.profile)
+            self._trainers[colocated] = awake, awake.asleep()
+        awake, asleep = self._trainers[colocated]
+        yield Variant(flow, awake, shared, apart)
         takes_turns = colocated or sum(call.kind == "train" for call in flow.calls) > 1
         if takes_turns and actor.offload_trainer is None and self.space.may_offload_trainer:
-            flows.append(flow.with_options(offload_trainer=True))
-        for each in flows:
-            calls = sorted(map(each.call, trainers), key=lambda call: call.name != actor.name)
-            group = TrainerGroup(calls, self.job, self.space, self.profile)
-            yield Variant(each, group, shared, apart)
+            flow = flow.with_options(offload_trainer=True)
+            yield Variant(flow, asleep, shared, apart, last_resort=not colocated)
 
     def _servers(self, flow: Flow, names: Group) -> ServerGroup:
-        return ServerGroup([flow.call(name) for name in names], self.job, self.space, self.profile)
+        if (key := (names, flow.regime)) not in self._groups:
+            calls = [flow.call(name) for name in names]
+            self._groups[key] = ServerGroup(calls, self.job, self.space, self.profile)
+        return self._groups[key]
 
     def best(self, ceiling: int) -> tuple[Candidate, float] | None:
         """Return the plan to take under a ceiling on memory, and the time of the fastest one."""
+        usual = [each for each in self.variants if not each.last_resort]
+        others = [each for each in self.variants if each.last_resort]
+        return self._best_of(usual, ceiling) or self._best_of(others, ceiling)
+
+    def _best_of(self, variants: list[Variant], ceiling: int) -> tuple[Candidate, float] | None:
         found: list[Candidate] = []
         bounded = []
-        for variant in self.variants:
+        for variant in variants:
             servers = Servers(variant.shared, variant.apart, ceiling)
             bounded.append((variant, servers, *variant.bounds(servers)))
         for variant, servers, bounds, rollout_s in sorted(bounded, key=lambda each: each[2].min()):
@@ -128,7 +137,9 @@ class RLSearch:
         """Add to `found` the ways with the `chosen` shardings that are about as fast as any."""
         actor = actor_of(variant.flow)
         for resident in servers.resident_sizes():
-            x = variant.trainers.choices(variant.priced(chosen), servers.ceiling - resident)
+            x = variant.trainers.choices(
+                variant.trainers.priced(chosen), servers.ceiling - resident
+            )
             least_s = np.asarray(step_seconds(actor, least_rollout_s[x.gpus], x.seconds, x.sync_s))
             most_s = _fastest_s(found) * (1 + TOLERANCE)
             for row in np.argsort(least_s, kind="stable").tolist():

@@ -71,8 +71,15 @@ class TrainerGroup:
     """
 
     def __init__(
-        self, calls: Sequence[Call], job: Job, space: Space, profile: Profile | None
+        self,
+        calls: Sequence[Call],
+        job: Job,
+        space: Space,
+        profile: Profile | None,
+        awake: "TrainerGroup | None" = None,
     ) -> None:
+        self._awake = awake
+        self._priced: dict[bytes, list[CallRows]] = {}
         self.calls, self.job, self.space, self.profile = calls, job, space, profile
         self.rules = (*space.all_rules, *([] if space.ends_in_split else [NO_EMPTY_STAGE]))
         own = [job.pin(call) for call in calls]
@@ -84,6 +91,11 @@ class TrainerGroup:
         ]
         free = calls[0].packing is not False and not any(pin.micro_batch for pin in own)
         self.plans_budget = space.plans_token_budget and free and not calls[0].token_budget
+
+    def asleep(self) -> "TrainerGroup":
+        """Return the same group with trainers that wait in host memory between their turns."""
+        calls = [replace(c, offload_trainer=True) if c.kind == "train" else c for c in self.calls]
+        return TrainerGroup(calls, self.job, self.space, self.profile, awake=self)
 
     @cached_property
     def budgets(self) -> list[int]:
@@ -97,6 +109,8 @@ class TrainerGroup:
     @cached_property
     def shardings(self) -> Layouts:
         """Every sharding in which each call has a layout that the rules allow."""
+        if self._awake:
+            return self._awake.shardings
         search = self.searches[0]
         degrees = search.degrees()
         degrees = degrees.take(stays_in_nodes(self.job.cluster, degrees))
@@ -106,9 +120,12 @@ class TrainerGroup:
         parts, has_stage_1 = [], np.zeros(len(degrees), np.bool_)
         for stage in stages:
             x = replace(degrees, zero=np.full(len(degrees), stage))
-            valid = np.logical_and.reduce([self._has_layout(each, x) for each in self.searches])
             # ZeRO 1 is never slower than no ZeRO, and needs less memory.
-            parts.append(x.take(valid & ~has_stage_1 if stage == 0 else valid))
+            valid = ~has_stage_1 if stage == 0 else np.ones(len(x), np.bool_)
+            for each in self.searches:
+                if valid.any():
+                    valid[valid] = self._has_layout(each, x.take(valid))
+            parts.append(x.take(valid))
             has_stage_1 |= valid & (stage == 1)
         if not sum(map(len, parts)):
             raise self._refusal()
@@ -170,7 +187,10 @@ class TrainerGroup:
 
     def priced(self, chosen: Ints) -> list[CallRows]:
         """Return each call's rows, with every setting of the `chosen` shardings."""
-        return [self._call_rows(search, self.shardings.take(chosen)) for search in self.searches]
+        if (key := chosen.tobytes()) not in self._priced:
+            shardings = self.shardings.take(chosen)
+            self._priced[key] = [self._call_rows(search, shardings) for search in self.searches]
+        return self._priced[key]
 
     def _call_rows(self, search: LayoutSearch, shardings: Layouts) -> CallRows:
         call, pin = search.call, search.pin

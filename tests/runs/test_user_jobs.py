@@ -365,6 +365,21 @@ def test_a_verl_job_is_estimated_as_a_whole_step():
     assert_read(script(f"{VERL} trainer.nnodes=$NODES", gpus=32), dp=32)
 
 
+def test_flags_move_the_rollout_of_an_rl_job():
+    job = script(VERL, regime="one-step-off", rollout_gpus=4, gpu_memory_utilization=0.7)
+    assert_read(job, flow="async-grpo", colocated=False, dp=4, rollout_gpus=4)
+    assert job.layouts["actor_generate"].memory_percent == 70
+    assert job.estimate()[0].step.flow.regime == "one-step-off"
+    assert_read(script(VERL, seq_len=4096), prompt_len=512, response_len=3584)
+
+
+def test_flags_that_do_not_suit_the_job_are_refused():
+    with pytest.raises(InputError, match="megatron has no ppo flow"):
+        script(MEGATRON, flow="ppo")
+    with pytest.raises(InputError, match="a job for megatron, not for verl"):
+        script(MEGATRON, engine="verl")
+
+
 def test_verls_supervised_trainer():
     settings = "model.partial_pretrain=Qwen/Qwen3-4B data.micro_batch_size_per_gpu=2"
     job = script(f"torchrun --nproc_per_node 4 -m verl.trainer.fsdp_sft_trainer {settings}")

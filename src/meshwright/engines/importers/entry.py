@@ -13,6 +13,7 @@ from meshwright.readers.configs import Config
 from meshwright.readers.reading import Reading
 from meshwright.readers.settings import Setting, setting_of
 
+HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _CONFIG_FLAGS = ("--config", "--job.config_file", "--job.config-file", "--config_file")
 _NOT_TRAINING = re.compile(

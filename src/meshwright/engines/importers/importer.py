@@ -8,6 +8,7 @@ from typing import ClassVar
 from meshwright.base.errors import InputError
 from meshwright.engines import find_engine
 from meshwright.engines.exporter import Exporter
+from meshwright.engines.importers.entry import HUGGING_FACE
 from meshwright.engines.importers.model_names import model_from_setting
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.shared.syntax import nested
@@ -16,7 +17,7 @@ from meshwright.spec.hf_config import model_from_config
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
-_MODULES = dict.fromkeys(("trainer", "trl", "axolotl", "llamafactory"), "huggingface")
+_MODULES = dict.fromkeys(HUGGING_FACE, "huggingface")
 _MODULES |= dict.fromkeys(("verl", "slime", "areal", "nemo-rl"), "rl")
 _MODULES |= {"verl-sft": "verl_sft"}
 _MODULES |= {name: name for name in ("megatron", "torchtitan", "maxtext")}

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from meshwright.base.errors import InputError
 from meshwright.engines.importers.entry import JobEntry
 from meshwright.engines.reading.arguments import typed_value
+from meshwright.engines.reading.facts import JOB_KEYS, PIN_KEYS
 from meshwright.engines.shared.syntax import Values, flattened, shown
 from meshwright.readers.configs import Config
 from meshwright.readers.settings import Setting
+from meshwright.spec.declaration import JobError
 
 if TYPE_CHECKING:
     from meshwright.readers.editing import Change
@@ -20,7 +22,7 @@ _TAKES_A_VALUE = re.compile(
     r"|checkpoint|estimator|coef|beta|generations|deepspeed|fsdp|processes|machines|freq|layout|load"
     r"|channels|dim|recipe|dtype|modules|optimizer|strategy|static|requests|pattern|impl)$|num[-_]"
 )
-_GROUPED_DIGITS = re.compile(r"\d{1,9}(_\d{1,9}){1,5}")
+_WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d{0,8})(_\d{1,9}){0,5}")
 
 
 class SettingSource(NamedTuple):
@@ -119,7 +121,7 @@ class SettingSheet:
                 self.drop(name)
                 self.unknown[name], self.sources[name] = source, (source,)
                 continue
-            if isinstance(value, str) and _GROUPED_DIGITS.fullmatch(value):
+            if isinstance(value, str) and _WHOLE_NUMBER.fullmatch(value):
                 value = int(value)
             if value is None and name in self and name != prefix + setting.key:
                 continue  # An older name that was left empty must not blank today's.
@@ -236,7 +238,24 @@ class SettingSheet:
         if source := self._first_unknown(origins):
             self.lacking[quantity] = source
         elif (value := self._evaluate(formula, origins)) is not None:
+            self._check(quantity, value, origins)
             self.facts[quantity] = value, origins
+
+    def _check(self, quantity: str, value: Any, origins: Sequence[str]) -> None:
+        option = PIN_KEYS.get(quantity) or JOB_KEYS.get(quantity.removeprefix("call."))
+        is_count = option is None or option.value_type is int
+        least = option.least if option else 1
+        if is_count and not (type(value) is int and least <= value < 2**31):
+            raise self._unusable(origins)
+        try:
+            if option:
+                option.check(value)
+        except JobError as error:
+            raise self._unusable(origins, error.remedy) from None
+
+    def _unusable(self, origins: Sequence[str], remedy: str = "") -> InputError:
+        written = " with ".join(self.written(name) for name in origins if name in self)
+        return self.error(self.first(*origins, ""), f"{written} cannot be estimated", remedy)
 
     def _first_unknown(self, names: Sequence[str]) -> SettingSource | None:
         self.used.update(names)
@@ -245,10 +264,8 @@ class SettingSheet:
     def _evaluate(self, formula: Callable[..., Any], origins: Sequence[str]) -> Any:
         try:
             return formula(*map(self.get, origins))
-        except (TypeError, ValueError, ArithmeticError, LookupError):
-            given = [name for name in origins if name in self]
-            written = " with ".join(map(self.written, given))
-            raise self.error(self.first(*origins), f"{written} cannot be estimated") from None
+        except (TypeError, ValueError, ArithmeticError, LookupError, AttributeError):
+            raise self._unusable(origins) from None
 
     def sources_of(self, names: Iterable[str]) -> tuple[SettingSource, ...]:
         found = (each for name in names if name in self for each in self.sources.get(name, ()))

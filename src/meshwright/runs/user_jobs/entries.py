@@ -6,6 +6,7 @@ from pathlib import Path
 
 from meshwright.base.errors import InputError
 from meshwright.engines.importers.entry import (
+    HUGGING_FACE,
     IMPORTED_ENGINES,
     JobEntry,
     may_train,
@@ -38,6 +39,10 @@ def find_jobs(entries: Sequence[JobEntry], engine: str = "") -> list[FoundJob]:
     found = [(name, entry) for entry in entries if (name := recognise(entry))]
     if not engine:
         return found
+    for name, entry in found:
+        if not (name.startswith(engine) or {name, engine} <= set(HUGGING_FACE)):
+            remedy = "--engine says whose settings a job has. To compare engines, give --model."
+            raise entry.error(f"this is a job for {name}, not for {engine}", remedy)
     if not found:
         found = [("", entry) for entry in entries if _is_program(entry)]
     return [(name if name.startswith(f"{engine}-sft") else engine, entry) for name, entry in found]

@@ -21,8 +21,6 @@ class JobHardware(NamedTuple):
     basis: Literal["flag", "job", "assumed"]
     """What the number of GPUs rests on."""
     sources: dict[str, tuple[SettingSource, ...]]
-    own_gpus: int = 0
-    """The GPUs that the engine's own settings count, if they do."""
 
 
 def find_hardware(importer: Importer, sheet: SettingSheet, flags: JobFlags) -> JobHardware:
@@ -50,7 +48,7 @@ def find_hardware(importer: Importer, sheet: SettingSheet, flags: JobFlags) -> J
     # A job on part of one node says nothing of the node's size.
     per_node = each if 0 < each < gpus else max(each, node)
     cluster = flags.on_cluster(Cluster(device, gpus or node, per_node))
-    return JobHardware(cluster, basis, {"gpus": sources, "device": naming}, own[0] if own else 0)
+    return JobHardware(cluster, basis, {"gpus": sources, "device": naming})
 
 
 def _hashable(setting: Setting) -> Setting:

@@ -6,7 +6,7 @@ from functools import partial
 from math import lcm
 from typing import TYPE_CHECKING
 
-from meshwright.base.errors import InputError
+from meshwright.base.errors import InputError, nearest
 from meshwright.cost.layouts import broken
 from meshwright.engines import SettingError
 from meshwright.engines.importers.entry import JobEntry
@@ -57,6 +57,7 @@ class _Import:
         self.flags, self.sheet = flags, SettingSheet(entry, importer.engine.key, overrides, changes)
         importer.gather(self.sheet)
         self.importer = importer
+        self._check_flow()
         self.sheet.values[PROGRAM] = entry.program
         self.hardware: JobHardware = find_hardware(self.importer, self.sheet, flags)
         cluster = self.hardware.cluster
@@ -71,6 +72,17 @@ class _Import:
         self.importer.translate(self.sheet, self.base)
         self.job, self.trace = self._read()
         self.main = training_call(build_flow(self.job)).name
+
+    @property
+    def _places_its_calls(self) -> bool:
+        """Whether the engine's own settings count the GPUs of each call, as in RL."""
+        return self.importer.engine.per == "job"
+
+    def _check_flow(self) -> None:
+        engine, flow = self.importer.engine, self.flags.flow
+        flows = dict.fromkeys((*engine.flows, "train", "sft"))
+        if flow and flow not in flows:
+            raise InputError(f"{engine.name} has no {flow} flow", remedy=nearest(flow, flows))
 
     def _no_model(self) -> InputError:
         entry, remedy = self.sheet.entry, "Give --model MODEL."
@@ -111,13 +123,18 @@ class _Import:
         ]
         if on_top.changes_layout(flags):  # The arithmetic is then no longer the job's own.
             faults = []
-        job = on_top.with_flags(job, flags, self.hardware.own_gpus)
+        job = on_top.with_flags(job, flags, scales=self._places_its_calls)
         faults += self._broken_rules(job)
         framework = self.importer.framework(sheet, build_flow(job))
         space = Space(self.importer.engine.name, framework, partial_recompute=True)
         request = RequestAsWritten(job, space.engine, profile=flags.profile, space=space)
         switches = self.importer.switches(sheet, job)
-        found = UserJob(request, sheet.entry.place, fault=_cannot_start(faults), switches=switches)
+        found = UserJob(
+            request,
+            sheet.entry.place,
+            fault=_cannot_start(faults, on_top.changes_layout(flags)),
+            switches=switches,
+        )
         return evidence.with_evidence(found, self.importer, sheet, self.trace, self.hardware, flags)
 
     def _on_its_gpus(self, job: Job) -> Job:
@@ -125,7 +142,7 @@ class _Import:
         sheet, given = self.sheet, job.cluster.gpus
         taken = max((pin.first_gpu or 0) + (pin.gpus or 0) for pin in job.pins.values())
         names = self.trace.sources.get(Slot(self.main, "layout.gpus"), ())
-        if taken != given and not self.hardware.own_gpus:
+        if taken != given and not self._places_its_calls:
             if self.hardware.basis == "flag" and taken < given:
                 sheet.assumed["gpus"] = (
                     f"The job's own settings fix its degrees, which take {taken} of the {given} "
@@ -173,10 +190,12 @@ class _Import:
         ]
 
 
-def _cannot_start(faults: Sequence[InputError]) -> InputError | None:
+def _cannot_start(faults: Sequence[InputError], has_flags: bool) -> InputError | None:
     if not faults:
         return None
     first = faults[0]
     remedy = first.remedy or "Change the job, or try other numbers with flags such as --gpus."
-    message = f"the job cannot start as written: {first.message}"
+    message = (
+        f"the job cannot start {'with these flags' if has_flags else 'as written'}: {first.message}"
+    )
     return InputError(message, file=first.file, line=first.line, remedy=remedy)

@@ -27,10 +27,13 @@ def changes_layout(flags: JobFlags) -> bool:
 def _flagged_pin(flags: JobFlags, call: Call) -> Pin:
     """Return what the flags fix of a call. Those for no call in particular are for the trainers."""
     common = Pin(recompute=flags.options.get("recompute")) | flags.all_pins.get("*", Pin())
-    is_trainer = call.kind != "generate" and call.weights != "reward"
-    return (common.for_kind(call.kind) if is_trainer else Pin()) | flags.all_pins.get(
-        call.name, Pin()
-    )
+    if call.kind == "generate":
+        share = flags.options.get("gpu_memory_utilization")
+        percent = share and round(100 * share)
+        common = Pin(micro_batch=flags.options.get("max_num_seqs"), memory_percent=percent)
+    elif call.weights == "reward":
+        common = Pin()
+    return common.for_kind(call.kind) | flags.all_pins.get(call.name, Pin())
 
 
 def stand_ins(
@@ -84,45 +87,80 @@ def _flag_for(slot: Slot, call: Call, is_main: bool, job: Job, flags: JobFlags) 
     return "", None
 
 
-def with_flags(job: Job, flags: JobFlags, own_gpus: int) -> Job:
-    """Return the job with the flags' values. Its batch stays, unless a flag changes that too."""
-    options = dict(flags.options)
-    options.pop("recompute", None)
-    if "without" in options:
-        options["without"] = tuple(dict.fromkeys((*job.without, *options["without"])))
-    generates = any(call.kind == "generate" for call in build_flow(job).calls)
-    if generates and "seq_len" not in options:
-        options["seq_len"] = None  # It follows from the two lengths.
-        options.setdefault("prompt_len", job.batch.prompt_len or _prompt_len(job))
-    if flags.all_pins.get("*", Pin()).micro_batch:
-        options.setdefault("token_budget", 0)
-    old_pins = job.pins
+def with_flags(job: Job, flags: JobFlags, *, scales: bool) -> Job:
+    """Return the job with the flags' values. Its batch stays, unless a flag changes that too.
+
+    If it `scales`, it was read on its own GPUs, and each call keeps its share of the flag's.
+    """
+    total = flags.gpus if scales and flags.gpus else job.cluster.gpus
+    old_pins = {name: _scaled(pin, name, job.cluster.gpus, total) for name, pin in job.pins.items()}
+    job = replace(job, cluster=replace(job.cluster, gpus=total))
+    if flags.options.keys() & {"regime", "rollout_gpus"} and _generator(job):
+        job, old_pins = _in_regime(job, old_pins, flags)
+    options = _options_on_top(job, flags)
     job = replace(flags, options=options).with_options(replace(job, pins=flags.all_pins))
-    pins = {}
-    for call in build_flow(job).calls:
-        pin = old_pins.get(call.name, Pin())
-        if flags.gpus and own_gpus and flags.gpus != job.cluster.gpus:
-            pin = _scaled(pin, call, job.cluster.gpus, flags.gpus)
-        pins[call.name] = _merged(pin, _flagged_pin(flags, call), call, bool(flags.gpus))
+    pins = {
+        call.name: _merged(
+            old_pins.get(call.name, Pin()), _flagged_pin(flags, call), call, bool(flags.gpus)
+        )
+        for call in build_flow(job).calls
+    }
     gpus = max((pin.first_gpu or 0) + (pin.gpus or 0) for pin in pins.values())
     return replace(job, pins=pins, cluster=replace(job.cluster, gpus=gpus))
 
 
-def _prompt_len(job: Job) -> int:
-    call = build_flow(job).calls[0]
-    return call.seq_len - call.response_len
+def _generator(job: Job) -> Call | None:
+    return next((call for call in build_flow(job).calls if call.kind == "generate"), None)
 
 
-def _scaled(pin: Pin, call: Call, before: int, after: int) -> Pin:
-    """Return a call's pin on a cluster of another size, of which it keeps its share."""
-    gpus, rest = divmod((pin.gpus or before) * after, before)
-    if rest or gpus % pin.replica_gpus:
-        message = (
-            f"{call.name} has {pin.gpus} of the job's {before} GPUs, in replicas of "
-            f"{pin.replica_gpus}, and cannot have that share of {after}"
+def _options_on_top(job: Job, flags: JobFlags) -> dict[str, Any]:
+    """Return the flags' options, and reset those of the job's that they would contradict."""
+    options = {name: value for name, value in flags.options.items() if name != "recompute"}
+    if "without" in options:
+        options["without"] = tuple(dict.fromkeys((*job.without, *options["without"])))
+    if generator := _generator(job):  # Two of the three lengths give the third.
+        if not options.keys() >= {"seq_len", "response_len"}:
+            options.setdefault("prompt_len", generator.seq_len - generator.response_len)
+        else:
+            options.setdefault("prompt_len", None)
+        options.setdefault("response_len" if "seq_len" in options else "seq_len", None)
+    if flags.all_pins.get("*", Pin()).micro_batch:
+        options.setdefault("token_budget", 0)
+    return options
+
+
+def _in_regime(job: Job, pins: dict[str, Pin], flags: JobFlags) -> tuple[Job, dict[str, Pin]]:
+    """Return the job and its pins with the rollout on the GPUs that the flags' regime gives it."""
+    flow, total = build_flow(job), job.cluster.gpus
+    generators = [call.name for call in flow.calls if call.kind == "generate"]
+    is_apart = bool(pins[generators[0]].first_gpu)
+    regime = flags.options.get("regime") or (flow.regime if is_apart else None) or "split"
+    usual = pins[generators[0]].gpus if is_apart else total // 2
+    apart = 0 if regime == "colocated" else flags.options.get("rollout_gpus") or usual or 1
+    placed = {}
+    for name, pin in pins.items():
+        first_gpu, gpus = (
+            (total - apart, apart) if apart and name in generators else (0, total - apart)
         )
-        raise InputError(message, remedy="Give another --gpus, or change the job's own settings.")
-    first_gpu = (pin.first_gpu or 0) * after // before
+        placed[name] = _on_gpus(pin, name, first_gpu, gpus)
+    if regime != flow.regime:
+        name = flow.name.removeprefix("async-")
+        job = replace(job, flow=name, regime=regime, staleness=None, partial_rollout=None)
+    return job, placed
+
+
+def _scaled(pin: Pin, name: str, before: int, after: int) -> Pin:
+    """Return a call's pin on a cluster of another size, of which it keeps its share."""
+    if before == after:
+        return pin
+    first_gpu, gpus = ((size or 0) * after // before for size in (pin.first_gpu, pin.gpus))
+    return _on_gpus(pin, name, first_gpu, gpus)
+
+
+def _on_gpus(pin: Pin, name: str, first_gpu: int, gpus: int) -> Pin:
+    if gpus < 1 or gpus % pin.replica_gpus:
+        message = f"{name} would get {max(gpus, 0)} GPUs, and its replicas take {pin.replica_gpus}"
+        raise InputError(message, remedy="Give other GPUs, or change the job's own settings.")
     return replace(pin, gpus=gpus, first_gpu=first_gpu, dp=gpus // pin.replica_gpus)
 
 

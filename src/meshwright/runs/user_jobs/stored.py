@@ -127,7 +127,7 @@ def _planned_job(run: RunDir, flags: JobFlags) -> UserJob:
     models = {role: model for role in flags.models if (model := flags.model(role))}
     cluster = replace(flags.on_cluster(job.cluster), gpus=job.cluster.gpus)
     job = replace(job, model=models.pop("actor", job.model), cluster=cluster)
-    job = with_flags(replace(job, models={**job.models, **models}), flags, cluster.gpus)
+    job = with_flags(replace(job, models={**job.models, **models}), flags, scales=True)
     space = Space(plan.engine, framework, partial_recompute=True)
     request = RequestAsWritten(job, plan.engine, profile=flags.profile, space=space)
     return UserJob(request, str(run.plan))

@@ -35,7 +35,7 @@ def left_to_the_user(engine, planned, plan):
     names = {*IN_NOTES.get(engine.name, ()), *engine.script_options}
     names |= {option.name for option in options_of(JobOptions) if not option.exported}
     names |= {"fused_loss"} if engine.name == "torchtitan" else set()  # A config function's.
-    names -= {"regime"}
+    names -= {"regime", "rollout_gpus"}
     names -= {"expandable_segments"} if engine.name == "megatron" else set()
     facts = {name: getattr(planned, name, None) for name in names}
     facts |= {name: value for name, value in vars(planned.batch).items() if "mean_" in name}

@@ -129,6 +129,12 @@ def _is_trainer(entry: JobEntry) -> bool:
     return entry.has("per_device_train_batch_size") or (steps and entry.has("output_dir"))
 
 
+def _builds_on_nemo_rl(entry: JobEntry) -> bool:
+    parents = entry.config.get("defaults") if entry.config else None
+    # Hydra's own `defaults` name groups, and no files.
+    return bool(parents and re.search(r"\.yaml\b", str(parents.value)))
+
+
 def _is_trl(entry: JobEntry) -> bool:
     if entry.runs(r"^trl$|^trl\.|(^|/)trl/"):
         return True
@@ -146,7 +152,7 @@ _SIGNS: dict[str, Callable[[JobEntry], bool]] = {
     "areal": lambda e: e.has("allocation_mode", "gconfig.", "actor.backend", "cluster.fileroot"),
     "nemo-rl": lambda e: (
         (e.has("policy.") and e.has("grpo.", "ppo.", "sft.", "dpo.", "cluster."))
-        or (e.has("defaults") and e.has("policy.", "grpo.", "ppo.", "logger.", "checkpointing."))
+        or _builds_on_nemo_rl(e)
         or e.has("policy.model_name", "policy.megatron_cfg.", "policy.dtensor_cfg.")
         or e.runs(r"examples/run_(vlm_)?(grpo|ppo)\w*\.py$")
     ),

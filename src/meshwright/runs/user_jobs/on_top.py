@@ -95,7 +95,7 @@ def with_flags(job: Job, flags: JobFlags, *, scales: bool) -> Job:
     total = flags.gpus if scales and flags.gpus else job.cluster.gpus
     old_pins = {name: _scaled(pin, name, job.cluster.gpus, total) for name, pin in job.pins.items()}
     job = replace(job, cluster=replace(job.cluster, gpus=total))
-    if flags.options.keys() & {"regime", "rollout_gpus"} and _generator(job):
+    if any(map(flags.options.get, ("regime", "rollout_gpus"))) and _generator(job):
         job, old_pins = _in_regime(job, old_pins, flags)
     options = _options_on_top(job, flags)
     job = replace(flags, options=options).with_options(replace(job, pins=flags.all_pins))

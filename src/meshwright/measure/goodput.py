@@ -122,7 +122,7 @@ class _Account:
         for column, part in (("save_s", "saving_s"), ("validation_s", "validation_s")):
             for name, seconds in ((column, self._busy_s), (f"later_{column}", self._later_s)):
                 if name in rows:
-                    seconds += np.nan_to_num(rows[name], posinf=0)
+                    seconds += np.nan_to_num(rows[name])
                     self._totals[part] += float(rows.known(name).sum())
 
     def _add_steps(self, step_s: Floats, warm: NDArray[np.bool_]) -> Floats:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from meshwright.measure.columns import Columns, Floats
-from meshwright.measure.phases import is_rl, phases_on_path_s
+from meshwright.measure.phases import PHASES, is_rl, phases_on_path_s
 
 PAUSES = ("validation_s", "save_s")
 _NEGLIGIBLE = 0.01
@@ -38,9 +38,16 @@ def with_pauses(steps: Columns, pauses: Columns, starts: Floats) -> Columns:
     return steps
 
 
+def with_usable_timers(steps: Columns) -> Columns:
+    """Return the steps without the times of phases and pauses that are negative or not finite."""
+    timers = (*PHASES, "wait_s", *PAUSES, *(f"later_{name}" for name in PAUSES))
+    usable = {name: (steps[name] >= 0) & (steps[name] < np.inf) for name in timers if name in steps}
+    return steps.with_(**{name: np.where(ok, steps[name], np.nan) for name, ok in usable.items()})
+
+
 def pause_s(steps: Columns) -> Floats:
     """Return the seconds of validation and saving that belong to each record."""
-    parts = (np.nan_to_num(steps[name], posinf=0) for name in PAUSES if name in steps)
+    parts = (np.nan_to_num(steps[name]) for name in PAUSES if name in steps)
     return sum(parts, np.zeros(len(steps)))
 
 

@@ -70,7 +70,7 @@ def phases_on_path_s(steps: Columns) -> Floats:
         names = ["wait_s", *(name for name in names if name != "generate_s")]
     if "generate_includes_sync" in steps:
         names = [name for name in names if name != "sync_s"]
-    return sum((np.nan_to_num(steps[name], posinf=0) for name in names), np.zeros(len(steps)))
+    return sum((np.nan_to_num(steps[name]) for name in names), np.zeros(len(steps)))
 
 
 def mean_phases(steps: Columns) -> dict[str, float | None]:

@@ -10,7 +10,7 @@ from meshwright.measure.clock import DAY_S, clock_times
 from meshwright.measure.columns import Columns, Floats, changes, timed_rows
 from meshwright.measure.dialect import Dialect, Line
 from meshwright.measure.divergence import Divergence, find_divergence
-from meshwright.measure.pauses import with_pauses, without_pauses
+from meshwright.measure.pauses import with_pauses, with_usable_timers, without_pauses
 from meshwright.measure.phases import with_derived_figures
 
 _BY_CLOCK = ("timestamps", "the progress bar", "the elapsed time")
@@ -43,7 +43,8 @@ class Records:
 
 def step_rows(dialect: Dialect, rows: Mapping[str, Columns]) -> Columns:
     if dialect.records:
-        return dialect.records(rows)
+        with np.errstate(all="ignore"):  # A log may print any number, or none.
+            return dialect.records(rows)
     kinds = (
         rows[name].take(~(rows[name].get("step") < line.first_step))
         for name, line in dialect.lines.items()
@@ -69,14 +70,14 @@ def assemble(
     for name, line in dialect.lines.items():
         if len(rows[name]) and line.role in ("fact", "start"):
             steps = _with_facts(steps, rows[name])
-        elif len(rows[name]) and line.role == "extra":
+        elif len(rows[name]) and len(steps) and line.role == "extra":
             steps = _with_extras(steps, rows[name], line)
         if len(rows[name]) and line.role == "start":
             starts = np.concatenate((starts, rows[name]["position"]))
     for name, line in dialect.lines.items():
         if len(rows[name]) and line.role == "pause":
             steps = with_pauses(steps, rows[name], starts)
-    steps = with_derived_figures(steps)
+    steps = with_derived_figures(with_usable_timers(steps))
     absent = {name: value for name, value in known.items() if not len(steps.known(name))}
     steps = steps.with_(**{k: np.broadcast_to(float(v), len(steps)) for k, v in absent.items()})
 
@@ -123,7 +124,7 @@ def _with_net_time(
     """Time the records, without their validation and saving."""
     steps, source, jumps = _with_time(steps, restarted)
     by_clock = source in _BY_CLOCK
-    if by_clock and numbered:
+    if by_clock and numbered and len(steps):
         # Such a time is the mean of all the steps since the record before.
         before = steps["step"][0] - 1 if source == "timestamps" else 0
         steps = steps.with_(covers=np.diff(steps["step"], prepend=before).clip(1))
@@ -150,7 +151,7 @@ def _with_extras(steps: Columns, extras: Columns, line: Line) -> Columns:
     summed.update(*(each.columns.values() for each in line.fields if each.columns))
     owners = (steps["position"].searchsorted(extras["position"], "right") - 1).clip(0)
     for name in extras.without("position"):
-        told = ~np.isnan(extras[name])
+        told = np.isfinite(extras[name]) if name in summed else ~np.isnan(extras[name])
         at, values, column = owners[told], extras[name][told], steps.get(name).copy()
         if name.endswith("_bytes"):
             np.fmax.at(column, at, values)

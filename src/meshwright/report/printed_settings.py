@@ -34,6 +34,7 @@ def _product(values: dict[str, str], first: str, second: str) -> float:
     """Return the product of two counts, or NaN if either is not known."""
     counts = values.get(first, ""), values.get(second, "")
     usable = all(count.isascii() and count.isdecimal() and len(count) < 9 for count in counts)
+    usable = usable and all(map(int, counts))
     return float(counts[0]) * float(counts[1]) if usable else np.nan
 
 

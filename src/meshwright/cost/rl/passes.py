@@ -7,7 +7,7 @@ device. An RL step has none of these.
 import numpy as np
 
 from meshwright.cost.columns import Floats, Num
-from meshwright.cost.layouts import Layouts
+from meshwright.cost.layouts import Ints, Layouts
 from meshwright.cost.results import Estimates, Term
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
@@ -111,7 +111,7 @@ def _waiting(call: Call, x: Layouts) -> dict[str, Floats]:
     }
 
 
-def _largest_of(count: Num) -> Floats:
+def _largest_of(count: Ints | Floats) -> Floats:
     """Return by how many deviations the largest of so many normal draws exceeds their mean."""
     return np.asarray(np.maximum(np.sqrt(2 * np.log(count)) - 0.6, 0))
 

@@ -91,7 +91,7 @@ def _server_parts(call: Call, x: Layouts, found: Estimates) -> list[tuple[str, s
             ("sampling", "rl_eager_sampling", EAGER_SAMPLING * (x.tp > 1)),
         ]
     own = [(part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()]
-    return own + [(part, name, share * parts[part]) for part, name, share in added]
+    return [*own, *((part, name, share * parts[part]) for part, name, share in added)]
 
 
 def _tool_seconds(call: Call, requests: int, in_flight: int) -> float:

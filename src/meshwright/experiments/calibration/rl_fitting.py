@@ -200,7 +200,9 @@ def calibrate_rl(runs: Sequence[RLRun], earlier: Calibration) -> Calibration:
             t.scaled(factors, users_scopes) for t, held in zip(timed, inside, strict=True) if held
         ]
     devices = [run.cluster.device for run in runs]
-    covered = {scope: {} for d in devices for scope in (f"device:{d.name}", profile_scope(d))}
+    covered: Factors = {
+        scope: {} for d in devices for scope in (f"device:{d.name}", profile_scope(d))
+    }
     factors = merged(start.factors, covered, fit_own_factors(timed))
     profile = replace(
         start,

@@ -129,7 +129,7 @@ class RLRow(RowCells):
         sizes.setdefault("prompt_len", sizes["mean_prompt_len"] or None)
         if not (sizes["mean_response_len"] or "response_quantiles" in sizes):
             self.table.assumed["give no mean_response_len; all responses reach the cap"] += 1
-        batch = Batch(**sizes | {"global_batch": prompts})
+        batch = replace(Batch(**sizes), global_batch=prompts)
         return replace(batch, response_quantiles=batch.response_quantiles or self._tail(batch))
 
     def _tail(self, batch: Batch) -> str:

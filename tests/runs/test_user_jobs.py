@@ -1,16 +1,30 @@
 """Reading users' own jobs: each engine's defaults and arithmetic, and what cannot be known."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
 from click.testing import CliRunner
 
-from meshwright import InputError, read_job
+from meshwright import (
+    Cluster,
+    InputError,
+    Job,
+    Launch,
+    LaunchRole,
+    Request,
+    RunDir,
+    find_device,
+    read_job,
+    resolve_model,
+)
+from meshwright.base.launch import save_launch
 from meshwright.cli import main
 from meshwright.engines.importers.model_names import guess_model
 from meshwright.readers.editing import REMOVED, Change
+from meshwright.spec.plan_file import save_plan
 
 SHAPE = "--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --seq-length 2048"
 MEGATRON = f"""\
@@ -153,6 +167,31 @@ def test_a_count_of_gpus_that_only_the_machine_knows():
     assert_read(script(text, gpus=16), dp=16, global_batch=32)
 
 
+@pytest.mark.parametrize(
+    ("start", "gpus"),
+    [
+        ("#SBATCH -N 2\n#SBATCH --ntasks-per-node=4\nsrun python", 8),
+        ("#SBATCH -N 3\n#SBATCH --gres=gpu:2\nsrun deepspeed", 6),
+        ("mpirun -np 12 python", 12),
+        ("deepspeed --hostfile hosts", 10),
+        ("CUDA_VISIBLE_DEVICES=2,3 deepspeed", 2),
+        ("accelerate launch --num_processes 3", 3),
+    ],
+)
+def test_launchers_count_the_gpus(start, gpus):
+    write("hosts", "a slots=5\n# b slots=5\nc slots=5\n")
+    job = script(f"{start} {TRAINER}")
+    assert job.read["gpus"] == gpus and "gpus" not in job.assumed
+
+
+def test_without_a_count_a_job_gets_a_node_or_the_gpus_that_it_needs():
+    command = f"python pretrain_gpt.py {SHAPE} --micro-batch-size 4"
+    assert script(command).read["gpus"] == 8
+    assert script(f"{command} --global-batch-size 4").read["gpus"] == 1
+    job = script(f"{command} --tensor-model-parallel-size 4 --pipeline-model-parallel-size 4")
+    assert job.read["gpus"] == 16 and "the fewest it needs" in job.assumed["gpus"]
+
+
 def test_a_flag_under_an_unknown_condition_is_not_guessed():
     text = MEGATRON.replace("MODEL=(", "[ $(id -u) = 0 ] && MORE=--recompute-activations\nMODEL=(")
     with pytest.raises(InputError, match=r"--recompute-activations.*\n.*--recompute"):
@@ -188,6 +227,7 @@ def test_a_script_with_several_jobs_lists_them():
         ("a.sh", "swift sft --per_device_train_batch_size 1\n", "ms-swift"),
         ("a.sh", f"python submit.py -- torchrun {TRAINER}\n", "starts another command"),
         ("a.sh", "axolotl train missing.yaml\n", "missing.yaml is not there"),
+        ("a.sh", f"python train_rl.py {SHAPE} --micro-batch-size 1 --perform-rl-step", "RL loop"),
         ("a.json", '{"zero_optimization": {"stage": 3}}', "DeepSpeed's config"),
         ("a.yaml", "colour: red\n", "no recipe, and no engine's config"),
         ("a.log", "step 1\n", "prints no engine's settings"),
@@ -365,11 +405,25 @@ def test_a_verl_job_is_estimated_as_a_whole_step():
     assert_read(script(f"{VERL} trainer.nnodes=$NODES", gpus=32), dp=32)
 
 
+def test_an_rl_job_whose_data_decides_is_tight():
+    packed = "actor_rollout_ref.model.use_remove_padding=True"
+    write(
+        "job.sh",
+        VERL.replace("per_gpu=4", "per_gpu=16") + f" data.max_response_length=6144 {packed}",
+    )
+    document = json.loads(estimate("job.sh", "--json").stdout)
+    assert document["verdict"] == "tight" and "lengths" in document["assumed"]
+    assert "its data decides" in estimate("job.sh").stdout
+    assert read_job("job.sh", **document["fits_at"]).estimate()[0].flow_verdict != "does_not_fit"
+    assert read_job("job.sh", mean_response_len=6000).estimate()[0].flow_verdict == "does_not_fit"
+
+
 def test_flags_move_the_rollout_of_an_rl_job():
     job = script(VERL, regime="one-step-off", rollout_gpus=4, gpu_memory_utilization=0.7)
     assert_read(job, flow="async-grpo", colocated=False, dp=4, rollout_gpus=4)
     assert job.layouts["actor_generate"].memory_percent == 70
     assert job.estimate()[0].step.flow.regime == "one-step-off"
+    assert_read(script(VERL, seq_len=4096, response_len=96), prompt_len=4000)
     assert_read(script(VERL, seq_len=4096), prompt_len=512, response_len=3584)
 
 
@@ -457,6 +511,27 @@ def test_a_recipe_whose_role_runs_a_script():
           train: {run: [bash, job.sh], per: node}
     """
     assert_read(read_job(write("r.yaml", recipe)), device="h200", gpus=16, tp=2, dp=4)
+
+
+def test_a_run_gives_the_job_of_its_plan(tmp_path):
+    job = Job(resolve_model("llama-3.2-1b"), Cluster(find_device("h100"), 2, 8), lora_rank=8)
+    plan = Request(replace(job, flow="sft"), "trl").plan()
+    run = RunDir(tmp_path / "run")
+    run.create()
+    save_plan(plan, run.plan)
+    save_launch(Launch("run", str(tmp_path), (LaunchRole("train", ("true",)),)), run.launch)
+    found = read_job(run.path)
+    assert found.layouts == {"train": plan.calls["train"].layout}
+    assert found.estimate()[0].time_s == pytest.approx(plan.iteration_s, rel=1e-4)
+    assert_read(found, engine="trl", lora_rank=8)
+
+
+def test_a_run_without_a_plan_gives_the_job_of_its_command(tmp_path):
+    run = RunDir(tmp_path / "run")
+    run.create()
+    role = LaunchRole("train", ("python", *TRAINER.split()), gpus=4)
+    save_launch(Launch("run", str(tmp_path), (role,), gpus_per_node=4), run.launch)
+    assert_read(read_job(run.path), engine="trainer", gpus=4, global_batch=8)
 
 
 def test_a_planned_recipe_is_read_with_the_planners_layout():

@@ -88,8 +88,13 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
 
 def _estimate_job(user_job: "UserJob", how: dict[str, Any], as_json: bool) -> None:
     """Print what was read and then its estimate, or the error of a job that cannot start."""
-    from meshwright.views.estimate_text import estimates_json, estimates_text
-    from meshwright.views.user_job_text import refused_json, user_job_json, user_job_text
+    from meshwright.views.estimate_text import estimates_json
+    from meshwright.views.user_job_text import (
+        job_estimate_text,
+        refused_json,
+        user_job_json,
+        user_job_text,
+    )
 
     try:
         found = user_job.estimate(**how)
@@ -100,7 +105,7 @@ def _estimate_job(user_job: "UserJob", how: dict[str, Any], as_json: bool) -> No
     if as_json:
         print_json(estimates_json(found) | user_job_json(user_job, found))
     else:
-        click.echo("\n\n".join(filter(None, (user_job_text(user_job), estimates_text(found)))))
+        click.echo(job_estimate_text(user_job, found))
 
 
 def _table(path: Path, flags: dict[str, Any], as_json: bool) -> None:

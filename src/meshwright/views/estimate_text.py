@@ -53,14 +53,17 @@ def estimates_text(found: Sequence[Breakdown]) -> str:
     """Return each call's estimate and, for several, the verdict on the GPUs that they share."""
     parts = [estimate_text(each) for each in found]
     if len(found) > 1:
-        first = found[0]
-        parts += [rl_estimate_text(first.step)] if first.step else []
-        words = {"fits": "fits", "tight": "is tight", "does_not_fit": "does NOT fit"}
-        parts.append(
-            f"With all calls together, the fullest GPU holds {format_bytes(first.flow_bytes)} of "
-            f"{format_bytes(first.usable_bytes)}, so the flow {words[first.flow_verdict]}."
-        )
+        parts += [rl_estimate_text(found[0].step)] if found[0].step else []
+        parts.append(flow_verdict_text(found[0]))
     return "\n\n\n".join(parts)
+
+
+def flow_verdict_text(found: Breakdown) -> str:
+    words = {"fits": "fits", "tight": "is tight", "does_not_fit": "does NOT fit"}
+    return (
+        f"With all calls together, the fullest GPU holds {format_bytes(found.flow_bytes)} of "
+        f"{format_bytes(found.usable_bytes)}, so the flow {words[found.flow_verdict]}."
+    )
 
 
 def estimate_text(found: Breakdown) -> str:

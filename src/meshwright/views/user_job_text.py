@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshwright.base.errors import InputError
+from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.text import plain
 from meshwright.runs.estimating import Breakdown
 from meshwright.runs.user_jobs.user_job import RequestAsWritten, UserJob, job_facts
+from meshwright.views.estimate_text import estimate_text, estimates_text, flow_verdict_text
+from meshwright.views.rl_text import rl_estimate_text
 from meshwright.views.table import Table
 
 if TYPE_CHECKING:
@@ -32,7 +35,9 @@ def user_job_json(found: UserJob, estimates: Sequence[Breakdown] = ()) -> dict[s
         for key in facts
         if key in found.sources
     }
+    is_tight = bool(estimates) and estimates[0].flow_verdict == "tight"
     return {
+        **({"fits_at": found.fitting_lengths} if is_tight and found.fitting_lengths else {}),
         "read": facts,
         "assumed": {**found.assumed, **defaults},
         "sources": sources,
@@ -78,6 +83,36 @@ def user_job_text(found: UserJob) -> str:
     return "\n\n".join(parts)
 
 
+def job_estimate_text(found: UserJob, estimates: Sequence[Breakdown]) -> str:
+    """Return what was read and its estimate. Of an RL step, only a call too full is in parts."""
+    first = estimates[0]
+    if not (found.sheet and first.step):
+        return "\n\n".join(filter(None, (user_job_text(found), estimates_text(estimates))))
+    rows = [
+        (
+            each.call.name,
+            str(each.layout),
+            format_seconds(each.time_s),
+            format_bytes(each.reserved_bytes),
+        )
+        for each in estimates
+    ]
+    table = Table(("call", "layout", "time", "memory"), rows).text()
+    parts = [user_job_text(found), f"{table}\nFor a call's parts, give --call NAME."]
+    fullest = max(estimates, key=lambda each: each.reserved_bytes)
+    if fullest.verdict != "fits" or first.flow_verdict == "does_not_fit":
+        parts.append(estimate_text(fullest))
+    verdict = flow_verdict_text(first)
+    if first.flow_verdict == "tight" and (means := found.fitting_lengths):
+        needed, usable = format_bytes(first.flow_bytes), format_bytes(first.usable_bytes)
+        verdict = (
+            "The job is tight, and its data decides. With every sequence at its limit, the fullest "
+            f"GPU would need {needed} of {usable}. It can fit if prompts average "
+            f"{means['mean_prompt_len']:,} tokens and responses {means['mean_response_len']:,}."
+        )
+    return "\n\n".join((*parts, rl_estimate_text(first.step), verdict))
+
+
 def _is_shown(found: UserJob, key: str, value: Any) -> bool:
     if value is None or (not value and key in ("lora_rank", "fsdp_group", "token_budget")):
         return False
@@ -90,17 +125,23 @@ def _rows(found: UserJob, key: str, value: Any) -> list[tuple[str, str, str, str
     sources = found.sources.get(key, ())
     if key in found.flagged:
         return [(key, text, "your flag", "")]
-    if key == "dp" and (
-        not sources
-        or len(sources) > 2
-        or ("tp" in found.sources and found.sources["tp"][0] in sources)
-    ):
+    degrees = [s for name in ("gpus", "tp", "pp", "cp") for s in found.sources.get(name, ())]
+    if key == "dp" and (not sources or any(source in degrees for source in sources)):
         return [(key, text, "", "the GPUs that the other degrees leave")]
     if key == "global_batch":  # The other factors have rows of their own.
         others = [s for k in ("dp", "micro_batch", "gpus") for s in found.sources.get(k, ())]
         sources = tuple(source for source in sources if source not in others) or sources
-    rows = [("", "", each.place, _shortened(each.text)) for each in sources[:_MOST_SOURCES]]
+    rows = [
+        ("", "", _place(found, each), _shortened(each.text)) for each in sources[:_MOST_SOURCES]
+    ]
     return [(key, text, *(rows[0][2:] if rows else ("", ""))), *rows[1:]]
+
+
+def _place(found: UserJob, source: "SettingSource") -> str:
+    """Return a setting's file and line. The title has the whole path of the job's own file."""
+    file = source.setting.file
+    is_own = file and found.sheet and file == found.sheet.entry.file
+    return f"{file.name}:{source.setting.line}" if file and is_own else source.place
 
 
 def _shortened(text: str) -> str:

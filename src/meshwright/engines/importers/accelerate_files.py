@@ -70,12 +70,22 @@ def translate_sharding(sheet: SettingSheet, cluster: Cluster) -> None:
         _translate_deepspeed(sheet, usual_stage=0 if has_section else 2)
     elif own_fsdp or kind == "FSDP" or sheet.get("accelerate.use_fsdp"):
         _translate_fsdp(sheet, cluster)
+    elif not kind and cluster.gpus > 1 and _may_use_accelerates_default(sheet):
+        sheet.assumed["zero"] = (
+            "Nothing here shards the model, so each GPU holds all of it. If accelerate's config "
+            "does, estimate the command that names it, or give --zero."
+        )
     if "bf16" not in sheet and "fp16" not in sheet:
         for dtype in ("bf16", "fp16"):
             precision = sheet.first(f"deepspeed.{dtype}.enabled", "accelerate.mixed_precision")
             sheet.derive(dtype, lambda value, d=dtype: value in (True, d) or None, precision)
     if sheet.get("accelerate.mixed_precision") == "fp8":
         sheet.state("call.dtype", lambda _: "fp8", "accelerate.mixed_precision")
+
+
+def _may_use_accelerates_default(sheet: SettingSheet) -> bool:
+    command = sheet.entry.command
+    return not command or any(wrapper.name == "accelerate" for wrapper in command.wrappers)
 
 
 def _guess_from_missing_file(sheet: SettingSheet, name: str) -> str:

@@ -135,6 +135,13 @@ def _builds_on_nemo_rl(entry: JobEntry) -> bool:
     return bool(parents and re.search(r"\.yaml\b", str(parents.value)))
 
 
+def _is_maxtext(entry: JobEntry) -> bool:
+    if entry.command and not entry.runs("train"):  # All of its tools take the same config.
+        return False
+    inherits = entry.has("base_config") and entry.has("per_device_batch_size", "model_name")
+    return inherits or entry.runs("maxtext") or entry.has("ici_fsdp_parallelism", "remat_policy")
+
+
 def _is_trl(entry: JobEntry) -> bool:
     if entry.runs(r"^trl$|^trl\.|(^|/)trl/"):
         return True
@@ -157,11 +164,7 @@ _SIGNS: dict[str, Callable[[JobEntry], bool]] = {
         or e.runs(r"examples/run_(vlm_)?(grpo|ppo)\w*\.py$")
     ),
     "torchtitan": lambda e: e.runs("torchtitan") or e.has("model.flavor", "job.config_file"),
-    "maxtext": lambda e: (
-        e.runs("maxtext.*train")
-        or (e.has("base_config") and e.has("per_device_batch_size", "model_name", "hardware"))
-        or e.has("ici_fsdp_parallelism", "remat_policy")
-    ),
+    "maxtext": _is_maxtext,
     "axolotl": lambda e: (
         e.runs("^axolotl") or (e.has("base_model") and e.has("sequence_len", "datasets"))
     ),

@@ -32,6 +32,8 @@ class MegatronImporter(Importer):
             message = f"{sheet.entry.program} trains a kind of model that cannot be estimated"
             raise sheet.entry.error(message, "Megatron's flags are read as a decoder's.")
         load_flags(sheet)
+        if sheet.get("perform-rl-step"):
+            raise sheet.error("perform-rl-step", "Megatron's own RL loop cannot be estimated")
         if config := sheet.named_config("deepspeed-config"):
             sheet.load_config(config, "deepspeed-config.")
         # A log gives types and switches as Python prints them.

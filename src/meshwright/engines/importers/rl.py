@@ -115,8 +115,6 @@ class OmegaConfImporter(RLImporter):
         }
         if other:
             raise sheet.entry.error(f"{min(other)} is a method that cannot be estimated")
-        if "sft" not in sections:  # NeMo RL's own configs let a response fill the sequence.
-            sheet.rename("policy.generation.max_new_tokens", "policy.max_total_sequence_length")
         if "dpo" in sections:  # NeMo RL counts pairs, and its table sequences.
             sheet.flow = "dpo"
             for name in ("policy.train_global_batch_size", "policy.train_micro_batch_size"):

@@ -41,10 +41,11 @@ class SettingSource(NamedTuple):
     def text(self) -> str:
         """The setting and its value, and the variable that the value comes from."""
         setting = self.setting
-        value = "" if setting.value is True and not setting.words else shown(setting.value)
+        is_flag = setting.name.startswith("-")
+        value = "" if setting.value is True and is_flag else shown(setting.value)
         value = setting.text if setting.words else value
-        joiner = " " if setting.name.startswith("-") else "="
-        variable = f" (${setting.variable})" if setting.variable else ""
+        joiner = " " if is_flag else "="
+        variable = f" (${setting.variable})" if setting.variable not in ("", setting.name) else ""
         return f"{setting.name}{joiner}{value}".rstrip() + variable
 
     def error(self, message: str, remedy: str = "") -> InputError:

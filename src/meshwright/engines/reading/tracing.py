@@ -154,7 +154,7 @@ class _TracedReader(RowReader):
         asked = dict.fromkeys(self.asked)
         for name in asked:
             self._consult(name, entry)
-        return found, tuple(dict.fromkeys((*used, *asked)))
+        return found, used or tuple(asked)
 
     def our_values(self, entry: Entry, value: Any) -> list[Any]:
         ours, row = super().our_values(entry, value), entry.row

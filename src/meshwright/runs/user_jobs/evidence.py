@@ -1,8 +1,9 @@
 """Where each fact of a user's job comes from, what was assumed, and what was not understood."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from meshwright.base.errors import unknown
 from meshwright.engines.importers.entry import JobEntry
@@ -14,7 +15,7 @@ from meshwright.engines.shared.table import training_call
 from meshwright.readers.values import Unknown
 from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.runs.user_jobs.hardware import JobHardware
-from meshwright.runs.user_jobs.user_job import UserJob
+from meshwright.runs.user_jobs.user_job import UserJob, has_only_limits
 
 _MAY_MATTER = re.compile(
     r"offload|recomput|remat|(gradient|activation).checkpoint|parallel|zero|shard|lora|quant|fp[48]|int[48]|micro.?batch"
@@ -24,7 +25,7 @@ _HARMLESS = re.compile(
     r"eval|val(id|_)|test|log(?!_prob)|save|load|ckpt|wandb|profil|dropout|alpha|coef|target|data(set|_)"
     r"|router|fusion|fused|amax|balanc|workers|timeout|async.tensor|init|modules|wrap|state_dict"
     r"|sync|use_orig|gather|limit|reentrant|bucket|prefetch|threshold|max_(live|reuse)|pin_memory"
-    r"|sub_group|overlap|contiguous|scatter|round_robin|partition|dir$|path$|standard|launcher|float8|scan|_kernel|drop.policy|capacity|graph.bs|packing_algorithm|draft|num.steps|filter_fqns|param.group|train.micro.batch.size.per.gpu|warmup|algorithm$|_order$|_round$|method$|backend$|grouped|deepspeed.activation"
+    r"|sub_group|overlap|contiguous|scatter|round_robin|partition|dir$|path$|standard|launcher|float8|scan|_kernel|drop.policy|capacity|graph.bs|packing_algorithm|draft|num.steps|filter_fqns|param.group|train.micro.batch.size.per.gpu|warmup|use.lora|ac_option|algorithm$|_order$|_round$|method$|backend$|grouped|deepspeed.activation"
 )
 _OFF = (None, False, "", "none", "auto", "no", -1, 0)
 _DEFAULTED = (
@@ -94,8 +95,13 @@ def with_evidence(
     for key, flag in _LENGTH_FLAGS.items():
         if key in open_facts and key not in stated and generates != (key == "seq_len"):
             assumed[key] = f"No setting gives {key}, so it is taken as {facts[key]}. Give {flag}."
+    if generates and has_only_limits(found.job):
+        assumed["lengths"] = (
+            "Every prompt and response is taken at its limit, the worst case for time and memory. "
+            "Give --mean-prompt-len and --mean-response-len, or estimate the job's log."
+        )
     defaults = [k for k in open_facts if k not in assumed and not (generates and k == "seq_len")]
-    unread = (*_unread_parts(sheet, trace), *_unread_settings(importer, sheet, trace))
+    unread = (*_unread_parts(sheet, trace), *_unread_settings(importer, sheet, trace, facts))
     return replace(found, assumed=assumed | _script_notes(sheet), defaults=defaults, unread=unread)
 
 
@@ -144,13 +150,17 @@ def _is_in_idle_section(sheet: SettingSheet, name: str) -> bool:
     return any(sheet.values.get(switch) is False for switch in switches)
 
 
-def _unread_settings(importer: Importer, sheet: SettingSheet, trace: ReadingTrace) -> Iterator[str]:
+def _unread_settings(
+    importer: Importer, sheet: SettingSheet, trace: ReadingTrace, facts: Mapping[str, Any]
+) -> Iterator[str]:
     """Yield the settings that neither table nor importer knows, and whose names suggest a cost."""
     if sheet.entry.printed:  # A log prints every setting, most of them at their defaults.
         return
     engine = importer.engine
     known = {engine.key(name) for row in engine.table for name in row.names}
     known |= {*trace.consulted, *sheet.used}
+    if facts["token_budget"]:  # It takes the place of every micro-batch.
+        known |= {name for name in sheet.sources if re.search("micro.batch", name)}
     settled = {id(source) for name in known for source in sheet.sources.get(name, ())}
     for name, sources in sheet.sources.items():
         value = sheet.values.get(name)

@@ -1,8 +1,11 @@
 """The devices of a user's job: from flags, the engine's settings, the launcher or the scheduler."""
 
+import os
 import re
 from typing import Literal, NamedTuple
 
+from meshwright.base.files import read_text
+from meshwright.base.units import MIB
 from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.sheet import SettingSheet, SettingSource
 from meshwright.readers.commands import Command
@@ -13,7 +16,7 @@ from meshwright.spec.devices import DEFAULT_DEVICE, find_device, match_device
 from meshwright.spec.job import MAX_PLANNED_GPUS
 
 _NAMING_A_DEVICE = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "constraint", "partition")
-_TAKES_THE_NODE = ("deepspeed", "accelerate")
+_DEVICE_WORD = re.compile(r"(?<![a-z])([a-z]{1,3}\d{1,4}[sgx]?)(?![a-z\d])(?:[-_](\d{2,3})g)?")
 
 
 class JobHardware(NamedTuple):
@@ -23,36 +26,29 @@ class JobHardware(NamedTuple):
     sources: dict[str, tuple[SettingSource, ...]]
 
 
+class _GpuCount(NamedTuple):
+    """A job's GPUs in all and in a node, with 0 for what it does not say."""
+
+    gpus: int = 0
+    per_node: int = 0
+    sources: tuple[SettingSource, ...] = ()
+
+
 def find_hardware(importer: Importer, sheet: SettingSheet, flags: JobFlags) -> JobHardware:
     device, naming = _device(sheet, flags)
     node = flags.gpus_per_node or device.gpus_per_node
-    names = importer.gpu_settings(sheet)
-    lacking = next((sheet.unknown[name] for name in names if name in sheet.unknown), None)
-    if lacking and not flags.gpus and sheet.entry.command and not sheet.entry.command.processes:
-        raise lacking.unknown_error("--gpus N")
-    own = None if lacking else importer.gpus(sheet)
-    sources = sheet.sources_of(names)
-    gpus, each = own or (0, 0)
-    if not own and (printed := sheet.entry.printed_gpus):
-        gpus, sources = printed.value, (SettingSource(printed),)
-    elif not own and (command := sheet.entry.command):
-        settings = _counting_settings(command, importer, bool(flags.gpus))
-        sources = tuple(SettingSource(s) for s in dict.fromkeys(map(_hashable, settings)))
-        gpus, each = _launched_gpus(command, importer, node)
-    basis: Literal["flag", "job", "assumed"] = (
-        "flag" if flags.gpus else "job" if gpus else "assumed"
-    )
+    gpus, each, sources = _count_gpus(importer, sheet, node, has_flag=bool(flags.gpus))
     if gpus and not 0 < gpus <= MAX_PLANNED_GPUS:
-        message = f"the job asks for {gpus} GPUs, and at most {MAX_PLANNED_GPUS:,} can be estimated"
+        message = f"the job asks for {gpus} GPUs, and 1 to {MAX_PLANNED_GPUS:,} can be estimated"
         raise (sources[0] if sources else sheet.entry).error(message, "Give --gpus N.")
     # A job on part of one node says nothing of the node's size.
     per_node = each if 0 < each < gpus else max(each, node)
     cluster = flags.on_cluster(Cluster(device, gpus or node, per_node))
-    return JobHardware(cluster, basis, {"gpus": sources, "device": naming})
-
-
-def _hashable(setting: Setting) -> Setting:
-    return setting._replace(words=(), label=None)
+    return JobHardware(
+        cluster,
+        "flag" if flags.gpus else "job" if gpus else "assumed",
+        {"gpus": sources, "device": naming},
+    )
 
 
 def _device(sheet: SettingSheet, flags: JobFlags) -> tuple[Device, tuple[SettingSource, ...]]:
@@ -61,15 +57,11 @@ def _device(sheet: SettingSheet, flags: JobFlags) -> tuple[Device, tuple[Setting
         return device, ()
     reading, command = sheet.entry.reading, sheet.entry.command
     settings = [*(reading.directives if reading else ())]
-    settings += [s for w in (command.wrappers if command else ()) for s in w.settings]
+    settings += [s for wrapper in (command.wrappers if command else ()) for s in wrapper.settings]
     for setting in settings:
-        if setting.key not in _NAMING_A_DEVICE:
-            continue
-        words = re.findall(r"[a-z]{1,3}\d{1,4}[a-z]?(?:[-_]\d\dgb?)?", setting.text.lower())
-        for word in words:
-            if device := match_device(
-                re.sub(r"(?<=\d)g$", "gb", word) if "0" in word[-2] else word
-            ):
+        text = setting.text.lower() if setting.key in _NAMING_A_DEVICE else ""
+        for product, size in _DEVICE_WORD.findall(text):
+            if device := match_device(f"{product} {size}gb" if size else product):
                 return device, (SettingSource(setting),)
     sheet.assumed["device"] = (
         f"The job names no device, so it is estimated on {DEFAULT_DEVICE}. Give --device."
@@ -77,37 +69,63 @@ def _device(sheet: SettingSheet, flags: JobFlags) -> tuple[Device, tuple[Setting
     return find_device(DEFAULT_DEVICE), ()
 
 
-def _counting_settings(command: Command, importer: Importer, has_flag: bool) -> list[Setting]:
-    """Return the launcher's options that count the GPUs. Each must be known, unless a flag does."""
-    by_process = None if importer.engine.per != "gpu" else command.processes
-    parts = [command.processes_per_node, command.nodes] if by_process else []
-    if by_process and not (by_process.unknown or all(parts)):
-        parts = [by_process]
-    parts = parts or [_gpus_per_node(command, importer), command.nodes]
-    settings = [setting for setting in parts if setting]
-    for setting in (*filter(None, [by_process]), *settings):
-        if setting.unknown and not has_flag:
-            raise SettingSource(setting).unknown_error("--gpus N")
-    return settings
+def _count_gpus(importer: Importer, sheet: SettingSheet, node: int, has_flag: bool) -> _GpuCount:
+    """Return the GPUs by the engine's settings, a log or the launcher, in that order."""
+    entry, names = sheet.entry, importer.gpu_settings(sheet)
+    unknown = [sheet.unknown[name] for name in names if name in sheet.unknown]
+    if not unknown and (own := importer.gpus(sheet)):
+        return _GpuCount(*own, sheet.sources_of(names))
+    if entry.printed_gpus:
+        return _GpuCount(entry.printed_gpus.value, 0, (SettingSource(entry.printed_gpus),))
+    count = _launched_gpus(sheet, entry.command, importer, node) if entry.command else _GpuCount()
+    unknown += [source for source in count.sources if source.setting.unknown]
+    if unknown and not has_flag:
+        raise unknown[0].unknown_error("--gpus N")
+    return count
 
 
-def _gpus_per_node(command: Command, importer: Importer) -> Setting | None:
-    processes = command.processes_per_node if importer.engine.per == "gpu" else None
-    return processes or command.gpus_per_node
-
-
-def _launched_gpus(command: Command, importer: Importer, node: int) -> tuple[int, int]:
-    """Return the GPUs in all and in a node, with 0 for what the launcher does not say."""
-
-    def count(setting: Setting | None) -> int:
+def _launched_gpus(
+    sheet: SettingSheet, command: Command, importer: Importer, node: int
+) -> _GpuCount:
+    def number(setting: Setting | None) -> int:
         return int(setting.value) if setting and not setting.unknown else 0
 
-    nodes, each = count(command.nodes), count(_gpus_per_node(command, importer))
-    if importer.engine.per == "gpu" and (total := count(command.processes)):
-        # One task for each node starts a program that fills the node.
-        if not (total == nodes and importer.starts_ranks):
-            return total, each or total // max(nodes, 1)
-        each = count(command.gpus_per_node)
+    def sources(*settings: Setting | None) -> tuple[SettingSource, ...]:
+        return tuple(SettingSource(setting) for setting in settings if setting)
+
+    nodes, each, total = command.nodes, command.processes_per_node, command.processes
+    # A single task on each node starts a program that fills the node.
+    fills_node = importer.engine.per != "gpu" or (
+        importer.starts_ranks and total is not None and number(total) == number(nodes) > 0
+    )
+    if total and not fills_node:
+        per_node = number(each) or number(total) // max(number(nodes), 1)
+        is_product = each and nodes and not total.unknown
+        counting = sources(each, nodes) if is_product else sources(total)
+        return _GpuCount(number(total), per_node, counting)
+    each = command.gpus_per_node if fills_node or not each else each
+    if hosts := _hostfile(command):
+        slots = hosts[: number(nodes) or None]
+        per_node = number(each) or slots[0]
+        return _GpuCount(len(slots) * per_node, per_node, sources(each, nodes, _hosts(command)))
     if not (nodes or each):
-        return 0, 0
-    return (nodes or 1) * (each or node), each or node
+        return _GpuCount()
+    if not each:
+        sheet.assumed["gpus_per_node"] = (
+            f"A node is taken to have {node} GPUs. See --gpus-per-node."
+        )
+    per_node = number(each) or node
+    return _GpuCount((number(nodes) or 1) * per_node, per_node, sources(each, nodes))
+
+
+def _hosts(command: Command) -> Setting | None:
+    launchers = (wrapper for wrapper in command.wrappers if wrapper.name == "deepspeed")
+    return next((wrapper.get("--hostfile", "-H") for wrapper in launchers), None)
+
+
+def _hostfile(command: Command) -> list[int]:
+    """Return each host's GPUs in DeepSpeed's hostfile, if the command names one that is here."""
+    named = _hosts(command)
+    if not (named and os.path.isfile(path := command.folder / named.text)):  # noqa: PTH113
+        return []
+    return [int(n) for n in re.findall(r"(?m)^[^#\s]+\s+slots=(\d{1,4})\b", read_text(path, MIB))]

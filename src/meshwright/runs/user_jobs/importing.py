@@ -109,10 +109,11 @@ class _Import:
         return job, trace
 
     def fewest_gpus(self) -> int | None:
-        """Return the GPUs to assume instead, if one node was assumed and cannot hold the layout."""
+        """Return the GPUs to assume instead, if one node was assumed and does not suit the job."""
         pin, gpus = self.job.pins[self.main], self.base.cluster.gpus
         fewest = (pin.pp or 1) * lcm((pin.tp or 1) * (pin.cp or 1), pin.ep or 1)
-        return fewest if self.hardware.basis == "assumed" and gpus % fewest else None
+        fails = gpus % fewest or self.trace.broken
+        return fewest if self.hardware.basis == "assumed" and fails else None
 
     def user_job(self) -> UserJob:
         sheet, flags = self.sheet, self.flags

@@ -118,12 +118,13 @@ def _options_on_top(job: Job, flags: JobFlags) -> dict[str, Any]:
     options = {name: value for name, value in flags.options.items() if name != "recompute"}
     if "without" in options:
         options["without"] = tuple(dict.fromkeys((*job.without, *options["without"])))
-    if generator := _generator(job):  # Two of the three lengths give the third.
-        if not options.keys() >= {"seq_len", "response_len"}:
-            options.setdefault("prompt_len", generator.seq_len - generator.response_len)
-        else:
-            options.setdefault("prompt_len", None)
-        options.setdefault("response_len" if "seq_len" in options else "seq_len", None)
+    flagged = options.keys() & {"prompt_len", "response_len", "seq_len"}
+    if flagged and (generator := _generator(job)):
+        # Two of the three lengths give the third, so the job's own only make up the pair.
+        own = {"prompt_len": generator.seq_len - generator.response_len}
+        own["response_len"] = generator.response_len
+        kept = [name for name in own if name not in flagged][: max(2 - len(flagged), 0)]
+        options = dict.fromkeys((*own, "seq_len")) | {name: own[name] for name in kept} | options
     if flags.all_pins.get("*", Pin()).micro_batch:
         options.setdefault("token_budget", 0)
     return options

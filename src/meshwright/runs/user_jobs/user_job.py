@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from meshwright.engines.importers.sheet import SettingSheet, SettingSource
     from meshwright.readers.editing import Change
 
+_LENGTH_DIVISORS = (1, 2, 4, 8)
 _SHAPE_KEYS = ("layers", "hidden", "heads", "kv_heads", "ffn", "experts", "vocab")
 
 
@@ -119,13 +120,43 @@ class UserJob:
             for call in ((step and step.flow) or flow).calls
             if only in (None, call.name)
         ]
+        if step and step.verdict == "does_not_fit" and self.fitting_lengths:
+            step = replace(step, verdict="tight")
         return with_totals(found, step) if len(found) > 1 else found
+
+    @cached_property
+    def fitting_lengths(self) -> dict[str, int]:
+        """Mean lengths at which an RL job fits that does not when every sequence is at its limit.
+
+        Such a job is tight, since its data decides. This is empty for any other job.
+        """
+        job, request = self.job, self.request
+        generator = find_call(self.flow, ("actor", "generate"))
+        if not (generator and isinstance(request, RequestAsWritten) and has_only_limits(job)):
+            return {}
+        if not rl_traits(request.space.framework, generator, job.cluster):
+            return {}
+        limits = {"mean_prompt_len": generator.seq_len - generator.response_len}
+        limits["mean_response_len"] = generator.response_len
+        for divisor in _LENGTH_DIVISORS:
+            means: dict[str, Any] = {key: -(-limit // divisor) for key, limit in limits.items()}
+            shorter = replace(job, batch=replace(job.batch, **means))
+            flow = build_flow(shorter)
+            step = placed_step(shorter, flow, self.layouts, request.space, request.profile)
+            if step.verdict != "does_not_fit":
+                return means if divisor > 1 else {}
+        return {}
 
     def with_settings(self, changes: Sequence["Change"]) -> "UserJob":
         """Return the job as it would be read after these changes, without touching a file."""
         if self.reread is None:
             raise InputError(f"{self.place} has no settings of an engine to change")
         return self.reread(changes)
+
+
+def has_only_limits(job: Job) -> bool:
+    """Return whether nothing says how long the job's sequences are, except at the most."""
+    return not any(v for key, v in vars(job.batch).items() if "mean_" in key or "quantiles" in key)
 
 
 def _layout(pin: Pin, call: Call) -> Layout:

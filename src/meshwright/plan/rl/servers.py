@@ -6,7 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from meshwright.base.units import GIB
+from meshwright.cost.columns import Floats
 from meshwright.cost.layouts import Ints
+from meshwright.cost.rl.engines import is_colocated
 from meshwright.plan.candidates import Candidates
 from meshwright.plan.layout_search import LayoutSearch
 from meshwright.plan.rl.spans import group_sizes, may_follow, stays_in_nodes
@@ -19,6 +22,8 @@ from meshwright.spec.profile import Profile
 from meshwright.spec.space import Space
 
 _LAYOUT_BUDGET = 60_000
+_RESIDENT_RATIO = 1.5
+"""A reward model is tried in layouts whose weights on a GPU differ by at least this factor."""
 _ROOM_STEPS = 100
 """A server's memory is a whole percentage of the device's, so finer differences do not matter."""
 
@@ -54,6 +59,8 @@ class ServerGroup:
         self.calls, self.job, self.space, self.profile = calls, job, space, profile
         self.pins = [job.pin(call) for call in calls]
         self._rows: dict[tuple[int, int], list[Rows]] = {}
+        self._residents: dict[int, list[int]] = {}
+        self._alone_s: dict[int, Floats] = {}
         self._fastest: dict[tuple[int, int, int, float], ServerChoice | None] = {}
 
     @cached_property
@@ -72,6 +79,30 @@ class ServerGroup:
                 found.append(rows.take(stays_in_nodes(cluster, rows.layouts)))
             self._rows[room_bytes, size] = found
         return self._rows[room_bytes, size]
+
+    def resident_sizes(self, ceiling: int) -> list[int]:
+        """Return what a reward model keeps in its fastest layout, and in some smaller ones."""
+        if ceiling not in self._residents:
+            rows = self.rows(ceiling)[0]
+            rows = rows.take(rows.layouts.gpus == rows.layouts.gpus.max())
+            static = rows.static_bytes[np.lexsort((rows.static_bytes, rows.time_us))]
+            sizes = [int(static[0])]
+            for size in np.minimum.accumulate(static).tolist():
+                if size <= min(sizes[-1] / _RESIDENT_RATIO, sizes[-1] - GIB):
+                    sizes.append(size)
+            self._residents[ceiling] = [size * len(self.calls) for size in sizes]
+        return self._residents[ceiling]
+
+    def alone_seconds(self, size: int, ceiling: int) -> float:
+        """Return the least time on `size` GPUs that hold nothing else."""
+        if ceiling not in self._alone_s:
+            total_s = np.zeros(self.job.cluster.gpus + 1)
+            for rows in self.rows(ceiling):
+                own_s, fits = np.full(len(total_s), np.inf), rows.peak_bytes <= ceiling
+                np.minimum.at(own_s, rows.layouts.gpus[fits], rows.time_us[fits] / 1e6)
+                total_s += own_s
+            self._alone_s[ceiling] = total_s
+        return float(self._alone_s[ceiling][size])
 
     def may_start_at(self, first: int) -> bool:
         return all(pin.first_gpu in (None, first) for pin in self.pins)
@@ -94,22 +125,25 @@ class ServerGroup:
 
     def least_seconds(self, size: int, ceiling: int, taken: int) -> float:
         """Return a time that `fastest` cannot beat, from what it found with more memory."""
-        self.fastest(size, ceiling)
-        return max(
+        taken = self.rounded_up(taken)
+        searched = [
             found.seconds if found else np.inf
             for key, found in self._fastest.items()
-            if key[:2] == (size, ceiling) and key[2] <= self.rounded_up(taken) and key[3] == np.inf
-        )
+            if key[:2] == (size, ceiling) and key[2] <= taken and key[3] == np.inf
+        ]
+        return max([self.alone_seconds(size, ceiling), *searched])
 
     def _search(
         self, size: int, ceiling: int, taken: int, most_static: float
     ) -> ServerChoice | None:
         every = self.rows(ceiling)
-        if taken >= ceiling or not all((rows.layouts.gpus == size).any() for rows in every):
+        if taken >= ceiling or self.alone_seconds(size, ceiling) == np.inf:
             return None
         resized = taken and self.calls[0].kind == "generate"
         by_degrees = []
-        for rows in self.rows(ceiling - taken, size) if resized else every:
+        # Beside a trainer, what is taken differs from size to size; beside a reward model, hardly.
+        only = size if is_colocated(self.calls[0]) else 0
+        for rows in self.rows(ceiling - taken, only) if resized else every:
             fits = (rows.peak_bytes <= ceiling - taken) & (rows.layouts.gpus == size)
             fits &= rows.static_bytes * len(self.calls) <= most_static
             by_degrees.append(_fastest_by_degrees(rows.take(fits), len(self.calls) > 1))
@@ -169,16 +203,22 @@ class Servers:
         return self._after[first, index]
 
     def _choices_after(self, first: int, index: int) -> Iterator[ServerChoice]:
-        groups, ceiling = self.apart[index], self.ceiling
+        groups = self.apart[index]
         if not all(group.may_start_at(first) for group in groups):
             return
-        cluster, residents = groups[0].job.cluster, _resident_sizes(groups, ceiling)
+        cluster, best_s = groups[0].job.cluster, np.inf
         sizes = [size for size in groups[0].sizes.tolist() if may_follow(cluster, first, size)]
         for size in reversed(sizes):
             rest = self._fastest_after(first + size, index + 1)
-            own = rest and _best(_on_one_span(groups, size, ceiling, 0, each) for each in residents)
-            if rest and own:
+            least_s = sum(group.alone_seconds(size, self.ceiling) for group in groups)
+            if rest and rest.seconds + least_s < best_s and (own := self._on_own_span(index, size)):
+                best_s = min(best_s, own.seconds + rest.seconds)
                 yield own.starting_at(first) + rest
+
+    def _on_own_span(self, index: int, size: int) -> ServerChoice | None:
+        groups, ceiling = self.apart[index], self.ceiling
+        residents = _resident_sizes(groups, ceiling) if len(groups) > 1 else [np.inf]
+        return _best(_on_one_span(groups, size, ceiling, 0, each) for each in residents)
 
 
 def _best(choices: Iterable[ServerChoice | None]) -> ServerChoice | None:
@@ -186,15 +226,8 @@ def _best(choices: Iterable[ServerChoice | None]) -> ServerChoice | None:
 
 
 def _resident_sizes(groups: Sequence[ServerGroup], ceiling: int) -> list[int]:
-    """Return what a reward model keeps in each layout that no faster and smaller one beats."""
     scoring = next((group for group in groups if group.calls[0].kind != "generate"), None)
-    if scoring is None:
-        return [0]
-    rows = scoring.rows(ceiling)[0]
-    rows = rows.take(rows.layouts.gpus == rows.layouts.gpus.max())
-    static = rows.static_bytes[np.lexsort((rows.static_bytes, rows.time_us))]
-    front = np.unique(np.minimum.accumulate(static)) * len(scoring.calls)
-    return [int(size) for size in front]
+    return scoring.resident_sizes(ceiling) if scoring else [0]
 
 
 def _on_one_span(

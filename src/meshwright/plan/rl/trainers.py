@@ -200,6 +200,9 @@ class TrainerGroup:
         sharding = np.tile(np.arange(len(shardings)), len(settings))
         sequences = -(-call.global_batch // (call.minibatches * x.dp))
         worth = (x.micro_batch <= sequences) | (pin.micro_batch is not None)
+        if pin.vpp is None and not self.budgets[0]:
+            # The interleaved schedule takes micro-batches in groups of pp.
+            worth &= (x.vpp == 1) | (sequences % (x.micro_batch * x.pp) == 0)
         widest = replace(call, token_budget=self.budgets[-1])
         worth &= allowed(self.rules, widest, search.cluster, x)
         x, sharding, sequences = x.take(worth), sharding[worth], sequences[worth]

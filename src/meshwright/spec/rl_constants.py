@@ -58,7 +58,6 @@ RL_CONSTANTS = {
     "rl_sampling": FactorSpreads(0.6, 0.3, 0.3, user=0.1, device=0.4),
     "rl_eager": FactorSpreads(0.7, device=0.5),
     "rl_eager_tp": FactorSpreads(0.7),
-    "rl_eager_experts": FactorSpreads(0.5),
     "rl_eager_sampling": FactorSpreads(0.7),
     "rl_lora": FactorSpreads(0.5),
     "rl_stragglers": FactorSpreads(0.5),

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from math import ceil
 
+import numpy as np
+
 from meshwright.cost.columns import Num
 from meshwright.cost.layouts import Layouts
 from meshwright.cost.results import Estimates, Term
@@ -13,8 +15,8 @@ from meshwright.spec.flow import Call
 
 REQUEST_S = 1e-3
 """The driver's time for one response: sending the request, decoding the text, padding it."""
-EAGER_EXTRA = 0.3
-"""What all-reduces or experts add to the time of launching a decoding step's kernels."""
+EAGER_REDUCING = 0.15
+"""What each doubling of tp adds to a step's launches: every all-reduce awaits the slowest host."""
 EAGER_SAMPLING = 0.5
 """What keeping the ranks of a tp group in step adds to the host's time for each sequence."""
 LORA_LAUNCHES = 1.5
@@ -83,11 +85,10 @@ def _server_parts(call: Call, x: Layouts, found: Estimates) -> list[tuple[str, s
         ("launch", "rl_lora", LORA_LAUNCHES * bool(call.lora_rank))
     ]
     if not call.cuda_graphs:
-        # Python launches every kernel, and routing and all-reduces are its slowest.
+        # Python launches every kernel, so the speed of the host decides.
         constants["launch"] = "rl_eager"
         added += [
-            ("launch", "rl_eager_tp", EAGER_EXTRA * (x.tp > 1)),
-            ("launch", "rl_eager_experts", EAGER_EXTRA * bool(call.model.experts)),
+            ("launch", "rl_eager_tp", EAGER_REDUCING * np.log2(x.tp)),
             ("sampling", "rl_eager_sampling", EAGER_SAMPLING * (x.tp > 1)),
         ]
     own = [(part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()]

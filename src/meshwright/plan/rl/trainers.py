@@ -116,12 +116,14 @@ class TrainerGroup:
         degrees = degrees.take(stays_in_nodes(self.job.cluster, degrees))
         if search.pin.cp is None:
             degrees = degrees.take(degrees.cp <= _MOST_CP)
-        stages = (1, 2, 3, 0) if search.pin.zero is None else (search.pin.zero,)
+        stages = (1, 3, 0) if search.pin.zero is None else (search.pin.zero,)
         parts, has_stage_1 = [], np.zeros(len(degrees), np.bool_)
         for stage in stages:
             x = replace(degrees, zero=np.full(len(degrees), stage))
             # ZeRO 1 is never slower than no ZeRO, and needs less memory.
             valid = ~has_stage_1 if stage == 0 else np.ones(len(x), np.bool_)
+            if stage == 3 and not self.space.engine and search.pin.pp is None:
+                valid &= x.pp == 1  # No RL engine runs FSDP in a pipeline.
             for each in self.searches:
                 if valid.any():
                     valid[valid] = self._has_layout(each, x.take(valid))

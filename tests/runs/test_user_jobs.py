@@ -434,6 +434,19 @@ def test_flags_that_do_not_suit_the_job_are_refused():
         script(MEGATRON, engine="verl")
 
 
+def test_an_early_fork_of_verl_has_its_own_defaults():
+    defaults = """\
+        data: {max_prompt_length: 128}
+        actor_rollout_ref:
+          model: {enable_gradient_checkpointing: false}
+          rollout: {prompt_length: "${data.max_prompt_length}", n: 2}
+    """
+    write("verl/trainer/config/ppo_trainer.yaml", defaults)
+    job = script(VERL)
+    assert_read(job, recompute="none", prompt_len=128, samples_per_prompt=4)
+    assert "recompute" in job.defaults
+
+
 def test_verls_supervised_trainer():
     settings = "model.partial_pretrain=Qwen/Qwen3-4B data.micro_batch_size_per_gpu=2"
     job = script(f"torchrun --nproc_per_node 4 -m verl.trainer.fsdp_sft_trainer {settings}")

@@ -36,7 +36,7 @@ _REMEDIES = {
 
 def estimates_json(found: Sequence[Breakdown]) -> dict[str, Any]:
     main = next((each for each in found if each.call.weights == "actor"), found[0])
-    whole = {"parameters": main.call.model.parameters, "verdict": main.flow_verdict}
+    whole: dict[str, Any] = {"parameters": main.call.model.parameters, "verdict": main.flow_verdict}
     whole["device_gb"] = main.device_gb
     if step := main.step:
         whole |= {"step_s": step.iteration_s, "iteration_s": step.iteration_s}

@@ -60,6 +60,8 @@ def model_from_flags(sheet: SettingSheet) -> Model | None:
         shape |= {"kv_heads": shape["heads"], "head_dim": shape["mla_v_dim"]}
     twin = _listed_twin(sheet, shape)
     if twin and twin.pattern:  # The flags describe only the layers that it shares with others.
+        stated = {"ffn": "ffn-hidden-size", "kv_heads": "num-query-groups"}
+        sheet.reported |= {key: shape[key] for key, name in stated.items() if name in sheet}
         return replace(twin, quantisation=None)
     for name in _OTHER_LAYERS:
         if sheet.get(name):

@@ -58,6 +58,8 @@ class VerlImporter(RLImporter):
                 sheet.put("config-name", "ppo_megatron_trainer", "defaults")
         elif name not in ("", *_VERL_CONFIGS):
             sheet.ignore("config-name", "is not here, so verl's defaults stand for its settings.")
+        if not entry.printed:
+            _load_forks_defaults(sheet, name if name in _VERL_CONFIGS else _VERL_CONFIGS[0])
         resolve_references(sheet)
 
     def _own_config(self, sheet: SettingSheet, name: str) -> Path | None:
@@ -69,6 +71,25 @@ class VerlImporter(RLImporter):
         folder = sheet.text("config-path") or sheet.text("config-dir") or "config"
         paths = (each / folder / f"{name}.yaml" for each in (start / beside, start))
         return next(filter(os.path.isfile, paths), None)
+
+
+def _load_forks_defaults(sheet: SettingSheet, name: str) -> None:
+    """Take the defaults from the copy of verl in the job's folder, as early forks have one."""
+    reading, command = sheet.entry.reading, sheet.entry.command
+    path = Path("verl", "trainer", "config", f"{name}.yaml")
+    if not (reading and command and (command.folder / path).is_file()):
+        return
+    config = reading.config_at(command.folder / path)
+    if config.get("defaults"):  # Today's is made of many files, and the table has its values.
+        return
+    for setting in config.settings.values():
+        if setting.value is not None and sheet.key(setting.key) not in sheet.sources:
+            sheet.put(sheet.key(setting.key), setting.value)
+    if "algorithm.use_kl_in_reward" not in sheet:  # Before that setting, it always had a reference.
+        sheet.put(
+            "algorithm.use_kl_in_reward", not sheet.get("actor_rollout_ref.actor.use_kl_loss")
+        )
+    sheet.assumed["defaults"] = f"verl's defaults are taken from {path}."
 
 
 class SlimeImporter(RLImporter):

@@ -3,6 +3,7 @@
 import ast
 import os
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,11 @@ def _registry(sheet: SettingSheet, module: str) -> Path | None:
     command, relative = sheet.entry.command, module.replace(".", "/")
     folders = (f"torchtitan/models/{relative}", f"torchtitan/experiments/{relative}", relative)
     names = [*(f"{folder}/config_registry.py" for folder in folders), f"{relative}.py"]
-    paths = (((command and command.folder) or Path()) / name for name in names)
+    # Finding a package does not import it.
+    installed = find_spec("torchtitan")
+    roots = [command.folder if command else Path()]
+    roots += [Path(installed.origin).parents[1]] if installed and installed.origin else []
+    paths = (root / name for root in roots for name in names)
     return next(filter(os.path.isfile, paths), None)
 
 

@@ -104,7 +104,7 @@ class _TracedFacts(Facts):
         except Contradiction as error:
             if not self.trace.broken:  # The later faults follow from the first.
                 text = self._arithmetic(call, left, right, times)
-                self.trace.broken[f"{text}, where {rule}"] = error.settings
+                self.trace.broken[f"{text} ({rule})"] = error.settings
             return False
 
     def _arithmetic(self, call: Call, left: Sequence[str], right: Sequence[str], times: int) -> str:

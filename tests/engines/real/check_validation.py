@@ -92,7 +92,7 @@ def test_megatron_accepts_uneven_chunks_and_its_options(name, settings, tmp_path
     [
         ("megatron", lambda case: {"args": [*case["args"], "--global-batch-size", "0"]}),
         ("torchtitan", lambda case: {"gpus": case["gpus"] + 1}),
-        ("verl", lambda case: {"args": [*case["args"], "trainer.n_gpus_per_node=7"]}),
+        ("verl", lambda case: {"args": [*case["args"], "actor_rollout_ref.actor.loss_agg_mode=x"]}),
         ("slime", lambda case: {"args": [*case["args"], "--sglang-no-such-flag"]}),
         ("areal", lambda case: {"args": [*case["args"], "++actor.no_such_key=1"]}),
         ("nemo-rl", lambda case: {"args": [*case["args"], "policy.train_micro_batch_size=x"]}),

@@ -188,8 +188,9 @@ def _concurrent_prompts(c: PlannedCall) -> int:
 def _batches_per_update(c: PlannedCall) -> int:
     """Return how many minibatches the trainer waits for: the user's number, if that can be."""
     batches = c.given.get(reading.BATCHES_PER_UPDATE)
-    divides = isinstance(batches, int) and batches > 0 and c.call.minibatches % batches == 0
-    return batches if divides else 1
+    if isinstance(batches, int) and batches > 0 and c.call.minibatches % batches == 0:
+        return batches
+    return 1
 
 
 _REGIMES = (

@@ -171,11 +171,11 @@ def cache_root() -> Path:
     return Path(os.environ.get("MESHWRIGHT_CACHE") or user_cache() / "meshwright").absolute()
 
 
-def private_temporary_folder(purpose: str) -> Path:
-    """Return a folder for a cache where the home is read-only. Raises OSError if it is unsafe."""
+def private_temporary_folder(purpose: str, parent: Path | None = None) -> Path:
+    """Return a temporary folder that only this user can enter. Raises OSError if it is unsafe."""
     import tempfile
 
-    root = Path(tempfile.gettempdir()) / f"meshwright-{purpose}-{os.getuid()}"
+    root = Path(parent or tempfile.gettempdir()) / f"meshwright-{purpose}-{os.getuid()}"
     root.mkdir(mode=0o700, exist_ok=True)
     # What lies there gets executed or believed, so nobody else may have been able to write it.
     found = root.lstat()

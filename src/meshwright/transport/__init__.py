@@ -1,0 +1,1 @@
+"""Running commands and copying files on another machine, through `ssh` or `kubectl exec`."""

@@ -1,0 +1,93 @@
+"""Copying folders over a session, in either direction. Only what has changed travels."""
+
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.transport.responder import (
+    GROWING,
+    fingerprint,
+    is_selected,
+    listing,
+    remove_file,
+    send_file,
+    store_file,
+    tail_checksum,
+)
+from meshwright.transport.session import FarSession
+
+
+def push(
+    far: FarSession,
+    folder: Path,
+    far_folder: str,
+    names: Sequence[str] | None = None,
+    *,
+    exact: bool = False,
+    instead: Mapping[str, Path] | None = None,
+) -> list[str]:
+    """Copy a folder's files, or those named, and return the ones whose contents had to be sent.
+
+    With `exact`, every other file in the far folder is removed. `instead` adds or replaces files.
+    """
+    root = os.fsencode(folder)
+    names = [name for name, _ in listing(root)] if names is None else names
+    paths = {name: root + b"/" + os.fsencode(name) for name in names}
+    paths |= {name: os.fsencode(path) for name, path in (instead or {}).items()}
+    offered = {name: fingerprint(path) for name, path in paths.items()}
+    with far.request({"action": "push", "root": far_folder, "files": offered, "exact": exact}):
+        wanted: list[str] = [name for name in far.reply()[0]["wanted"] if name in paths]
+        for name in wanted:
+            send_file(far.channel, paths[name], name)
+        far.channel.send({})
+        far.reply()
+    return wanted
+
+
+def pull(
+    far: FarSession,
+    far_folder: str,
+    folder: Path,
+    *,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    prune: Sequence[str] = (),
+) -> bool:
+    """Copy a far folder here, and return whether it exists. Logs travel by their new bytes.
+
+    Each pattern, such as `attempts/*/logs`, stands for a file or for all that a folder holds. Files
+    under `prune` are removed here once they are gone there. Links that lead outside are left out.
+    """
+    root, have = os.fsencode(folder), {}
+    for name, info in listing(root, only, skip):
+        with suppress(FileNotFoundError):
+            growing = name.endswith(GROWING) and stat.S_ISREG(info.st_mode)
+            checksum = (
+                tail_checksum(root + b"/" + os.fsencode(name), info.st_size) if growing else 0
+            )
+            have[name] = (info.st_size, info.st_mtime_ns, checksum)
+    request = {"action": "pull", "root": far_folder, "have": have, "only": only, "skip": skip}
+    with far.request(request):
+        message, data = far.reply()
+        while "file" in message:
+            if not is_selected(message["file"], only, skip):
+                raise MeshwrightError(f"{far.name} sent {message['file']!r}, which was not wanted")
+            if "link" not in message or _make_relative(message, far_folder):
+                store_file(far.channel, root, message, data)
+            message, data = far.reply()
+    for name in message["gone"] if prune and message["found"] else ():
+        if name in have and is_selected(name, prune, ()):
+            remove_file(root, name)
+    return bool(message["found"])
+
+
+def _make_relative(link: dict[str, Any], far_folder: str) -> bool:
+    """Rewrite a link to hold in the copy. Return False if it leads out of the folder."""
+    above = Path(far_folder, link["file"]).parent
+    target = Path(os.path.normpath(above / link["link"]))
+    link["link"] = os.path.relpath(target, above)
+    return target.is_relative_to(far_folder)

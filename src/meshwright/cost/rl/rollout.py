@@ -56,7 +56,10 @@ def rollout_estimate(
         # Each step waits for its own longest response, but the batches ahead share that wait.
         batches = max(staleness_of(call), 1)
     elif has_partial_rollout(call):
-        in_flight = ceil(requests * (1 + staleness_of(call)))
+        # The bound counts prompts, and a prompt keeps its place until its longest response ends.
+        lengths = call.response_lengths
+        running = lengths.mean / lengths.longest(call.samples_per_prompt)
+        in_flight = ceil(requests * (1 + staleness_of(call)) * running)
         if call.regime != "async":
             # The rollout stops once enough have finished, and the others go on in the next step.
             requests = call.global_batch

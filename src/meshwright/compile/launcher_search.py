@@ -11,6 +11,8 @@ from pathlib import Path
 from meshwright.agent.environment import ALL_MASKS
 from meshwright.agent.launchers import PYTHON, Launcher, launcher_of, python_target
 from meshwright.base.errors import InputError
+from meshwright.readers.files import LenientFiles, absolute
+from meshwright.readers.python_source import python_starts
 from meshwright.readers.values import (
     Unknown,
     Word,
@@ -51,16 +53,39 @@ def find_launchers(
     One that a script starts only after it has asked for its rank, or has taken its rank's device,
     is left out: such a script expects to be started for each GPU.
     """
+    if _is_plain_python(argv, folder):
+        return []
     search = _Search(folder, env)
     search.follow(argv)
     return list(dict.fromkeys(search.found))
+
+
+def _is_plain_python(argv: Sequence[str], folder: Path) -> bool:
+    """Return whether a command is Python that starts no process, which needs no bash reader."""
+    if not PYTHON.fullmatch(argv[0].rpartition("/")[2]) or launcher_of(argv):
+        return False
+    kind, words = python_target(argv)
+    if not words:
+        return False
+    if kind == "-c":
+        return not any(python_starts(words[0]))
+    files = LenientFiles()
+    found = (files.find(name, folder, None)[0] for name in _python_files(kind, words[0]))
+    return not any(any(python_starts(files.load(path).text)) for path in found if path)
+
+
+def _python_files(kind: str, target: str) -> list[str]:
+    """Return the files that may hold what `python_target` named."""
+    if kind != "-m":
+        return [target]
+    module = target.replace(".", "/")
+    return [f"{module}.py", f"{module}/__main__.py"]
 
 
 class _Search:
     """Watches the command lines that the bash reader meets, and looks into Python programs too."""
 
     def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
-        from meshwright.readers.files import LenientFiles, absolute
         from meshwright.readers.reading import Caller, new_shell
 
         self.found: list[FoundLauncher] = []
@@ -124,20 +149,15 @@ class _Search:
             self._python(text_of(self._shell.state.input or ()), None)
         elif kind == "-c":
             self._python(words[0], None)
-        elif kind == "-m":
-            module = words[0].replace(".", "/")
-            for file in (f"{module}.py", f"{module}/__main__.py"):
-                self._python_file(file)
         else:
-            self._python_file(words[0])
+            for file in _python_files(kind, words[0]):
+                self._python_file(file)
 
     def _python_file(self, name: str) -> None:
         if source := self._shell.written.find(Word(literal(name))):
             self._python(source.text, source.path)
 
     def _python(self, text: str, path: Path | None) -> None:
-        from meshwright.readers.python_source import python_starts
-
         shell, outer = self._shell, self._python_place
         for start in python_starts(text):
             place = (path, start.line) if path else shell.place()

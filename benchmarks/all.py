@@ -44,6 +44,7 @@ def commands(options):
         "readers": ["readers.py"],
         "launch": ["launch.py"],
         "blame": ["blame.py"],
+        "file-operations": ["file_operations.py"],
         "schedulers": ["schedulers.py"],
         "assets": ["assets.py"],
         "logs": ["logs.py", *(["--logs", data / "logs"] if data else [])],

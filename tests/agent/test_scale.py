@@ -1,4 +1,4 @@
-"""What keeps a large job off its file system: doorbells in place of polling, and folders of logs."""
+"""What keeps a large job off its file system: doorbells, and folders of logs."""
 
 import socket
 import sys

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol
 
+from meshwright.agent.doorbell import poll_interval_s
 from meshwright.agent.gathering import communication_error
 from meshwright.agent.groups import AgentGroup
 from meshwright.agent.guard import wait_for
 from meshwright.agent.journal import JournalEntry, in_shared_time
-from meshwright.agent.node import REPORTS_PER_STALL, poll_interval_s
+from meshwright.agent.node import REPORTS_PER_STALL
 from meshwright.agent.processes import describe_status
 from meshwright.agent.results import Failure, Result
 from meshwright.agent.unsaved import UnsavedWork
@@ -238,7 +239,10 @@ class Coordinator:
                 # NCCL's watchdog aborts a rank that has timed out.
                 if event["status"] == -signal.SIGABRT or communication_error(event["last_lines"]):
                     self._gather_after_failure(state.role.name)
-                self._stop_all(signal.SIGTERM, self._launch.grace_s)
+            if self._exits:
+                # Only the verdicts of all nodes tell a bad node from a bad check.
+                if not (state.role.checks_nodes and state.running):
+                    self._stop_all(signal.SIGTERM, self._launch.grace_s)
             elif not state.running and not state.is_up and self._is_awaited(state.role):
                 self._fail(self._rank_failure(event, "error", "ended before it was ready"))
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from meshwright.agent import processes
 from meshwright.agent.capture import Capture
+from meshwright.agent.doorbell import MOST_POLLING_NODES, AnnouncedJournal, BellServer
 from meshwright.agent.guard import ORPHAN_GRACE_S, GuardedProcess, ProcessSpec
 from meshwright.agent.journal import JournalReader, JournalWriter
 from meshwright.agent.node import NodeAgent
@@ -20,8 +21,10 @@ from meshwright.base.shared_fs import make_folder
 
 class AgentGroup(Protocol):
     orders: JournalWriter
-    events: list[JournalReader]
-    """The journal of each node."""
+
+    @property
+    def events(self) -> Sequence[JournalReader]:
+        """The journal of each node."""
 
     def sources(self) -> list[Any]:
         """Return the descriptors that become readable when an agent has something to report."""
@@ -43,6 +46,8 @@ class ForkedAgents:
         self.events: list[JournalReader] = []
         self._order_pipes: list[int] = []
         self._agents: dict[int, int] = {}
+        with suppress(OSError):
+            make_folder(attempt.logs_folder, parents=False)
         for node in range(launch.nodes):
             (their_orders, orders), (events, their_events) = os.pipe(), os.pipe()
             writer = JournalWriter(attempt.events(node), [their_events])
@@ -99,17 +104,32 @@ class LaunchedAgents:
         self.orders.flush()
         for folder in (attempt.events_folder, attempt.logs_folder):
             make_folder(folder, parents=False)
-        self.events = [JournalReader(attempt.events(node)) for node in range(launch.nodes)]
+        nodes = launch.nodes
+        self.events = [AnnouncedJournal(attempt.events(node), nodes) for node in range(nodes)]
+        self._bells = self._open_bells(launch) if nodes > MOST_POLLING_NODES else None
         output = self._output = Capture(attempt.run.job_log, redactor)
         self._launchers = [
             GuardedProcess(ProcessSpec(argv, env, None, output.stdout, output.stderr))
             for argv in launchers
         ]
 
+    def _open_bells(self, launch: Launch) -> BellServer | None:
+        processes.allow_open_files(1024 + 2 * launch.nodes)
+        try:
+            bells = BellServer(self.events, one_machine=launch.target.backend == "local")
+        except OSError:
+            return None
+        self.orders.announce = bells.ring
+        self.orders.write("doorbell", **bells.invitation)
+        return bells
+
     def sources(self) -> list[Any]:
-        return [*self._output.pipes, *(each for each in self._launchers if not each.gone)]
+        launchers = [each for each in self._launchers if not each.gone]
+        return [*self._output.pipes, *launchers, *filter(None, [self._bells])]
 
     def update(self) -> tuple[bool, str]:
+        if self._bells:
+            self._bells.update()
         self._output.pump()
         trouble = ""
         for launcher in self._launchers:
@@ -123,6 +143,8 @@ class LaunchedAgents:
             launcher.stop(signal.SIGTERM, 5 * ORPHAN_GRACE_S)
 
     def close(self) -> list[str]:
+        if self._bells:
+            self._bells.close()
         with suppress(OSError):
             self._output.close_writing_ends()
         if processes.reap()[1]:

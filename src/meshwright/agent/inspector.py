@@ -62,6 +62,8 @@ class Inspector:
         self._poller.register(self._listener, select.EPOLLIN)
         self._clients: dict[int, _Client] = {}
         self._ended: dict[tuple[str, str, int], ProcessRecord] = {}
+        self._arrivals: dict[tuple[str, str, int], ProcessRecord] = {}
+        self._has_new_arrivals = False
 
     def fileno(self) -> int:
         return self._poller.fileno()
@@ -131,6 +133,8 @@ class Inspector:
         else:
             message = json.loads(line)
             record |= {key: message[key] for key in _RECORDED if key in message}
+            if message.get("arrivals") and "world" in record:
+                self._keep_arrivals(record, message["arrivals"])
             client.answering |= "answering" in message
             client.answered |= "stack" in message
             client.debugging = message.get("debugging", client.debugging)
@@ -140,6 +144,25 @@ class Inspector:
                     self._on_lost_peer(record["role"])
                 else:
                     self._send(client, b"!")
+
+    def _keep_arrivals(self, record: ProcessRecord, arrivals: ProcessRecord) -> None:
+        key = record["role"], record["world"], record["rank"]
+        arrivals |= {name: record[name] for name in ("role", "world", "rank")}
+        if arrivals["groups"] and arrivals != self._arrivals.get(key):
+            self._arrivals[key], self._has_new_arrivals = arrivals, True
+            if len(self._arrivals) > MAX_CONNECTIONS:
+                del self._arrivals[next(iter(self._arrivals))]
+
+    def ask_for_arrivals(self) -> None:
+        """Ask the members of process groups when they made their latest collective calls."""
+        for client in self._clients.values():
+            if "world" in client.record and client.record.get("state") != "exited":
+                self._send(client, b"t")
+
+    def new_arrivals(self) -> list[ProcessRecord]:
+        """Return each rank's latest answer, or nothing if none has changed since the last call."""
+        is_new, self._has_new_arrivals = self._has_new_arrivals, False
+        return list(self._arrivals.values()) if is_new else []
 
     def _drop(self, client: _Client) -> None:
         self._poller.unregister(client.link)

@@ -7,6 +7,7 @@ pipe, which is quicker than polling a file and still works when the disk is full
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,9 @@ class JournalWriter:
         self._exists = False
         self.clock_ahead_s = 0.0
         """How far this host's clock is ahead of the file server's, as of the first write."""
+        self.size_bytes = 0
+        self.announce: Callable[[int], None] | None = None
+        """Is given the file's size whenever that has grown."""
 
     def write(self, kind: str, **fields: Any) -> None:
         """Append a record. Raises OSError if no reader can get it."""
@@ -53,7 +57,11 @@ class JournalWriter:
         # Closing the file is what shows it to other NFS clients.
         with self._path.open("ab", buffering=0) as file:
             while self._unwritten:
-                self._unwritten = self._unwritten[file.write(self._unwritten) :]
+                written = file.write(self._unwritten)
+                self._unwritten = self._unwritten[written:]
+                self.size_bytes += written
+        if self.announce:
+            self.announce(self.size_bytes)
         if not (self._exists or self._pipes):
             # The file server's clock is the one that all nodes share.
             stamped, after = self._path.stat().st_mtime, time.time()

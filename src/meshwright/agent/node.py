@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from meshwright.agent import agent_command, environment, processes
+from meshwright.agent import agent_command, doorbell, environment, processes
+from meshwright.agent.arrivals import ArrivalSampler
 from meshwright.agent.capture import Capture
 from meshwright.agent.environment import RoleAddress
 from meshwright.agent.gathering import Gatherer
@@ -38,11 +39,6 @@ _BATCH_S, _BATCH_BYTES = 0.004, 1 << 16
 _SAVING_REPORT_S = 5
 REPORTS_PER_STALL = 8
 """A role's progress is reported at most this often in each of its stall time-outs."""
-
-
-def poll_interval_s(nodes: int) -> float:
-    """Return how often journals on disk are read. Large jobs spare the file system."""
-    return min(0.05 + nodes / 200, 2.0)
 
 
 @dataclass(eq=False)
@@ -96,6 +92,7 @@ class NodeAgent:
         """The roles and ranks that have printed a NaN or an infinity."""
         self._launcher_watch = LauncherWatch()
         self._gatherer = Gatherer(launch, attempt, node, self._report_lost_peer)
+        self._arrivals = ArrivalSampler(launch, attempt, node, self._gatherer.inspector)
         self._stopping = False
         self._moved_bytes = 0
         self._next_saving_report = 0.0
@@ -118,6 +115,8 @@ class NodeAgent:
         else:
             self._serve()
             self._gatherer.close()
+            self._gatherer.inspector.update()
+            self._arrivals.store()
         if self._launch.source:  # No guard stands over what these scripts started.
             processes.kill_descendants()
         self._events.write("end")
@@ -145,6 +144,7 @@ class NodeAgent:
         self._events.write(
             "node",
             host=socket.gethostname(),
+            name=inherited.get("SLURMD_NODENAME") or socket.gethostname(),
             pid=os.getpid(),
             devices=list(self._devices.ids),
             endpoints=endpoints,
@@ -160,15 +160,16 @@ class NodeAgent:
         return RoleAddress(host, str(role.port or own), master, jax)
 
     def _serve(self) -> None:
-        interval_s = poll_interval_s(self._launch.nodes)
+        interval_s = doorbell.poll_interval_s(self._launch.nodes)
         next_poll = 0.0
         submissions = self._attempt.run.submissions() if self._node == 0 else []
         heartbeat = Heartbeat(submissions[-1]) if submissions else None
         while self._waiting or self._running:
             self._moved_bytes = 0
-            for descriptor, _ in self._poller.poll(interval_s):
+            for descriptor, _ in self._poller.poll(min(interval_s, self._arrivals.wait_s())):
                 if handler := self._handlers.get(descriptor):
                     handler()
+            self._arrivals.update()
             if time.monotonic() >= next_poll:
                 next_poll = time.monotonic() + interval_s
                 self._take_orders()
@@ -210,11 +211,30 @@ class NodeAgent:
                     process.guarded.forward(order["signal"])
             elif order["kind"] == "gather":
                 self._gather(order)
+            elif order["kind"] == "doorbell":
+                self._connect_bell(order)
             elif order["kind"] == "stop":
                 self._stop(order)
         if self._orders.hung_up and self._orders.pipe in self._handlers:
             self._unwatch(self._orders.pipe)
             self._stop({"signal": signal.SIGTERM, "grace_s": ORPHAN_GRACE_S})
+
+    def _connect_bell(self, invitation: JournalEntry) -> None:
+        bell = doorbell.connect(invitation, self._node)
+        if bell is None or not isinstance(self._orders, doorbell.AnnouncedJournal):
+            message = "some agents could not connect to the job's driver, so they polled its files"
+            self._events.write("warning", message=message)
+            return
+        self._orders.bell, self._events.announce = bell, bell.ring
+        bell.ring(self._events.size_bytes)
+
+        def answer() -> None:
+            bell.update()
+            if not bell.is_open:
+                self._unwatch(bell.link.fileno())
+            self._take_orders()
+
+        self._watch(bell.link.fileno(), answer)
 
     def _gather(self, order: JournalEntry) -> None:
         name, output = order["role"], self._outputs.get(order["role"])
@@ -437,8 +457,9 @@ def run_launched(folder: str, private: str, *index_sources: str) -> int:
     while not attempt.launch.exists() and attempt.run.path.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     try:
-        events, orders = JournalWriter(attempt.events(node)), JournalReader(attempt.orders)
-        agent = NodeAgent(load_launch(attempt.launch), attempt, node, events, orders)
+        launch = load_launch(attempt.launch)
+        orders = doorbell.AnnouncedJournal(attempt.orders, launch.nodes)
+        agent = NodeAgent(launch, attempt, node, JournalWriter(attempt.events(node)), orders)
         return agent.run({**os.environ, **read_secrets(private)})
     except (MeshwrightError, OSError) as error:
         sys.exit(f"meshwright: {socket.gethostname()} cannot use the run directory: {error}")

@@ -93,6 +93,8 @@ class LaunchRole:
     """No shorter pause between steps is taken for a hang."""
     stop_on_hang: bool = False
     """Stop a role that has hung, as `stall_s` and restarts also do."""
+    checks_nodes: bool = False
+    """It tests each node, and a node on which it fails while most pass is a bad one."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from pathlib import Path
 from meshwright.base import shared_fs
 from meshwright.base.errors import InputError, unknown
 
+LOGS_PER_FOLDER = 1000
+
 
 def runs_root() -> Path:
     """Return the folder in which runs are made and looked for, unless another is named."""
@@ -65,7 +67,12 @@ class Attempt(_NumberedFolder):
     events_folder = _Entry("events")
     logs_folder = _Entry("logs")
     evidence_folder = _Entry("evidence")
+    arrivals_folder = _Entry("arrivals")
     hangs = _Entry("hangs.json")
+
+    def arrivals(self, node: int) -> Path:
+        """Return the record of when a node's ranks made their latest collective calls."""
+        return self.arrivals_folder / f"{node}.json"
 
     def evidence(self, node: int) -> Path:
         """Return the stacks and calls of a node's ranks. NCCL's own dumps lie beside them."""
@@ -75,7 +82,11 @@ class Attempt(_NumberedFolder):
         return self.events_folder / f"{node}.jsonl"
 
     def log(self, role: str, rank: int) -> Path:
-        return self.logs_folder / f"{role}.{rank}.log"
+        """Return a rank's log. From rank 1000 on, each thousand has a folder, such as `2000`."""
+        path, first = self.logs_folder / f"{role}.{rank}.log", rank - rank % LOGS_PER_FOLDER
+        if not first or path.exists():  # Earlier runs have all their logs in one folder.
+            return path
+        return self.logs_folder / str(first) / path.name
 
     def log_times(self, role: str, rank: int) -> Path:
         """Return the journal of when a log grew, which a role's first and last rank have."""
@@ -84,7 +95,7 @@ class Attempt(_NumberedFolder):
     def logs(self) -> dict[tuple[str, int], Path]:
         """Return the logs that exist, by role and rank, in that order."""
         found = {}
-        for path in self.logs_folder.glob("*.log") if shared_fs.exists(self.logs_folder) else ():
+        for path in self.logs_folder.rglob("*.log") if shared_fs.exists(self.logs_folder) else ():
             role, _, rank = path.stem.rpartition(".")
             if rank.isdecimal() and shared_fs.exists(path):
                 found[role, int(rank)] = path

@@ -64,8 +64,13 @@ def _runs_in(name: str) -> list[RunDir]:
 
 
 def _one(status: Status) -> tuple[dict[str, Any], str]:
-    standing = _standing(status) if status.attempt else None
-    return _json(status, standing), status_text(status, standing)
+    standing, stragglers = None, []
+    if status.attempt:
+        from meshwright.report.stragglers import read_stragglers
+
+        standing, stragglers = _standing(status), read_stragglers(status.run)
+    document = _json(status, standing) | {"stragglers": list(map(asdict, stragglers))}
+    return document, status_text(status, standing, stragglers)
 
 
 def _several(statuses: list[Status]) -> tuple[dict[str, Any], str]:

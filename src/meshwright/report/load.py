@@ -18,6 +18,7 @@ from meshwright.measure.failure import Diagnosis
 from meshwright.measure.log import Log, LogReader
 from meshwright.measure.logged_job import logged_work
 from meshwright.measure.metrics import Steps, Summary, summarise
+from meshwright.measure.stragglers import Straggler
 from meshwright.measure.work import Work
 from meshwright.report.memory import MemoryFigure, memory_figures
 from meshwright.report.printed_settings import with_printed_settings
@@ -71,6 +72,13 @@ class Report:
         """What the plan predicts of each kind of memory that was measured."""
         return memory_figures(self.plan, self.summary, self.memory_capped) if self.plan else []
 
+    @cached_property
+    def stragglers(self) -> list[Straggler]:
+        """The ranks for which the others waited in their latest collectives."""
+        from meshwright.report.stragglers import read_stragglers
+
+        return read_stragglers(self.run) if self.run else []
+
     def as_json(self) -> dict[str, Any]:
         from meshwright.report.evolve import search_json
 
@@ -83,6 +91,7 @@ class Report:
             "predicted_step_s": self.predicted_step_s,
             "predicted_bytes": self.predicted_bytes,
             "memory": [asdict(figure) for figure in self.memory],
+            "stragglers": [asdict(each) for each in self.stragglers],
             "revisions": dict(self.revisions),
             **(search_json(self.run) if self.run else {}),
         }
@@ -159,7 +168,7 @@ def _find(source: str | Path | None) -> RunDir:
 def require_content(report: Report) -> None:
     """Raise InputError for a report that has neither a measured step nor a failure."""
     summary = report.summary
-    if summary.failure or summary.used_steps:
+    if summary.failure or summary.used_steps or report.stragglers:
         return
     if summary.steps:
         message = f"no step is left to measure: it has {summary.steps:,} records"

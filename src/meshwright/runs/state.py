@@ -260,7 +260,8 @@ def _seems_alive(place: SubmissionDir) -> bool:
 def _for_this_directory(failure: Failure, run: RunDir) -> Failure:
     """Point a failure at this directory's own log, and say if edits will need --new-code."""
     if failure.log and not Path(failure.log).is_relative_to(run.path):
-        own = run.path.joinpath(*Path(failure.log).parts[-4:])  # attempts/N/logs/ROLE.RANK.log
+        parts = Path(failure.log).parts  # It ends in attempts/N/logs/[FIRST/]ROLE.RANK.log.
+        own = run.path.joinpath(*parts[-4 if parts[-2:-1] == ("logs",) else -5 :])
         failure = replace(failure, log=str(own)) if own.exists() else failure
     if failure.advice and failure.kind not in ("time_limit", "preempted") and is_frozen(run):
         command = f"mw resume {shlex.quote(str(run.path))} --new-code"

@@ -18,6 +18,7 @@ from meshwright.measure.text import plain
 from meshwright.report.load import Report
 from meshwright.views import goodput_text, phases_text
 from meshwright.views.blame_text import blame_lines
+from meshwright.views.straggler_text import straggler_lines
 from meshwright.views.table import Table, counted, csv_text, number
 
 if TYPE_CHECKING:
@@ -199,6 +200,7 @@ def notes(report: Report) -> list[str]:
     if s.batches:
         each = [f"{size}: {format_seconds(x['mean_step_s'])}" for size, x in s.batches.items()]
         found.append(f"The batch size changes. Step time by size: {', '.join(each[-8:])}.")
+    found += straggler_lines(report.stragglers)
     if s.slow_ranks:
         each = [f"{rank} ({ratio - 1:+.0%})" for rank, ratio in s.slow_ranks.items()]
         found.append(f"Slower than the median rank: {', '.join(each[:8])}.")

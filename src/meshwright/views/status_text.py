@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from meshwright.base.units import format_duration, format_seconds
 from meshwright.runs.state import Failure, Status
+from meshwright.views.straggler_text import straggler_lines
 
 if TYPE_CHECKING:
+    from meshwright.measure.stragglers import Straggler
     from meshwright.report.standing import Standing
 
 _QUOTED_LINES = 15
 _QUIET_S, _QUIET_STEPS = 60, 5
 
 
-def status_text(status: Status, standing: Standing | None = None) -> str:
+def status_text(
+    status: Status, standing: Standing | None = None, stragglers: Sequence[Straggler] = ()
+) -> str:
     """Return a run's state, with what is known of its failure."""
     verb = "" if status.state in ("succeeded", "failed") else "is "
     head = f"{status.run.id} {verb}{status.state}"
@@ -26,6 +31,7 @@ def status_text(status: Status, standing: Standing | None = None) -> str:
     lines = [f"{head}: {status.detail}" if status.detail else head]
     if standing:
         lines.append(standing_text(standing))
+    lines += straggler_lines(stragglers)
     if status.failure:
         lines += _failure_lines(status, status.failure)
     elif status.state == "running":

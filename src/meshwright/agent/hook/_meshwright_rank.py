@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 _HISTORY = 128
 _TRANSFERS_KEPT = 8
 _EXIT_WAIT_S = 20
+_ARRIVALS_KEPT = 512
+_ROOTED = ("broadcast", "scatter", "gather", "reduce")
+"""In these one rank has a task of its own, and may be late by design."""
 
 
 class _AgentLink:
@@ -79,6 +82,8 @@ class _AgentLink:
                     self.send(answering=True)
                     main = sys._current_frames().get(sys.modules["threading"].main_thread().ident)
                     self._report(main)
+                elif request == b"t":
+                    self.send(arrivals=self.calls and self.calls.arrivals())
                 elif released.locked():
                     released.release()
         except Exception:  # The agent is gone, or this torch keeps its records elsewhere.
@@ -103,7 +108,7 @@ class _AgentLink:
         if not self._released:
             return
         try:
-            self._report(None, exiting=True)
+            self._report(None, exiting=True, arrivals=self.calls and self.calls.arrivals())
         except Exception:
             return
         # A launcher ends the other ranks once this one has exited, so they are asked first.
@@ -119,8 +124,10 @@ class _CallRecord:
         self._groups: dict[str, dict[str, Any]] = {}
         self._transfers: dict[tuple[str, str, Any], list[Any]] = {}
         self._notes_transfers = False
+        self._members: dict[str, list[int]] = {}
 
     def add_group(self, group: Any, ranks: list[int]) -> None:
+        self._members[group.group_name] = ranks
         step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
         limits = [ranks[0], ranks[-1] + 1, step]
         is_even = step > 0 and list(range(*limits)) == ranks
@@ -153,15 +160,39 @@ class _CallRecord:
 
         setattr(owner, method, noted)
 
-    def trace(self, with_sites: bool) -> dict[str, Any]:
-        """Return the last calls, the unfinished ones and each group's latest, as torch would."""
+    def _recorded(self, with_sites: bool) -> list[dict[str, Any]]:
         import pickle
 
         native, entries = sys.modules["torch._C._distributed_c10d"], []
         for name in ("_dump_nccl_trace", "_dump_xccl_trace", "_dump_fr_trace"):
             if hasattr(native, name):
                 entries += pickle.loads(getattr(native, name)(True, with_sites)).get("entries", [])
-        entries += self._transfer_entries()
+        return entries
+
+    def arrivals(self) -> dict[str, Any]:
+        """Return when each group's latest collectives were called, and whom we send to."""
+        groups: dict[str, dict[str, Any]] = {}
+        operations: set[str] = set()
+        linked: set[int] = set()
+        for entry in self._recorded(False):
+            name, operation = entry["process_group"][0], entry["profiling_name"].rpartition(":")[2]
+            members = self._members.get(name, [])
+            if entry.get("is_p2p"):  # NCCL numbers a transfer's peer in more than one way.
+                linked.update(members)
+            elif len(members) > 1 and operation not in _ROOTED and operation != "coalesced":
+                operations.add(operation.partition(" ")[0])
+                calls = groups.setdefault(name, {"size": len(members), "calls": []})["calls"]
+                calls.append((entry["collective_seq_id"], entry["time_created_ns"] // 1000))
+        for group in groups.values():
+            del group["calls"][:-_ARRIVALS_KEPT]
+        for name, _, peer in list(self._transfers):
+            members = self._members.get(name, [])
+            linked.update(members if peer == "?" else members[peer : peer + 1])
+        return {"groups": groups, "operations": sorted(operations), "linked": sorted(linked)}
+
+    def trace(self, with_sites: bool) -> dict[str, Any]:
+        """Return the last calls, the unfinished ones and each group's latest, as torch would."""
+        entries = self._recorded(with_sites) + self._transfer_entries()
         entries.sort(key=lambda entry: entry["time_created_ns"])
         latest = {
             (e["process_group"][0], e.get("is_p2p") and e["profiling_name"]): e for e in entries

@@ -9,6 +9,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
 
 from meshwright.cost.estimate import estimate
 from meshwright.cost.layouts import Layouts
@@ -19,6 +21,17 @@ from meshwright.spec.flow import Call
 from meshwright.spec.layout import RECOMPUTE, Layout
 
 POWERS = (1, 2, 4, 8)
+SCRIPTS = {
+    "Megatron": """TP=${TP:-4}
+MODEL=(--num-layers 80 --hidden-size 8192 --num-attention-heads 64 --swiglu --vocab-size 32000)
+torchrun --nnodes 8 --nproc_per_node 8 pretrain_gpt.py "${MODEL[@]}" --seq-length 4096 --bf16 \\
+  --tensor-model-parallel-size $TP --pipeline-model-parallel-size 4 --micro-batch-size 1
+""",
+    "verl": """python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \\
+  actor_rollout_ref.model.path=$HOME/Qwen2.5-7B actor_rollout_ref.rollout.n=8 \\
+  actor_rollout_ref.actor.use_dynamic_bsz=True actor_rollout_ref.actor.use_kl_loss=True
+""",
+}
 
 
 def ours_per_s(name: str, kind: str) -> float:
@@ -53,6 +66,20 @@ def llm_analysis_per_s() -> float:
     return len(layouts) / (time.process_time() - started)
 
 
+def script_estimate_s(script: str) -> float:
+    """Return the median time of the whole process that reads a script and estimates its job."""
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "job.sh")
+        path.write_text(script)
+        argv = [sys.executable, "-m", "meshwright", "estimate", path]
+        times = []
+        for _ in range(7):
+            started = time.perf_counter()
+            subprocess.run(argv, capture_output=True, check=True)
+            times.append(time.perf_counter() - started)
+    return median(times)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="?", type=Path, help="also time `mw estimate --runs` on it")
@@ -64,6 +91,8 @@ def main() -> None:
         rate = ours_per_s(name, kind)
         ratio = f" ({rate / peer:,.0f}x)" if peer else ""
         print(f"{name}, {kind}: {rate:,.0f} layouts per CPU second{ratio}")
+    for name, script in SCRIPTS.items():
+        print(f"mw estimate, a {name} script: {script_estimate_s(script):.2f} s")
     if runs:
         started = time.perf_counter()
         argv = [sys.executable, "-m", "meshwright", "estimate", "--runs", runs]

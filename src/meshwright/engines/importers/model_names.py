@@ -114,7 +114,9 @@ def guess_model(path: str) -> str:
 
 
 def _is_named_after(text: str, name: str) -> bool:
-    if name[:2] not in text or not (found := re.search(_pattern(name), text)):
+    # Most names are ruled out without compiling their pattern.
+    has_its_parts = all(part in text for part in re.findall(r"[a-z]+|\d", name))
+    if not has_its_parts or not (found := re.search(_pattern(name), text)):
         return False
     rest = f"{text[: found.start()]} {text[found.end() :]}"
     has_other_size = not _SIZE.search(name) and _SIZE.search(rest)

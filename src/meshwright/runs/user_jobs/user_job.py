@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshwright.base.errors import InputError, unknown
 from meshwright.cost.rl.engines import rl_traits
+from meshwright.engines.shared.rl import GENERATOR
 from meshwright.engines.shared.table import find_call, training_call
 from meshwright.runs.estimating import Breakdown, break_down, estimate_request, with_totals
 from meshwright.runs.planning import Request
@@ -15,13 +16,14 @@ from meshwright.spec.flow import Call, Flow
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job, Pin
 from meshwright.spec.layout import LAYOUT_KEYS, Layout
+from meshwright.spec.placement import Plan
 from meshwright.spec.space import Space
 
 if TYPE_CHECKING:
     from meshwright.engines.importers.sheet import SettingSheet, SettingSource
     from meshwright.readers.editing import Change
 
-_LENGTH_DIVISORS = (1, 2, 4, 8)
+_LENGTH_DIVISORS = (2, 4, 8)
 _SHAPE_KEYS = ("layers", "hidden", "heads", "kv_heads", "ffn", "experts", "vocab")
 
 
@@ -112,7 +114,9 @@ class UserJob:
             raise unknown("call", str(only), self.layouts)
         space = space if framework is None else replace(space, framework=framework)
         is_step = only is None and rl_traits(space.framework, flow.calls[0], job.cluster)
-        step = placed_step(job, flow, self.layouts, space, profile) if is_step else None
+        step = self._step if is_step and framework is None else None
+        if is_step and not step:
+            step = placed_step(job, flow, self.layouts, space, profile)
         how: dict[str, Any] = {"framework": space.framework, "profile": profile, "rules": ()}
         how |= {"switches": {**self.switches, **(switches or {})}, "headroom": job.headroom}
         found = [
@@ -125,16 +129,24 @@ class UserJob:
         return with_totals(found, step) if len(found) > 1 else found
 
     @cached_property
+    def _step(self) -> Plan | None:
+        """The step of an RL job as it is written, and None for any other job."""
+        request, first = self.request, self.flow.calls[0]
+        if not isinstance(request, RequestAsWritten):
+            return None
+        if not rl_traits(request.space.framework, first, self.job.cluster):
+            return None
+        return placed_step(self.job, self.flow, self.layouts, request.space, request.profile)
+
+    @cached_property
     def fitting_lengths(self) -> dict[str, int]:
         """Mean lengths at which an RL job fits that does not when every sequence is at its limit.
 
         Such a job is tight, since its data decides. This is empty for any other job.
         """
-        job, request = self.job, self.request
-        generator = find_call(self.flow, ("actor", "generate"))
-        if not (generator and isinstance(request, RequestAsWritten) and has_only_limits(job)):
-            return {}
-        if not rl_traits(request.space.framework, generator, job.cluster):
+        (job, space), generator = self.request.prepared(), find_call(self.flow, GENERATOR)
+        overflows = self._step is not None and self._step.verdict == "does_not_fit"
+        if not (generator and overflows and has_only_limits(job)):
             return {}
         limits = {"mean_prompt_len": generator.seq_len - generator.response_len}
         limits["mean_response_len"] = generator.response_len
@@ -142,9 +154,9 @@ class UserJob:
             means: dict[str, Any] = {key: -(-limit // divisor) for key, limit in limits.items()}
             shorter = replace(job, batch=replace(job.batch, **means))
             flow = build_flow(shorter)
-            step = placed_step(shorter, flow, self.layouts, request.space, request.profile)
+            step = placed_step(shorter, flow, self.layouts, space, self.request.profile)
             if step.verdict != "does_not_fit":
-                return means if divisor > 1 else {}
+                return means
         return {}
 
     def with_settings(self, changes: Sequence["Change"]) -> "UserJob":
@@ -168,7 +180,7 @@ def _layout(pin: Pin, call: Call) -> Layout:
 def job_facts(engine: str, job: Job, layouts: Mapping[str, Layout]) -> dict[str, Any]:
     """Return a job's main facts under flat keys. Those of a layout are the training call's."""
     flow = build_flow(job)
-    main, generator = training_call(flow), find_call(flow, ("actor", "generate"))
+    main, generator = training_call(flow), find_call(flow, GENERATOR)
     facts: dict[str, Any] = {"engine": engine or None, "flow": flow.name, "model": main.model.name}
     facts |= {key: getattr(main.model, key) for key in _SHAPE_KEYS}
     facts |= {"device": job.cluster.device.name, "gpus": job.cluster.gpus}

@@ -238,6 +238,18 @@ def test_a_file_without_a_job_says_so(name, text, message):
         read_job(write(name, text))
 
 
+def test_a_file_without_a_suffix_is_told_by_its_text():
+    assert read_job(write("job", MEGATRON.partition("\n")[2]), overrides=["TP=2"]).read["tp"] == 2
+    assert read_job(write("recipe", "model: llama-3.2-1b\nflow: sft\n")).sheet is None
+    with pytest.raises(InputError, match="unknown key 'flwo'"):
+        read_job(write("r.yaml", "model: llama-3.2-1b\nflwo: sft\n"))
+
+
+def test_windows_line_ends_and_a_byte_order_mark_change_nothing():
+    Path("w.sh").write_bytes(b"\xef\xbb\xbf" + MEGATRON.replace("\n", "\r\n").encode())
+    assert read_job("w.sh").read == script(MEGATRON).read
+
+
 def test_settings_that_may_matter_are_listed_and_others_are_not():
     job = script(MEGATRON, arguments=["--swap-attention-offload", "--wandb-project", "x"])
     (unread,) = job.unread

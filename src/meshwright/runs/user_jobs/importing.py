@@ -23,6 +23,7 @@ from meshwright.runs.user_jobs.hardware import JobHardware, find_hardware
 from meshwright.runs.user_jobs.user_job import RequestAsWritten, UserJob
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job
+from meshwright.spec.model import Model
 from meshwright.spec.rules import POSSIBLE
 from meshwright.spec.space import Space
 
@@ -55,8 +56,8 @@ class _Import:
         pairs = (text.partition("=") for text in flags.overrides)
         overrides = [Setting(name.lstrip("+"), value) for name, _, value in pairs]
         self.flags, self.sheet = flags, SettingSheet(entry, importer.engine.key, overrides, changes)
-        importer.gather(self.sheet)
         self.importer = importer
+        importer.gather(self.sheet)
         self._check_flow()
         self.sheet.values[PROGRAM] = entry.program
         self.hardware: JobHardware = find_hardware(self.importer, self.sheet, flags)
@@ -166,9 +167,18 @@ class _Import:
         for role in (*roles, *self.flags.models):
             if role == "actor" or not (role in self.flags.models or self._differs(role)):
                 continue
-            if model := self.flags.model(role) or self.importer.model(self.sheet, role):
+            if model := self.flags.model(role) or self._named_model(role):
                 models[role] = model
         return replace(job, models=models)
+
+    def _named_model(self, role: str) -> Model | None:
+        try:
+            return self.importer.model(self.sheet, role)
+        except InputError:
+            if role != "reference":
+                raise
+        self.sheet.assumed[role] = "The reference is not here, and is taken to be like the actor."
+        return None
 
     def _differs(self, role: str) -> bool:
         """Return whether the settings name another model for a role than for the actor."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,22 +20,12 @@ if TYPE_CHECKING:
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".pbs", ".job")
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
-_RECIPE_KEY = re.compile(rb"""(?m)(^|[{,]|\A\xef\xbb\xbf) ?["']?(roles|extends)["']? *:""")
+_ONLY_IN_RECIPES = re.compile(rb"""(?m)(^|[{,]|\A\xef\xbb\xbf) ?["']?(roles|extends)["']? *:""")
 _RECIPE_KEYS = {
-    *(
-        "name",
-        "site",
-        "cluster",
-        "model",
-        "models",
-        "per_model",
-        "flow",
-        "batch",
-        "plan",
-        "profile",
-    ),
-    *("vars", "env", "secrets", "assets", "log", "gate", "track", "sweep", "fit"),
+    *("name", "site", "cluster", "model", "models", "per_model", "flow", "batch", "plan"),
+    *("profile", "vars", "env", "secrets", "assets", "log", "gate", "track", "sweep", "fit"),
 }
+"""The usual keys of a recipe without roles. Its schema would be slow to import."""
 _HEAD_BYTES = 1 << 18
 
 
@@ -52,22 +43,36 @@ def read_with_flags(source: str | Path | Sequence[str], flags: JobFlags) -> User
     from meshwright.runs.user_jobs import stored
 
     if not isinstance(source, str | Path):
-        _check_overrides(flags)
         return read_command_job(source, flags)
     path = Path(source)
-    if not os.path.isfile(path) and path.suffix not in (".yaml", ".yml"):  # noqa: PTH113
+    if os.path.isdir(path) or not (os.path.exists(path) or path.suffix in (".yaml", ".yml")):  # noqa: PTH110, PTH112
         return stored.read_run(path, flags, read_command_job, _read_log)
-    head = _head(path)
-    is_script = path.suffix in _SCRIPT_SUFFIXES or head.lstrip(b"\xef\xbb\xbf").startswith(b"#!")
-    if is_script or path.suffix in _LOG_SUFFIXES:
-        _check_overrides(flags)
-    if is_script:
-        return _read_script(path, flags)
-    if path.suffix in _LOG_SUFFIXES:
-        return _read_log(path, flags)
-    if not _RECIPE_KEY.search(head) and (found := _read_other_file(path, head, flags)):
-        return found
-    return stored.read_recipe_job(path, flags, read_command_job)
+    reader = _reader_of(path)
+    found = reader(path, flags) if reader else None
+    return found or stored.read_recipe_job(path, flags, read_command_job)
+
+
+def _reader_of(path: Path) -> Callable[[Path, JobFlags], UserJob | None] | None:
+    """Return the reader for a file, by its suffix or else its text. None leaves it to recipes."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    suffix = path.suffix.lower()
+    if suffix in _SCRIPT_SUFFIXES or head.removeprefix(BOM_UTF8).startswith(b"#!"):
+        return _read_script
+    if suffix in _LOG_SUFFIXES:
+        return _read_log
+    if _ONLY_IN_RECIPES.search(head):
+        return None
+    keys = {key.decode() for key in re.findall(rb"""(?m)(?:^|[{,] ?)["']?(\w+)["']? *:""", head)}
+    if suffix in _CONFIG_SUFFIXES:
+        return partial(_read_config, may_be_recipe=bool(keys & _RECIPE_KEYS))
+    return None if _look_like_a_recipe(keys) else _read_script_or_log
+
+
+def _look_like_a_recipe(keys: set[str]) -> bool:
+    return 2 * len(keys & _RECIPE_KEYS) >= len(keys) > 0
 
 
 def _check_overrides(flags: JobFlags) -> None:
@@ -77,25 +82,11 @@ def _check_overrides(flags: JobFlags) -> None:
             raise InputError(f"{text!r} is not KEY=VALUE", remedy=remedy)
 
 
-def _head(path: Path) -> bytes:
-    if not path.is_file():
-        return b"roles:"  # The reader of recipes says what is wrong with it.
-    with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
-
-
-def _read_other_file(path: Path, head: bytes, flags: JobFlags) -> UserJob | None:
-    """Return the job of a config, a log or a script, or None if the file may be a recipe."""
+def _read_config(path: Path, flags: JobFlags, *, may_be_recipe: bool) -> UserJob | None:
+    """Return the job of an engine's config, or None for a file that is more like a recipe."""
     from meshwright.readers.reading import read_config
     from meshwright.runs.user_jobs.entries import entries_of, find_jobs, no_job
 
-    may_be_recipe = any(
-        key.decode() in _RECIPE_KEYS for key in re.findall(rb"(\w+)\"? *:(?!\S)", head)
-    )
-    if path.suffix.lower() not in _CONFIG_SUFFIXES:
-        if re.search(rb"(?m)^(model|flow|batch|cluster) *:", head) and path.suffix != ".txt":
-            return None
-        return _logged_job(path, flags) or _read_script(path, flags)
     try:
         reading = read_config(path)
     except InputError:
@@ -104,11 +95,26 @@ def _read_other_file(path: Path, head: bytes, flags: JobFlags) -> UserJob | None
         raise
     entries = entries_of(reading)
     keys = {name.partition(".")[0] for name in entries[0].names}
-    may_be_recipe = may_be_recipe and 2 * len(keys & _RECIPE_KEYS) >= len(keys)
-    found = find_jobs(entries) or ([] if may_be_recipe else find_jobs(entries, flags.engine))
-    if not (found or may_be_recipe):
+    if _look_like_a_recipe(keys) and not find_jobs(entries):
+        return None
+    if not (found := find_jobs(entries, flags.engine)):
         raise no_job(reading, entries)
-    return _chosen(find_jobs(entries, flags.engine), path, flags) if found else None
+    _check_overrides(flags)
+    return _chosen(found, path, flags)
+
+
+def _read_script_or_log(path: Path, flags: JobFlags) -> UserJob:
+    from meshwright.engines.reading.logs import read_logged_settings
+
+    logged = read_logged_settings(path)
+    if logged and logged.settings:
+        return _read_log(path, flags)
+    try:
+        return _read_script(path, flags)
+    except InputError:
+        if not logged:
+            raise
+        return _read_log(path, flags)
 
 
 def _read_script(path: Path, flags: JobFlags) -> UserJob:
@@ -126,6 +132,7 @@ def read_command_job(argv: Sequence[str], flags: JobFlags, folder: Path | None =
 def _read_shell(read: Callable[..., "Reading"], flags: JobFlags) -> UserJob:
     from meshwright.runs.user_jobs.entries import entries_of, find_jobs, no_job
 
+    _check_overrides(flags)
     pairs = dict(text.partition("=")[::2] for text in flags.overrides)
     variables = {name: value for name, value in pairs.items() if name.isidentifier()}
     env: Mapping[str, str] = {**(os.environ if flags.env is None else flags.env), **variables}
@@ -155,8 +162,7 @@ def _chosen(found: Sequence["FoundJob"], path: Path | None, flags: JobFlags) -> 
     from meshwright.runs.user_jobs.importing import import_job
 
     if flags.choice is not None and not 1 <= flags.choice <= len(found):
-        message = f"it starts {len(found)} jobs, so there is no job {flags.choice}"
-        raise InputError(message.replace(" 1 jobs", " one job"), file=path)
+        raise InputError(f"there is no job {flags.choice}; the last is {len(found)}", file=path)
     if flags.choice or len(found) == 1:
         return import_job(*found[(flags.choice or 1) - 1], flags)
     jobs: list[UserJob] = []
@@ -171,27 +177,29 @@ def _chosen(found: Sequence["FoundJob"], path: Path | None, flags: JobFlags) -> 
             facts.append({})
     if not jobs and len({error.message for error in errors}) == 1:
         raise errors[0]
-    if len(jobs) == len(found) and all(each.job == jobs[0].job for each in jobs):
+    if len(jobs) == len(found) and all(_cost_alike(each, jobs[0]) for each in jobs):
         note = f"The script has {len(jobs)} commands for jobs of the same cost; this is the first."
         return replace(jobs[0], assumed={**jobs[0].assumed, "job": note})
+    raise several_jobs(found, path, _differences(facts))
+
+
+def _cost_alike(one: UserJob, other: UserJob) -> bool:
+    return (one.engine, one.job, one.switches) == (other.engine, other.job, other.switches)
+
+
+def _differences(facts: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return a few facts of each job that tell it from the others. An unread job has none."""
     known = [each for each in facts if each]
-    differing = (
-        [k for k in known[0] if any(f.get(k) != known[0][k] for f in known)] if known else []
-    )
-    labels = [
-        ", ".join(f"{key} {each[key]}" for key in differing[:3] if key in each) for each in facts
-    ]
-    raise several_jobs(found, path, labels)
+    keys = dict.fromkeys(key for each in known for key in each)
+    differing = [key for key in keys if len({each.get(key) for each in known}) > 1][:3]
+    return [", ".join(f"{key} {each[key]}" for key in differing if key in each) for each in facts]
 
 
 def _read_log(path: Path, flags: JobFlags) -> UserJob:
-    if found := _logged_job(path, flags):
+    from meshwright.runs.user_jobs.logs import job_of_log
+
+    _check_overrides(flags)
+    if found := job_of_log(path, flags, _chosen):
         return found
     remedy = "Give the job's script or config, or a log that includes the job's start."
     raise InputError("this log prints no engine's settings or command", file=path, remedy=remedy)
-
-
-def _logged_job(path: Path, flags: JobFlags) -> UserJob | None:
-    from meshwright.runs.user_jobs.logs import job_of_log
-
-    return job_of_log(path, flags, _chosen)

@@ -43,6 +43,13 @@ def smooth_max(a: Num, b: Num) -> Num:
     return fourth_root
 
 
+def largest_score(count: Num) -> Num:
+    """Return the expected largest of `count` standard normal draws, by Blom's approximation."""
+    below = (count - 0.375) / (count + 0.25)
+    score: Num = 5.063 * (below**0.135 - (1 - below) ** 0.135)
+    return score
+
+
 def summed(values: Iterable[Num]) -> Num:
     """Return the sum. Unlike `sum`, it spends no pass over an array on adding zero."""
     return reduce(add, values)

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshwright.cost.batching import Batching, in_waves, steadily, until_the_last
 from meshwright.cost.call_setup import CallSetup
-from meshwright.cost.columns import Num, Parts, larger, pick, some, total
+from meshwright.cost.columns import Num, Parts, larger, largest_score, pick, some, total
 from meshwright.cost.decoding import ForwardPasses
 from meshwright.cost.kv_cache import KVCache, prompt_samples
 from meshwright.cost.memory import PeakMemory, idle_on_host, resident
@@ -17,7 +17,8 @@ from meshwright.cost.weights import rank_weights
 def generation(setup: CallSetup) -> tuple[Parts, PeakMemory]:
     """Return the time and the memory of a call that generates."""
     cache, passes = KVCache(setup), ForwardPasses(setup)
-    continuous, steady = setup.traits.refills > 0, setup.work.in_flight > 0
+    continuous: Num = 1.0 * (setup.traits.refills > 0)
+    steady: Num = 1.0 * (setup.work.in_flight > 0)
     parts: Parts = {}
     for applies, time_parts in (
         (1 - continuous, lambda: _time(passes, in_waves(setup))),
@@ -79,12 +80,5 @@ def _with_tail(passes: ForwardPasses, batching: Batching, parts: Parts) -> Parts
     linear_s = np.maximum(total(parts) - squared_s - unloaded_s, 0)
     spread_s = linear_s * np.sqrt(responses.variation)
     spread_s = spread_s + squared_s * np.sqrt(responses.square_variation)
-    by_load = _largest_score(setup.layout.dp) * spread_s / np.sqrt(batching.sequences)
+    by_load = largest_score(setup.layout.dp) * spread_s / np.sqrt(batching.sequences)
     return parts | {"stragglers": by_length + by_load}
-
-
-def _largest_score(count: Num) -> Num:
-    """Return the expected largest of `count` standard normal draws, by Blom's approximation."""
-    below = (count - 0.375) / (count + 0.25)
-    score: Num = 5.063 * (below**0.135 - (1 - below) ** 0.135)
-    return score

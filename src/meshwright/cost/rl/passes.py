@@ -6,8 +6,8 @@ device. An RL step has none of these.
 
 import numpy as np
 
-from meshwright.cost.columns import Floats, Num
-from meshwright.cost.layouts import Ints, Layouts
+from meshwright.cost.columns import Floats, Num, largest_score
+from meshwright.cost.layouts import Layouts
 from meshwright.cost.results import Estimates, Term
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
@@ -97,23 +97,18 @@ def micro_batches(call: Call, x: Layouts) -> Floats:
     return call.minibatches * np.ceil(_rank_sequences(call, x) / _micro_batch_sequences(call, x))
 
 
-def _waiting(call: Call, x: Layouts) -> dict[str, Floats]:
+def _waiting(call: Call, x: Layouts) -> dict[str, Num]:
     """Return the shares of time spent waiting for other ranks, if lengths vary by their mean.
 
     All ranks meet at each optimizer step. Those that gather weights or exchange tokens meet in
     every micro-batch, and so do the stages of a pipeline.
     """
     in_lockstep = np.where(x.zero == 3, x.dp, np.maximum(x.ep / (x.tp * x.cp), 1)) * x.pp
-    each_pass = _largest_of(in_lockstep) / np.sqrt(_micro_batch_sequences(call, x))
+    each_pass = largest_score(1.0 * in_lockstep) / np.sqrt(_micro_batch_sequences(call, x))
     return {
-        "rl_step_imbalance": _largest_of(x.dp) / np.sqrt(_rank_sequences(call, x)),
+        "rl_step_imbalance": largest_score(1.0 * x.dp) / np.sqrt(_rank_sequences(call, x)),
         "rl_pass_imbalance": each_pass * (BUDGETED_VARIATION if call.token_budget else 1),
     }
-
-
-def _largest_of(count: Ints | Floats) -> Floats:
-    """Return by how many deviations the largest of so many normal draws exceeds their mean."""
-    return np.asarray(np.maximum(np.sqrt(2 * np.log(count)) - 0.6, 0))
 
 
 def _routed_share(model: Model) -> float:

@@ -38,6 +38,7 @@ from meshwright.recipe.load import Resolved as Resolved
 from meshwright.recipe.load import read_recipe as read_recipe
 from meshwright.recipe.parse import parse_yaml as parse_yaml
 from meshwright.recipe.tree import typed as typed
+from meshwright.remote.mirror import fetch_run as fetch_run
 from meshwright.report.load import Report as Report
 from meshwright.report.load import load_report as load_report
 from meshwright.runs.budget import Budget as Budget

@@ -74,15 +74,17 @@ def test_push_sends_what_differs_even_at_the_same_size_and_time(far, tmp_path):
     names = ["a b/é\n.py", "big", "empty"]
     for name, size in zip(names, (10, 2_500_000, 0), strict=True):
         (here / name).write_bytes(b"x" * size)
-    assert push(far, here, str(there)) == names
+    ledger = str(tmp_path / "ledger")
+    assert push(far, here, str(there), ledger=ledger) == names
     assert push(far, here, str(there)) == []
     before = (here / names[0]).stat()
     (here / names[0]).write_bytes(b"y" * 10)
     os.utime(here / names[0], ns=(before.st_atime_ns, before.st_mtime_ns))
     (here / "big").unlink()
+    (there / "written").write_text("by a job")
     (here / "empty").chmod(0o755)
-    assert push(far, here, str(there), exact=True) == [names[0], "empty"]
-    assert contents(there) == contents(here)
+    assert push(far, here, str(there), ledger=ledger) == [names[0], "empty"]
+    assert contents(there) == contents(here) | {"written": b"by a job"}
     assert os.access(there / "empty", os.X_OK)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from meshwright.assets.folders import SKIPPED_NAMES, matches, walk, with_parents
 from meshwright.assets.privacy import Privacy
 from meshwright.assets.provenance import ask_git, repository_of
+from meshwright.assets.sent_code import sent_names
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.files import cache_root
 from meshwright.base.units import MIB, format_bytes
@@ -55,7 +56,7 @@ def select_code(
     privacy = Privacy(root, resolved.source.path)
     settings = privacy.home_settings()
     left_out = [f"{name}/" for name in (*_our_folders(root, runs), *settings)]
-    names = _listing(root, left_out)
+    names = sent_names(root) or _listing(root, left_out)
     known, private = set(names), dict.fromkeys(settings)
     for name in names:
         folder, _, base = name.rpartition("/")

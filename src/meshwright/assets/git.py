@@ -9,7 +9,7 @@ from pathlib import Path
 from meshwright.assets.commands import CommandTimeout, run_command
 from meshwright.assets.folders import remove_tree
 from meshwright.assets.provenance import git_environment
-from meshwright.assets.staged import Unreachable
+from meshwright.assets.staged import SourceUnreachable
 from meshwright.base.errors import MeshwrightError
 
 LOOKUP_TIMEOUT_S = 60
@@ -35,12 +35,12 @@ def look_up(url: str, revision: str, environ: Mapping[str, str], timeout_s: floa
             timeout=timeout_s or LOOKUP_TIMEOUT_S,
         )
     except FileNotFoundError:
-        raise Unreachable("git is not installed") from None
+        raise SourceUnreachable("git is not installed") from None
     except subprocess.TimeoutExpired as error:
-        raise Unreachable(f"no answer in {error.timeout:.0f} s") from None
+        raise SourceUnreachable(f"no answer in {error.timeout:.0f} s") from None
     if done.returncode:
         first_line = os.fsdecode(done.stderr).strip().partition("\n")[0]
-        raise Unreachable(first_line.removeprefix("fatal: "))
+        raise SourceUnreachable(first_line.removeprefix("fatal: "))
     found = {ref: commit for commit, ref in map(str.split, os.fsdecode(done.stdout).splitlines())}
     if commit := next((found[ref] for ref in refs if ref in found), None):
         return commit

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from meshwright.assets.folders import remove_tree
-from meshwright.assets.staged import Unreachable
+from meshwright.assets.staged import SourceUnreachable
 from meshwright.base.errors import MeshwrightError
 
 LOOKUP_TIMEOUT_S = 30
@@ -27,7 +27,7 @@ def _hub_errors() -> Iterator[None]:
         raise MeshwrightError("the Hub has no such model, or it needs HF_TOKEN") from None
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
         status = getattr(getattr(error, "response", None), "status_code", None)
-        kind = MeshwrightError if status == HTTPStatus.NOT_FOUND else Unreachable
+        kind = MeshwrightError if status == HTTPStatus.NOT_FOUND else SourceUnreachable
         raise kind(str(error).strip().partition("\n")[0] or type(error).__name__) from None
 
 
@@ -56,7 +56,7 @@ def download(
     # When the Hub cannot be reached, the client returns a half-filled folder as if it were whole.
     for name in filter_repo_objects(names, allow_patterns=allowed):
         if not (into / name).is_file():
-            raise Unreachable(f"the download stopped before {name}")
+            raise SourceUnreachable(f"the download stopped before {name}")
     remove_tree(into / ".cache" / "huggingface")
     if (into / ".cache").is_dir() and not any((into / ".cache").iterdir()):
         (into / ".cache").rmdir()

@@ -15,6 +15,7 @@ from meshwright.assets.privacy import (
     mode_of_copy,
     reachable_by,
 )
+from meshwright.assets.sent_code import Provenance, sent_provenance
 from meshwright.base.files import write_atomic
 from meshwright.base.units import MIB
 from meshwright.recipe.load import Resolved
@@ -93,13 +94,20 @@ def record_code(
     """
     answers = resolved.source.answers
     if not (again and "code" in answers):
-        state = _state(root) if (root := repository_of(resolved.folder)) else None
-        changed = root and state and state["commit"] and state["changed"]
-        answers["code"] = state, _diff(root, resolved) if root and changed else {}
+        answers["code"] = read_provenance(resolved)
     state, diffs = answers["code"]
     if diffs:
         write_atomic(diff_file, "".join(diffs.values()), _mode_of_diff(diffs, diff_file))
     return dict(state) if state else None
+
+
+def read_provenance(resolved: Resolved) -> Provenance:
+    """Ask git about the recipe's repository, unless its answer was sent with the code."""
+    if (stated := resolved.recipe.code.root) and (sent := sent_provenance(Path(stated))):
+        return sent
+    state = _state(root) if (root := repository_of(resolved.folder)) else None
+    changed = root and state and state["commit"] and state["changed"]
+    return state, _diff(root, resolved) if root and changed else {}
 
 
 def _state(root: Path) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from meshwright.assets.cache import AssetCache, digest
 from meshwright.assets.sources import Fetch
-from meshwright.assets.staged import Unreachable
+from meshwright.assets.staged import SourceUnreachable
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.units import format_seconds
 from meshwright.recipe.load import ParsedRecipe
@@ -44,7 +44,7 @@ def _ask(fetch: Fetch, recipe: ParsedRecipe, cache: AssetCache) -> ChosenRevisio
         raise MeshwrightError(NOT_CACHED)
     try:
         return ChosenRevision(fetch.look_up(last), fresh=True)
-    except Unreachable as error:
+    except SourceUnreachable as error:
         if recipe.refresh or not last:
             raise
         when = format_seconds(age_s)

@@ -32,11 +32,12 @@ from meshwright.base.rundir import RunDir
 from meshwright.base.units import MIB
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.secrecy import spoken
+from meshwright.recipe.tree import Origin
 
 _MANIFEST = "code/1"
 WITHHELD = ""
 """In a manifest, in place of the checksum of a file that was not copied because of a secret."""
-_SEARCHED_BYTES = 4 * MIB
+SEARCHED_BYTES = 4 * MIB
 """How much of each file is searched for secrets."""
 
 
@@ -148,7 +149,7 @@ def freeze(
             links.append(name)
         elif name not in checksums:
             with open(f"{root}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (hot)
-                data = file.read(min(info.st_size, _SEARCHED_BYTES))
+                data = file.read(min(info.st_size, SEARCHED_BYTES))
                 secret = next((secrets[value] for value in secrets if value in data), None)
                 if secret or holds_private_key(data):
                     checksums[name] = WITHHELD
@@ -196,6 +197,13 @@ def _copy(start: bytes, rest: BinaryIO, target: str, mode: int) -> str:
         return checksum(start, rest, copy.write)
 
 
+def outside_the_code(word: str, root: Path, origin: Origin) -> InputError:
+    return origin.error(
+        f"{word} lies outside {root}, of which the job runs a copy",
+        "Write it as an absolute path or a `path` asset, or widen code.root.",
+    )
+
+
 def link_named_paths(
     snapshot: CodeSnapshot, resolved: Resolved, notice: Callable[[str], None]
 ) -> None:
@@ -203,10 +211,7 @@ def link_named_paths(
     root = snapshot.root
     for word, live, origin in named_paths(resolved):
         if not live.is_relative_to(root):
-            raise origin.error(
-                f"{word} lies outside {root}, of which the job runs a copy",
-                "Write it as an absolute path or a `path` asset, or widen code.root.",
-            )
+            raise outside_the_code(word, root, origin)
         inside = live.relative_to(root)
         for part in (*reversed(inside.parents), inside):
             if not os.path.lexists(snapshot.path / part):

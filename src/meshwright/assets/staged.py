@@ -14,7 +14,7 @@ class NotStaged(InputError):
     """Planning needs an asset that only a real run can build."""
 
 
-class Unreachable(MeshwrightError):
+class SourceUnreachable(MeshwrightError):
     """A source could not be reached, so its last known revision may be used instead."""
 
 

@@ -166,6 +166,11 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or default)
 
 
+def user_state() -> Path:
+    """Return the folder in which this user's programs keep what must outlast their caches."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+
+
 def cache_root() -> Path:
     """Return the folder of cached plans and assets."""
     return Path(os.environ.get("MESHWRIGHT_CACHE") or user_cache() / "meshwright").absolute()

@@ -13,7 +13,7 @@ from typing import TypedDict
 
 from meshwright.base import shared_fs
 from meshwright.base.errors import InputError, MeshwrightError
-from meshwright.base.files import read_document, write_atomic, write_document
+from meshwright.base.files import read_document, user_state, write_atomic, write_document
 
 FORMAT = "secrets/1"
 SECRETS, ENVIRONMENT, OWNER = "secrets.json", "environment.sh", "owner.json"
@@ -32,8 +32,7 @@ class _Owner(TypedDict):
 
 
 def private_folder(job_name: str) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    root = os.environ.get("MESHWRIGHT_PRIVATE_DIR") or state / "meshwright/private"
+    root = os.environ.get("MESHWRIGHT_PRIVATE_DIR") or user_state() / "meshwright/private"
     return Path(root).absolute() / job_name
 
 

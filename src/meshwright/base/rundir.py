@@ -149,6 +149,10 @@ class RunDir(_Folder):
     code_manifest = _Entry("code.json")
     """Which files of `code` we put there, as opposed to those that the job wrote."""
     code_diff = _Entry("code.diff")
+    remote = _Entry("remote.json")
+    """Exists if this directory mirrors a run on another machine, and says where that is."""
+    remote_status = _Entry("remote-status.json")
+    """What that machine last said of the run."""
 
     @classmethod
     def fresh(cls, name: str, root: Path | None = None) -> "RunDir":
@@ -192,7 +196,9 @@ class RunDir(_Folder):
 def is_run(folder: Path) -> bool:
     """Return whether a folder is a run directory, even one whose launch.json is lost."""
     run = RunDir(folder)
-    return run.launch.is_file() or (run.script.is_file() and bool(run.submissions()))
+    if run.launch.is_file() or run.remote.is_file():
+        return True
+    return run.script.is_file() and bool(run.submissions())
 
 
 def list_runs(root: Path | None = None) -> list[RunDir]:
@@ -202,7 +208,8 @@ def list_runs(root: Path | None = None) -> list[RunDir]:
     for run in runs:
         with suppress(OSError):  # It may be another user's, or be deleted just now.
             if is_run(run.path):
-                stamped = run.launch if run.launch.exists() else run.script
+                # A mirror's other files have the times of another machine's clock.
+                stamped = next((x for x in (run.remote, run.launch) if x.exists()), run.script)
                 dated.append((stamped.stat().st_mtime_ns, run.path))
     return [RunDir(path) for _, path in sorted(dated)]
 

@@ -30,6 +30,8 @@ COMMANDS = {
     "logs": "Print or follow a run's logs.",
     "cancel": "Stop a run.",
     "resume": "Start a run again, with its checkpoints.",
+    "fetch": "Copy a run's results from the machine that ran it.",
+    "connect": "Log in to a cluster once, for the commands that follow.",
     "lease": "Run a command on a borrowed device.",
     "score": "Check and time a kernel, or any program of an evolve task.",
     "cache": "List or prune the cached assets.",

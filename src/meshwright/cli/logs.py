@@ -32,6 +32,10 @@ def command(
 ) -> None:
     """Print the ranks' logs of RUN, by default the latest. Ctrl-C leaves the job running."""
     found = find_run(run)
+    if mirrored := found.remote.exists():
+        known = read_status(found)
+        if known.unreachable and not following:
+            notice(f"warning: these logs may be incomplete: {known.detail}")
     last = max((each.number for each in found.attempts()), default=1)
     if attempt and attempt > last:
         raise InputError(f"{found.id} has no attempt {attempt}", remedy=f"Its last is {last}.")
@@ -40,6 +44,11 @@ def command(
     console = Console(job, 1, prefix=not raw)
     reader = LogTail(found, job.first_attempt, role, rank)
     reader.every_rank |= not following
+
+    if mirrored and not (following or known.unreachable):
+        from meshwright.remote.mirror import ALL_LOGS, update_logs
+
+        update_logs(found, ALL_LOGS if role is None and rank is None else reader.patterns())
 
     def show(lines: Lines) -> None:
         console.show(lines)
@@ -56,6 +65,8 @@ def command(
         console.clear()
     if following or not found.attempts():
         notice(status_text(status if following else read_status(found)))
+    if following and status.unreachable:
+        raise click.exceptions.Exit(1)
 
 
 def _check_selection(run: RunDir, attempt: int, role: str | None, rank: int | None) -> None:

@@ -9,7 +9,7 @@ import click
 
 from meshwright.base.errors import InputError, unknown
 from meshwright.cli.documents import FOLDER
-from meshwright.cli.output import json_option, notice, print_json
+from meshwright.cli.output import json_option, notice, print_json, print_result
 from meshwright.cli.recipe_options import RecipeCommand, recipe_options
 
 if TYPE_CHECKING:
@@ -43,11 +43,13 @@ def command(
     `_env_NAME=VALUE` among them sets a variable.
     """
     from meshwright.cli.watch import reporting_failed_start, watch
-    from meshwright.recipe.load import load_recipe
+    from meshwright.recipe.load import read_recipe
+    from meshwright.runs.elsewhere import with_its_variables
     from meshwright.runs.start import start_run
 
     with reporting_failed_start(as_json):
-        resolved = load_recipe(recipe, overrides, **options)
+        source = read_recipe(recipe, overrides, **options)
+        resolved = with_its_variables(source, login=not dry_run).resolve()
         if dry_run:
             _dry_run(resolved, out, as_json)
             return
@@ -65,6 +67,11 @@ def _offer_terminal(resolved: "Resolved", rank: str | None, detach: bool) -> Non
         raise InputError(f"--debug-rank is {rank!r}", remedy="Give a rank, such as 3 or train.3.")
     if role and role not in resolved.recipe.roles:
         raise unknown("role", role, resolved.recipe.roles)
+    if resolved.recipe.cluster.ssh:
+        if rank:
+            remedy = "Log in there, and run it with cluster.ssh=null."
+            raise InputError("--debug-rank does not reach through cluster.ssh", remedy=remedy)
+        return
     if (detach or not offer_terminal(rank or "")) and rank:
         raise InputError(
             "--debug-rank needs a terminal as standard input",
@@ -76,6 +83,14 @@ def _dry_run(resolved: "Resolved", out: Path | None, as_json: bool) -> None:
     from meshwright.runs.start import dry_run
     from meshwright.views.launch_text import launch_json, launch_text
 
+    if host := resolved.recipe.cluster.ssh:
+        from meshwright.remote.requests import rehearse_remotely
+        from meshwright.transport.ssh import Ssh
+
+        if Ssh(host).is_open():
+            print_result(as_json, *rehearse_remotely(resolved, out, notice))
+            return
+        notice(f"The paths shown are this machine's. After `mw connect {host}`, that host renders.")
     compiled, submission = dry_run(resolved, out=out)
     for text in compiled.notices:
         notice(text)

@@ -56,14 +56,16 @@ def series_options(function: Callable[..., SeriesResult | None]) -> Callable[...
         if given["cancel"] and given["fresh"]:
             raise InputError("--cancel and --fresh exclude each other")
         read_only = any(given.get(flag) for flag in ("dry_run", "cancel", "predict", "status"))
+        source = read_recipe(recipe, overrides, **options)
+        # A far side knows its own runs, so their recipe need not compile on this machine.
+        asks_far_side = source.ssh_host() and (given["cancel"] or given.get("status"))
+        rehearsal = read_only and not asks_far_side
         order: Any = "largest" if given.pop("largest_first") else None
         chosen = Options(
-            given.pop("out"), order, given.pop("concurrency"), given.pop("fresh"), read_only, notice
+            given.pop("out"), order, given.pop("concurrency"), given.pop("fresh"), rehearsal, notice
         )
         try:
-            result = function(
-                source=read_recipe(recipe, overrides, **options), options=chosen, **given
-            )
+            result = function(source=source, options=chosen, **given)
         except KeyboardInterrupt:
             notice("\nJobs in flight go on: the same command adopts them, and --cancel stops them.")
             sys.exit(130)

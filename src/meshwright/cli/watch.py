@@ -32,7 +32,9 @@ def watch(job: SubmittedJob, *, detach: bool = False, as_json: bool = False) -> 
         summary = "" if as_json else str(job.run.path)
     else:
         status = _follow_to_end(job, 2 if as_json else 1)
-        summary, passed, extra = finish_run(job.run)
+        summary, passed = f"The job goes on. Pick it up with `mw logs -f {job.run.path}`.", False
+        if not status.unreachable:
+            summary, passed, extra = finish_run(job.run)
         ok = passed and status.state == "succeeded"
         notice(status_text(status))
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.files import check_destination
+from meshwright.base.files import check_destination, write_atomic
 from meshwright.base.rundir import RunDir
 from meshwright.compile.jobs import load_recipe_profile, main_role
 from meshwright.experiments.calibrating import UnusableRun, calibrate_from
@@ -16,6 +16,7 @@ from meshwright.experiments.searches.trials import SearchState
 from meshwright.experiments.sweeps.series import Options, Point, Series
 from meshwright.plan.ranking import best_layouts
 from meshwright.recipe.load import ParsedRecipe
+from meshwright.runs.elsewhere import with_its_variables
 from meshwright.runs.planning import main_request
 from meshwright.runs.state import Status
 from meshwright.spec.flows import build_flow
@@ -75,7 +76,11 @@ class BestPlan:
 
 def plan_best(source: ParsedRecipe, count: int, options: Options | None = None) -> BestPlan:
     """Compile each point and choose its `count` best layouts. Nothing is written."""
-    series = jobs.search_series(source, f"best{count}", options or Options(), {})
+    options = options or Options()
+    source = with_its_variables(source, login=not options.rehearsal)
+    series = jobs.search_series(source, f"best{count}", options, {})
+    if series.is_remote and not options.rehearsal:
+        return BestPlan(series, {})
     return BestPlan(series, {point.run: _layouts(point, count) for point in series.points})
 
 
@@ -134,6 +139,8 @@ def run_best(
     from meshwright.spec.profile import save_profile
 
     options, series = options or Options(), plan.series
+    if series.is_remote:
+        return _raced_elsewhere(series, steps, profile)
     profile = profile or series.folder / "profile.json"
     check_destination(profile, "profile")
 
@@ -156,6 +163,18 @@ def run_best(
             return replace(result, profile=profile)
     except UnusableRun as error:
         options.notice(f"warning: no profile was written: {error}")
+    return result
+
+
+def _raced_elsewhere(series: Series, steps: int, profile: Path | None) -> BestResult:
+    from meshwright.experiments.sweeps.far_series import ask_far_side
+
+    if profile:
+        check_destination(profile, "profile")
+    result = ask_far_side(series, "run", BestResult, steps=steps)
+    if profile and result.profile:
+        write_atomic(profile, result.profile.read_text())
+        return replace(result, profile=profile)
     return result
 
 

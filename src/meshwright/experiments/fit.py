@@ -23,6 +23,7 @@ from meshwright.experiments.sweeps.points import (
 from meshwright.experiments.sweeps.series import Options, Point, Series
 from meshwright.recipe.load import ParsedRecipe, Resolved, merged
 from meshwright.recipe.tree import Node, Scalar, find, typed
+from meshwright.runs.elsewhere import with_its_variables
 from meshwright.runs.state import Status
 
 State = Literal["found", "all_fit", "none_fits", "inconclusive", "predicted", "planned"]
@@ -83,6 +84,7 @@ class FitPlan:
 
 def plan_fit(source: ParsedRecipe, options: Options | None = None) -> FitPlan:
     """Check the search and compile each point with its smallest value. Nothing is written."""
+    source = with_its_variables(source, login=not (options and options.rehearsal))
     written = merged([*source.files, source.command_line])
     key, among = find(written, ("fit", "largest")), find(written, ("fit", "among"))
     if not isinstance(key, Scalar) or among is None:
@@ -143,6 +145,10 @@ def planned_fit(plan: FitPlan) -> FitResult:
 
 def run_fit(plan: FitPlan, options: Options | None = None) -> FitResult:
     """Search at every point by running trials, and wait for the results."""
+    if plan.series.is_remote:
+        from meshwright.experiments.sweeps.far_series import ask_far_side
+
+        return ask_far_side(plan.series, "run", FitResult)
 
     def search_of(point: Point) -> SearchState:
         texts = [x if isinstance(x, str) else json.dumps(typed(x)) for x in plan.values]

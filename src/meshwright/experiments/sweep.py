@@ -12,10 +12,13 @@ from meshwright.compile.jobs import main_role
 from meshwright.experiments.sweeps.points import read_points
 from meshwright.experiments.sweeps.series import Options, Point, Series, make_series
 from meshwright.recipe.load import ParsedRecipe
+from meshwright.runs.elsewhere import with_its_variables
 from meshwright.runs.state import Status, read_statuses
 
 if TYPE_CHECKING:
     from meshwright.measure.gate import GateResult
+else:
+    GateResult = Any  # `from_json` reads the annotations, and importing the gate is slow.
 
 Verdicts = dict[RunDir, "GateResult"]
 
@@ -79,11 +82,13 @@ class SweepResult:
 
 def plan_sweep(source: ParsedRecipe, options: Options | None = None) -> Series:
     """Return a sweep's points, compiled and checked. Nothing is written."""
+    options = options or Options()
+    source = with_its_variables(source, login=not options.rehearsal)
     points = read_points(source)
     if points is None:
         remedy = "Add one, such as sweep: {grid: {cluster.nodes: [1, 2]}}, or use `mw run`."
         raise InputError("the recipe has no `sweep`", file=source.path, remedy=remedy)
-    return make_series(source, points, "sweep", options or Options())
+    return make_series(source, points, "sweep", options)
 
 
 def run_sweep(
@@ -99,6 +104,11 @@ def run_sweep(
 
     options = options or Options()
     series = plan_sweep(source, options)
+    if series.is_remote:
+        from meshwright.experiments.sweeps.far_series import ask_far_side
+
+        how = {"retry": retry, "wait": wait, "stop_on_failure": stop_on_failure}
+        return ask_far_side(series, "run", SweepResult, **how)
     runner = Runner(
         series,
         options.notice,
@@ -117,6 +127,10 @@ def sweep_result(series: Series, statuses: Mapping[RunDir, Status] | None = None
 
 
 def current_result(series: Series) -> SweepResult:
+    if series.is_remote:
+        from meshwright.experiments.sweeps.far_series import ask_far_side
+
+        return ask_far_side(series, "status", SweepResult)
     runs = [point.run for point in series.points]
     return sweep_result(series, dict(zip(runs, read_statuses(runs), strict=True)))
 

@@ -32,6 +32,16 @@ def _option(text: str) -> str:
     return text
 
 
+def is_ssh_host(text: str) -> bool:
+    return re.fullmatch(r"\w[\w.@:%+/\[\]-]*", text, re.ASCII) is not None
+
+
+def _host(text: str) -> str:
+    if text and not is_ssh_host(text):
+        raise ValueError("expected HOST or USER@HOST; ssh's options belong in ~/.ssh/config")
+    return text
+
+
 def _device(value: Any) -> str | dict[str, Any] | None:
     """Accept a name or a description, whose figures `spec.device_description` checks."""
     if isinstance(value, dict):
@@ -92,9 +102,22 @@ class ContainerSection(RecipeSection):
     """The image's Python, which runs the agent. It must be 3.11 or later, and needs no packages."""
 
 
+class RemoteSection(RecipeSection):
+    folder: Annotated[OneLine, Field(min_length=1)] = "~/.meshwright"
+    """The folder there for runs, sent code and meshwright itself. The job's nodes must see it."""
+    python: OneLine = ""
+    """A Python there, 3.11 or later, whose packages the job can use. By default the first found."""
+    setup: Many[Word] = ()
+    """Lines of bash to run on the login node before each command, such as `module load python`."""
+
+
 class ClusterSection(RecipeSection):
     backend: Annotated[str, AfterValidator(str.lower)] = "local"
     """The backend that starts the job: `local`, `slurm`, `pbs` or `ray`."""
+    ssh: Annotated[Word, AfterValidator(_host)] = ""
+    """A host of your ssh configuration from which to submit, in place of [this machine](ssh.md)."""
+    remote: RemoteSection = Field(default_factory=RemoteSection)
+    """Where and how meshwright runs on the `ssh` host."""
     device: DeviceValue = None
     """A device's name or [description](devices.md). By default this machine's, else `cpu`."""
     nodes: int | None = Field(None, ge=1, le=100_000)

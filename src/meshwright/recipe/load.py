@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from meshwright.base.errors import nearest
+from meshwright.base.errors import InputError, nearest
 from meshwright.base.launch import show_late
+from meshwright.recipe.cluster import is_ssh_host
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.interpolation import Resolver, escape, fill, marks
 from meshwright.recipe.layers import find_site, read_chain, with_model_layers, written_path
@@ -104,7 +106,8 @@ class ParsedRecipe:
     """Ask each asset's source again, and repeat installations and commands."""
     answers: dict[str, Any] = field(default_factory=dict, repr=False)
     """Remembered lookups, such as revisions, so that all points of a sweep get the same results."""
-    _sites: dict[Path, list[Map]] = field(default_factory=dict, repr=False)
+    sites: dict[tuple[Path, str], list[Map]] = field(default_factory=dict, repr=False)
+    """The layers of each site that was read, by its name and the folder in which that stood."""
 
     def resolve(self, point: Mapping[str, Any] | None = None) -> Resolved:
         """Merge and validate the layers, with a sweep point's dotted keys among them.
@@ -139,6 +142,20 @@ class ParsedRecipe:
         matched = len(layers) > 1 + len(files) + len(outer)
         return Resolved(recipe, self, layers, tree, secrets, resolver.late, resolver.read, matched)
 
+    def ssh_host(self) -> str:
+        """Return `cluster.ssh` ahead of the rest, which may read that host's variables.
+
+        A value that is not valid gives "", and `resolve` then says what is wrong.
+        """
+        layers, key = [*self.files, self.command_line], ("cluster", "ssh")
+        with suppress(InputError):
+            layers = [*self._site(merged(layers)), *layers]
+            node = find(tree := merged(layers), key)
+            host = node and Resolver(tree, self.environ, default_at).resolve(node)
+            if isinstance(host, Scalar) and not is_null(host) and is_ssh_host(host):
+                return str(host)
+        return ""
+
     def once(self, key: str, look_up: Callable[[], T]) -> T:
         """Return the result of `look_up`, which is called only the first time for each key."""
         if key not in self.answers:
@@ -154,14 +171,14 @@ class ParsedRecipe:
         name = self._resolve_early(tree, "site")
         if not isinstance(name, Scalar) or is_null(name) or not name:
             return []
-        where = name.origin.folder / name
-        if where not in self._sites:
+        where = name.origin.folder, str(name)
+        if where not in self.sites:
             files = _read_files(find_site(name), self.environ, self.command_line)
             if not any(files):  # Without a backend, the job would start on the login node.
                 remedy = "`mw init --site` drafts one."
                 raise files[-1].origin.error("the site file is empty", remedy)
-            self._sites[where] = files
-        return self._sites[where]
+            self.sites[where] = files
+        return self.sites[where]
 
 
 def read_recipe(

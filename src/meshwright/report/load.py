@@ -202,7 +202,12 @@ def _run_report(
     from meshwright.runs.state import read_status
     from meshwright.spec.plan_file import load_plan
 
-    record, status = record_of(run), status or read_status(run)
+    status = status or read_status(run)
+    if run.remote.exists():
+        from meshwright.remote.mirror import update_logs
+
+        update_logs(run)
+    record = record_of(run)
     main = role in (None, record.get("role"))
     plan = load_plan(run.plan) if main and run.plan.exists() else None
     if plan and plan.engine in SEARCH_ENGINES:

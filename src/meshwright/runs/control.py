@@ -15,8 +15,9 @@ from meshwright.base.json_types import from_json
 from meshwright.base.launch import load_launch
 from meshwright.base.private import remove_private
 from meshwright.base.rundir import RunDir
+from meshwright.runs.elsewhere import resume_elsewhere
 from meshwright.runs.relocation import is_same_directory, submitted_from
-from meshwright.runs.state import Status, read_status
+from meshwright.runs.state import Status, read_status, status_from
 from meshwright.runs.submit import Notice, SubmittedJob, submit
 
 _UNSTARTED_S = 3
@@ -39,6 +40,10 @@ class _NodeEvent(TypedDict):
 
 def cancel(run: RunDir, *, wait_s: float = 0) -> Status:
     """Stop a run, and wait up to `wait_s` for it to end. An ended run is left as it is."""
+    if run.remote.exists():
+        from meshwright.remote.mirror import act_on
+
+        return status_from(run, act_on(run, "cancel", wait_s=wait_s))
     status = read_status(run)
     if status.ended or status.state == "created":
         return status
@@ -101,6 +106,8 @@ def resume(
     With `new_code`, frozen code is first updated from the checkout. If the run's job is still
     queued or running, that job is returned and nothing is submitted.
     """
+    if run.remote.exists():
+        return resume_elsewhere(run, overrides, new_code, notice)
     if is_same_directory(run, original := submitted_from(run)):
         run = original  # Its stored paths still hold.
     status = read_status(run)
@@ -123,6 +130,11 @@ def resume(
 
 def undo(run: RunDir, *, notice: Notice = lambda _: None) -> Status:
     """Undo the last resume's changes, and restore the state that the run had before them."""
+    if run.remote.exists():
+        from meshwright.remote.mirror import act_on, reopen
+
+        reopen(run)
+        return status_from(run, act_on(run, "undo", notice))
     from meshwright.runs.resume.apply import undo_change
 
     status = read_status(run)

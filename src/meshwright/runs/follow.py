@@ -4,7 +4,7 @@ import re
 import select
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -18,7 +18,7 @@ from meshwright.base.files import DamagedFile
 from meshwright.base.launch import load_launch
 from meshwright.base.rundir import Attempt, RunDir
 from meshwright.base.units import format_seconds
-from meshwright.runs.state import Status, read_status
+from meshwright.runs.state import Status, read_status, status_from
 from meshwright.runs.submit import Notice, SubmittedJob
 
 _CHUNK_BYTES = 1 << 20
@@ -86,6 +86,15 @@ class LogTail:
             self._patience_s *= 4
             yield f"no output for {format_seconds(silent_s)}; a role's `stall` would end a hung job"
 
+    def patterns(self) -> list[str]:
+        """Return patterns for the logs that are shown, so that a mirror can leave out the rest."""
+        attempts = [x for x in self._run.attempts()[-1:] if x.launch.exists()]
+        shown = [key for attempt in attempts for key in self._shown(attempt)]
+        if self.thinned or not attempts:
+            return [f"attempts/*/logs/{role}.{rank}.log" for role, rank in shown]
+        rank_name = "*" if self._rank is None else self._rank
+        return [f"attempts/*/logs/{self._role or '*'}.{rank_name}.log"]
+
     def _read_attempt(self, attempt: Attempt, final: bool) -> Iterator[Lines]:
         if not self._offsets and (final or attempt.launch.exists()):
             self._last_output = time.monotonic()
@@ -140,13 +149,27 @@ def follow(
 ) -> Status:
     """Wait for a job's end. `on_lines` gets its logs, and `notice` each change of state."""
     reader = reader or LogTail(job.run, job.first_attempt)
-    watcher = _Watcher(job)
+    with closing(
+        _MirrorWatcher(job, reader) if job.run.remote.exists() else _Watcher(job)
+    ) as watcher:
+        return _follow(job, watcher, reader, on_lines, notice)
+
+
+def _follow(
+    job: SubmittedJob,
+    watcher: "_Watcher",
+    reader: LogTail,
+    on_lines: Callable[[Lines], None] | None,
+    notice: Notice,
+) -> Status:
     last = None
     while True:
         status = watcher.look()
-        over = status is not None and (status.ended or status.state == "created")
+        over = status is not None and (
+            status.ended or status.state == "created" or status.unreachable
+        )
         if on_lines:
-            for lines in reader.read(final=over):
+            for lines in reader.read(final=over and not (status and status.unreachable)):
                 on_lines(lines)
         for text in reader.notices(final=over):
             notice(text)
@@ -204,6 +227,9 @@ class _Watcher:
                 return replace(status, state="failed", failure=result.failure, detail="")
         return status
 
+    def close(self) -> None:
+        pass
+
     def pause(self) -> None:
         driver = self._job.driver
         if driver and driver.stdin and not driver.stdin.closed:
@@ -232,3 +258,22 @@ class _Watcher:
         return replace(
             status, state=result.state, failure=result.failure, detail="", warnings=result.warnings
         )
+
+
+class _MirrorWatcher(_Watcher):
+    """Polls a job on a far side, and keeps its mirror's logs growing."""
+
+    def __init__(self, job: SubmittedJob, reader: LogTail) -> None:
+        from meshwright.remote.feed import MirrorFeed
+
+        self._job, self._feed = job, MirrorFeed(job.run, reader.patterns)
+
+    def look(self) -> Status | None:
+        body = self._feed.update()
+        return None if body is None else status_from(self._job.run, body)
+
+    def pause(self) -> None:
+        time.sleep(self._feed.pause_s)
+
+    def close(self) -> None:
+        self._feed.close()

@@ -77,6 +77,10 @@ def read_record(run: RunDir) -> dict[str, Any]:
         # A `written` that lost a key is still a valid recipe. Older records have no checksum.
         if record.get("written_crc32") not in (None, _checksum(record["written"])):
             raise Mismatch("`written` does not match its checksum")
+    if run.remote.exists():
+        from meshwright.remote.mirror import Original
+
+        return Original.of(run).localised(record)
     return record
 
 

@@ -21,9 +21,10 @@ from meshwright.compile.jobs import size_values
 from meshwright.compile.preflight import command_environment
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.interpolation import marks
-from meshwright.recipe.load import Resolved, load_recipe
+from meshwright.recipe.load import Resolved, read_recipe
 from meshwright.recipe.stored import stored_source
 from meshwright.recipe.tree import texts
+from meshwright.runs.elsewhere import start_elsewhere, with_its_variables
 from meshwright.runs.record import read_record, write_record
 from meshwright.runs.state import Status, read_status
 from meshwright.runs.submit import Notice, Submission, SubmittedJob, render, submit
@@ -40,7 +41,8 @@ def run_recipe(
     """Run a recipe to its end. The other options are those of `read_recipe`."""
     from meshwright.runs.follow import follow
 
-    return follow(start_run(load_recipe(path, overrides, **options), out=out))
+    source = with_its_variables(read_recipe(path, overrides, **options))
+    return follow(start_run(source.resolve(), out=out))
 
 
 def start_run(
@@ -51,7 +53,10 @@ def start_run(
     notice: Notice = lambda _: None,
 ) -> SubmittedJob:
     """Make a new run in `out`, and submit it."""
-    compiled = prepare_run(resolved, RunDir.fresh(run_name(resolved), out), notice=notice)
+    run = RunDir.fresh(run_name(resolved), out)
+    if resolved.recipe.cluster.ssh:
+        return start_elsewhere(resolved, run, notice)
+    compiled = prepare_run(resolved, run, notice=notice)
     return submit(
         compiled.launch, compiled.run, secrets=compiled.secrets, detach=detach, notice=notice
     )
@@ -76,6 +81,11 @@ def prepare_run(
     The cheapest checks come first. The points of a sweep each get a copy of its `code`.
     A run directory that was prepared and never submitted may be prepared again.
     """
+    if resolved.recipe.cluster.ssh:
+        raise resolved.origin("cluster", "ssh").error(
+            "a run with cluster.ssh is prepared on that host, and not here",
+            "Use `start_run`. A sweep needs one host for all its points, set outside `sweep`.",
+        )
     made = not run.path.exists()
     if not made and (run.attempts() or read_status(run).state != "created"):
         raise InputError(f"{run.path} has been submitted, and no run overwrites another")

@@ -1,9 +1,10 @@
 """The state of runs, read from their own files and then with one query per scheduler."""
 
+import os
 import shlex
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -22,7 +23,8 @@ from meshwright.backends.records import (
 )
 from meshwright.base import shared_fs
 from meshwright.base.errors import InputError
-from meshwright.base.files import DamagedFile
+from meshwright.base.files import DamagedFile, checking
+from meshwright.base.json_types import from_json
 from meshwright.base.private import remove_private
 from meshwright.base.rundir import RunDir, SubmissionDir, is_run
 from meshwright.runs.record import is_frozen
@@ -57,6 +59,10 @@ class Status:
     warnings: tuple[str, ...] = ()
     in_doubt: bool = False
     """A submission is under way, or was until moments ago."""
+    remote: str = ""
+    """HOST:PATH of the run, if `run` only mirrors it."""
+    unreachable: bool = False
+    """The state is unknown because that host could not be asked."""
 
     @property
     def ended(self) -> bool:
@@ -81,6 +87,7 @@ class Status:
             "elapsed_s": self.elapsed_s,
             "detail": self.detail,
             "warnings": list(self.warnings),
+            **({"remote": self.remote} if self.remote else {}),
         }
 
 
@@ -100,8 +107,12 @@ def read_status(run: RunDir) -> Status:
 def read_statuses(runs: Sequence[RunDir]) -> list[Status]:
     """Return each run's status. A scheduler that does not answer makes its jobs `unknown`."""
     statuses: dict[RunDir, Status] = {}
+    if mirrors := [run for run in runs if os.path.exists(run.remote)]:  # noqa: PTH110 (unreadable)
+        from meshwright.remote.mirror import remote_statuses
+
+        statuses = {run: status_from(run, body) for run, body in remote_statuses(mirrors).items()}
     to_ask = defaultdict(list)
-    for run in runs:
+    for run in [run for run in runs if run not in statuses]:
         try:
             found = _from_files(run)
         except (InputError, OSError) as error:
@@ -113,6 +124,13 @@ def read_statuses(runs: Sequence[RunDir]) -> list[Status]:
     for name, submissions in to_ask.items():
         statuses |= {status.run: status for status in _ask(name, submissions)}
     return [statuses[run] for run in runs]
+
+
+def status_from(run: RunDir, body: Mapping[str, Any]) -> Status:
+    """Return the status that a far side gave for the run that `run` mirrors."""
+    with checking(run.remote_status, "Delete it."):
+        status: Status = from_json(Status, {**body, "run": {"path": str(run.path)}})
+    return status
 
 
 def live_runs(folders: Iterable[Path]) -> dict[Path, bool]:

@@ -87,8 +87,13 @@ def submit(
     this process. At a queue's limit we wait or, without `wait`, raise QueueFull. With `again`, a
     run that has ended gets a new submission.
     """
+    if run.remote.exists():
+        raise MeshwrightError(f"{run.id} mirrors a run on another machine", remedy="Use `resume`.")
     if sys.platform != "linux":
-        raise MeshwrightError("jobs run on Linux only", remedy="Plans and dry runs work anywhere.")
+        raise MeshwrightError(
+            "jobs run on Linux only",
+            remedy="Set cluster.ssh to a Linux machine. Plans and dry runs work anywhere.",
+        )
     _remove_orphans_once()
     open_standard_streams()
     pause_s, last_message = 1.0, ""

@@ -27,19 +27,22 @@ def push(
     far_folder: str,
     names: Sequence[str] | None = None,
     *,
-    exact: bool = False,
     instead: Mapping[str, Path] | None = None,
+    ledger: str = "",
+    spare: Sequence[str] = (),
 ) -> list[str]:
     """Copy a folder's files, or those named, and return the ones whose contents had to be sent.
 
-    With `exact`, every other file in the far folder is removed. `instead` adds or replaces files.
+    `instead` adds or replaces files. A `ledger` is a far file that remembers what was sent, so that
+    what is no longer sent is removed there, unless it matches a pattern of `spare`.
     """
     root = os.fsencode(folder)
     names = [name for name, _ in listing(root)] if names is None else names
     paths = {name: root + b"/" + os.fsencode(name) for name in names}
     paths |= {name: os.fsencode(path) for name, path in (instead or {}).items()}
     offered = {name: fingerprint(path) for name, path in paths.items()}
-    with far.request({"action": "push", "root": far_folder, "files": offered, "exact": exact}):
+    request = {"root": far_folder, "files": offered, "ledger": ledger, "spare": spare}
+    with far.request({"action": "push", **request}):
         wanted: list[str] = [name for name in far.reply()[0]["wanted"] if name in paths]
         for name in wanted:
             send_file(far.channel, paths[name], name)

@@ -74,7 +74,7 @@ def is_selected(name: str, only: "Sequence[str]", skip: "Sequence[str]") -> bool
 
 
 def _matches(name: str, patterns: "Sequence[str]") -> bool:
-    return any(fnmatch.fnmatchcase(name + "/", pattern + "/*") for pattern in patterns)
+    return any(fnmatch.fnmatchcase(name + "/", pattern.rstrip("/") + "/*") for pattern in patterns)
 
 
 def listing(
@@ -187,14 +187,28 @@ def remove_file(root: bytes, name: str) -> None:
             os.rmdir(os.path.join(root, raw(name)))
 
 
+def _update_ledger(path: bytes, root: bytes, offered: "Message", spare: "Sequence[str]") -> None:
+    """Remove the files that were sent before and are no longer offered. Others are not ours."""
+    before = set()
+    with suppress(FileNotFoundError, ValueError), open(path) as file:
+        before = set(json.load(file)["files"])
+    now = set(offered) | {name for name in before if _matches(name, spare)}
+    for name in before - now:
+        remove_file(root, name)
+    if now != before:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        aside = path + raw("." + os.urandom(6).hex())
+        with open(aside, "w") as file:
+            json.dump({"format": "sent-files/1", "files": sorted(now)}, file)
+        os.replace(aside, path)
+
+
 def _receive_files(channel: Channel, request: "Message", _: bytes) -> "Message":
     """Ask for the offered files that differ here, and store them."""
     root, offered = raw(request["root"]), request["files"]
     os.makedirs(root, exist_ok=True)
-    if request["exact"]:
-        for name, _info in list(listing(root, skip=["__pycache__", "*/__pycache__"])):
-            if name not in offered:
-                remove_file(root, name)
+    if request["ledger"]:
+        _update_ledger(raw(request["ledger"]), root, offered, request["spare"])
     wanted = []
     for name, theirs in offered.items():
         path = os.path.join(root, raw(name))
@@ -231,6 +245,22 @@ def _send_files(channel: Channel, request: "Message", _: bytes) -> "Message":
     return {"found": os.path.isdir(root), "gone": list(theirs)}
 
 
+def _look(channel: Channel, request: "Message", _: bytes) -> "Message":
+    """Return some variables, and the paths that some paths lead to."""
+    names = [name for name in request["variables"] if raw(name) in os.environb]
+    return {
+        "variables": {name: readable(os.environb[raw(name)]) for name in names},
+        "paths": [readable(os.path.realpath(raw(path))) for path in request["paths"]],
+    }
+
+
+def _make_folders(channel: Channel, request: "Message", _: bytes) -> "Message":
+    os.makedirs(raw(request["private"]), 0o700, exist_ok=True)
+    for path in request["paths"]:
+        os.makedirs(raw(path), exist_ok=True)
+    return {}
+
+
 def _run(channel: Channel, request: "Message", data: bytes) -> "Message":
     """Run a command and relay its output. It is interrupted if the other end goes away."""
     env = dict(os.environb)
@@ -258,15 +288,15 @@ def _run(channel: Channel, request: "Message", data: bytes) -> "Message":
 
 def _relay(channel: Channel, process: Any, data: bytes) -> None:
     outputs = {process.stdout.fileno(): 1, process.stderr.fileno(): 2}
-    unsent = memoryview(data)
+    requests, unsent = channel.incoming.fileno(), memoryview(data)
     while outputs:
         if not unsent:
             process.stdin.close()
         # Its end is noted first, since a daemon that it started may keep the pipes open.
         ended = process.poll() is not None
         inputs = [process.stdin] if unsent else []
-        ready, free, _ = select.select([channel.incoming, *outputs], inputs, [], 0 if ended else 1)
-        if channel.incoming in ready:
+        ready, free, _ = select.select([requests, *outputs], inputs, [], 0 if ended else 1)
+        if requests in ready:
             raise EOFError
         if ended and not ready:
             return
@@ -288,7 +318,7 @@ def _relay(channel: Channel, process: Any, data: bytes) -> None:
 def serve(channel: Channel) -> None:
     """Answer requests until the other end goes away."""
     actions: dict[str, Callable[[Channel, Message, bytes], Message]] = {}
-    actions.update(push=_receive_files, pull=_send_files, run=_run)
+    actions.update(push=_receive_files, pull=_send_files, look=_look, make=_make_folders, run=_run)
     with suppress(EOFError):
         channel.send({"home": readable(os.path.expanduser(b"~"))})
         while True:

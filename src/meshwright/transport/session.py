@@ -92,6 +92,21 @@ class FarSession:
         inside = "" if path == "~" else path.removeprefix("~/")
         return os.path.normpath(Path(self.home, inside))
 
+    def real_path(self, path: str) -> str:
+        """Like `absolute`, with the links on the way followed."""
+        with self.request({"action": "look", "variables": [], "paths": [self.absolute(path)]}):
+            return str(self.reply()[0]["paths"][0])
+
+    def variables(self, names: Sequence[str]) -> dict[str, str]:
+        """Return those of some variables that a login shell has there."""
+        with self.request({"action": "look", "variables": names, "paths": []}):
+            return dict(self.reply()[0]["variables"])
+
+    def make_folders(self, paths: Sequence[str], private: str) -> None:
+        """Make folders inside `private`, which is made first, for this user alone."""
+        with self.request({"action": "make", "paths": paths, "private": private}):
+            self.reply()
+
     @contextmanager
     def request(self, message: dict[str, Any], data: bytes = b"") -> Iterator[None]:
         """Send a request. The block reads its replies, and may send more on `channel`."""

@@ -61,8 +61,15 @@ class Ssh(Transport):
 
     def is_open(self) -> bool:
         """Return whether the shared connection is up, so that a session needs no login."""
-        check = self._command("-O", "check")
-        return not subprocess.run(check, stdin=subprocess.DEVNULL, capture_output=True).returncode
+        return self._control("check")
+
+    def close(self) -> bool:
+        """End the shared connection, and return whether there was one."""
+        return self._control("exit")
+
+    def _control(self, order: str) -> bool:
+        command = self._command("-O", order)
+        return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
 
     @cached_property
     def _settings(self) -> dict[str, str]:

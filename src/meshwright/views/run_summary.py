@@ -11,6 +11,11 @@ from meshwright.runs.progress import record_of
 def finish_run(run: RunDir) -> tuple[str, bool, dict[str, Any]]:
     """Return the text to print, whether the gate passed, and what to add to the JSON."""
     recipe = record_of(run)["recipe"]
+    if recipe.get("gate") and run.remote.exists():
+        from meshwright.remote.mirror import finish_remotely
+
+        text, passed, extra = finish_remotely(run)
+        return text, passed, extra
     engines = {role.get("engine") for role in (recipe.get("roles") or {}).values() if role}
     searches = engines.intersection(SEARCH_ENGINES)
     if not (run.plan.exists() or searches or recipe.get("gate") or recipe.get("log")):

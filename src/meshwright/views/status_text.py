@@ -37,7 +37,8 @@ def status_text(
     elif status.state == "running":
         lines += _hang_lines(status)
     lines += [f"warning: {warning}" for warning in status.warnings]
-    return "\n".join([*lines, f"run directory: {status.run.path}"])
+    mirrored = f", a mirror of {status.remote}" if status.remote else ""
+    return "\n".join([*lines, f"run directory: {status.run.path}{mirrored}"])
 
 
 def standing_text(standing: Standing, *, short: bool = False) -> str:

@@ -220,6 +220,10 @@ def _queue_key(point: Point) -> str:
 
 def cancel_series(series: Series) -> int:
     """Cancel the runs that are in flight, and return how many there were."""
+    if series.is_remote:
+        from meshwright.experiments.sweeps.far_series import ask_far_side
+
+        return ask_far_side(series, "cancel", int)
     statuses = read_statuses([point.run for point in series.points])
     active = [status.run for status in statuses if status.state in ("queued", "running", "unknown")]
     for run in active:

@@ -77,6 +77,13 @@ class Series:
     """How often the series was started afresh. It is part of each run's hash."""
     points: list[Point] = field(default_factory=list)
     concurrency: int | None = None
+    kind: str = "sweep"
+    options: "Options" = field(default_factory=lambda: Options())
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it has `cluster.ssh`. Its points are then compiled only for a rehearsal."""
+        return any(point.resolved.source.ssh_host() for point in self.points[:1])
 
     def record(self, *, closed: bool = False) -> None:
         """Store the generation. If it is `closed`, the next start begins a new one."""
@@ -97,6 +104,8 @@ class Options:
     rehearsal: bool = False
     """True for a dry run, in which a tool or device that this machine lacks is not an error."""
     notice: Notice = lambda _: None
+    on_series: Callable[[Series], None] = lambda _: None
+    """Called once the points are known, before any is submitted."""
 
 
 def make_series(
@@ -119,7 +128,9 @@ def make_series(
 
     earlier = _earlier(folder, has_runs, options.notice)
     generation = earlier.generation + (options.fresh or earlier.closed)
-    series = Series(name, folder, generation, [], options.concurrency or points.concurrency)
+    concurrency = options.concurrency or points.concurrency
+    series = Series(name, folder, generation, [], concurrency, kind, options)
+    left_to_far_side = bool(source.ssh_host()) and not options.rehearsal
     notices = {
         f"warning: the command line sets {key}, which wins over the sweep's values": None
         for key in dict.fromkeys(key for values in points.values for key in values)
@@ -128,13 +139,14 @@ def make_series(
     seen: Counter[str] = Counter()
     for values in points.values:
         point = _point(source, values, fixed or {}, series, kind, seen)
-        series.points.append(_compiled(point, options.rehearsal))
+        series.points.append(point if left_to_far_side else _compiled(point, options.rehearsal))
         if compiled := series.points[-1].compiled:
             notices |= dict.fromkeys(compiled.notices)
-    for text in list(notices)[:10]:
+    for text in [] if left_to_far_side else list(notices)[:10]:
         options.notice(text)
     if (options.order or points.order) == "largest":
         series.points.sort(key=lambda point: (-point.nodes, -point.gpus))
+    options.on_series(series)
     return series
 
 

@@ -6,11 +6,16 @@ import select
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
+from meshwright.agent.gathering import _is_computing
+from meshwright.agent.inspector import Inspector
 from meshwright.agent.pace import Pace
-from meshwright.agent.results import load_hangs
+from meshwright.agent.results import Failure, load_hangs
+from meshwright.backends import evidence, hang_watch
+from meshwright.base.launch import LaunchRole
 from meshwright.base.rundir import find_run
 
 STEPS = """
@@ -60,7 +65,7 @@ def test_restarts_stop_a_hang_that_prints_retries(project):
     "save",
     [
         "def save_checkpoint(): time.sleep(5)\nsave_checkpoint()",
-        "print('Saving the model'); time.sleep(5)",
+        "print('Saving the model, please wait'); print('to /out'); time.sleep(5)",
         "for _ in range(50): open(os.devnull, 'wb').write(bytes(1 << 20)); time.sleep(0.1)",
     ],
 )
@@ -68,6 +73,76 @@ def test_a_first_save_of_fifty_steps_is_never_stopped(project, save):
     code = f"steps()\n{save}\nsteps()"
     status = project.write(role(project, code, gpus=1), restarts=1).run()
     assert (status["state"], status["attempt"]) == ("succeeded", 1)
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Return a watch on two steady roles, and a function that has it look at an idle `judge`."""
+    clock = SimpleNamespace(monotonic=lambda: 0, time=lambda: 0)
+    monkeypatch.setattr(hang_watch, "time", clock)
+    monkeypatch.setattr(hang_watch, "save_hangs", lambda *_: None)
+    monkeypatch.setattr(evidence, "blame_for_role", lambda *_, **__: None)
+    roles = [LaunchRole(name, ("true",)) for name in ("train", "judge")]
+    launch = SimpleNamespace(roles=roles, restarts=1, nodes_of=lambda _: [0])
+    hangs = hang_watch.HangWatch(launch, None)
+
+    def tell(name, kind):
+        hangs.take({"role": name, "kind": kind, "node": 0, "quiet_s": 30, "limit_s": 30})
+
+    def is_stopped_at(now):
+        clock.monotonic = lambda: now
+        assert hangs.look("judge") is True
+        tell("judge", "gathered")
+        return isinstance(hangs.look("judge"), Failure)
+
+    for event in (("train", "steady"), ("judge", "steady"), ("judge", "quiet")):
+        tell(*event)
+    return tell, is_stopped_at
+
+
+def test_a_role_may_idle_for_as_long_as_another_one_steps(watch):
+    tell, is_stopped_at = watch
+    assert not any(map(is_stopped_at, (1, 1000, 10_000, 100_000)))
+    tell("train", "quiet")
+    assert [is_stopped_at(200_000), is_stopped_at(200_031)] == [False, True]
+
+
+def test_a_job_that_was_suspended_is_not_stopped_at_the_first_look(watch):
+    tell, is_stopped_at = watch
+    tell("train", "quiet")
+    assert [is_stopped_at(7200), is_stopped_at(7231)] == [False, True]
+
+
+def hooked(inspector, script, cwd, **options):
+    env = os.environ | inspector.variables("work", 0, "", str(cwd)) | {"PY": sys.executable}
+    return subprocess.Popen(["bash", "-c", script], env=env, cwd=cwd, text=True, **options)
+
+
+def test_a_rank_whose_child_computes_is_busy_unless_it_waits_in_a_collective(tmp_path):
+    inspector = Inspector(print)
+    code = "import os; os.system('echo up; while [ ! -e done ]; do :; done')"
+    with hooked(inspector, f'"$PY" -c "{code}"', tmp_path, stdout=subprocess.PIPE) as rank:
+        rank.stdout.readline()
+        (record,) = inspector.sample("work")
+        (tmp_path / "done").touch()
+    assert _is_computing(record)
+    assert not _is_computing(record | {"trace": {"entries": [{"retired": False}]}})
+
+
+def test_the_hook_spares_a_scripts_search_path_and_descriptors(tmp_path):
+    (tmp_path / "model.py").touch()
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools" / "train.py").write_text(
+        "import model, os\n"
+        "os.closerange(3, 64)\n"
+        "files = [open(f'{n}.txt', 'w') for n in range(8)]\n"
+        "if os.fork() == 0:\n"
+        "    os._exit(sum(os.write(file.fileno(), b'x') for file in files))\n"
+        "raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))\n"
+    )
+    inspector = Inspector(print)
+    script = 'PYTHONPATH=$PYTHONPATH:/opt/megatron "$PY" tools/train.py'
+    assert hooked(inspector, script, tmp_path).wait() == 8
 
 
 def test_the_limit_follows_from_the_steps_and_the_longest_pause():

@@ -19,12 +19,17 @@ from meshwright.base.rundir import Attempt
 from meshwright.base.secrets import Redactor
 
 _SECOND_LOOK_S = 0.3
+# Files that are mapped into memory show only in the second pair of counts.
+_IO_COUNTS = rb"\b(?:[rw]char|(?:read|write)_bytes): (\d+)"
 _SAME_FAILURE_S = 120
 _WORKING_BYTES_PER_S, _WORKING_BYTES = 1 << 14, 1 << 16
 # What a healthy job is silent for. Recomputation and compiled code are part of every step.
 _SLOW_WORK = re.compile(
     r"(?i)(?<![a-z])(?:sav(?:e|ing)|checkpoint(?:s|ing)?|ckpt|eval(?:uat[a-z]+)?|validat[a-z]+"
-    r"|upload[a-z]*|push_to_hub|state_dict|export[a-z]*|compil[a-z]+|autotun[a-z]+)(?![a-z])"
+    r"|upload[a-z]*|push_to_hub|state_dict|export[a-z]*|compil[a-z]+|autotun[a-z]+|snapshot[a-z]*"
+    r"|seriali[sz][a-z]+|persist(?:ing)?|dump(?:ing)?|writ(?:e|ing)|f?sync(?:ing)?_(?:to|dir|file)"
+    r"|fsync|copy(?:tree|file|fileobj|ing)|merg(?:e|ing)|convert(?:ing)?|predict(?:ing)?"
+    r"|benchmark(?:ing)?|testing|(?:run|do)_(?:val|valid|test))(?![a-z])|保存|评估|验证"
 )
 _EVERY_STEP = re.compile(
     r"utils/checkpoint\.py|tensor_parallel/random|activation|checkpointed|gradient_checkpoint"
@@ -79,7 +84,7 @@ class Gatherer:
     def has_seen_failure(self) -> bool:
         return time.monotonic() < self._failed_time + _SAME_FAILURE_S
 
-    def gather(self, role: str, number: int, *, failed: bool, last_line: str) -> dict[str, Any]:
+    def gather(self, role: str, number: int, *, failed: bool, last_lines: str) -> dict[str, Any]:
         """Store the evidence as round `number`, and return what shows the role to be at work.
 
         The first look after a failure is kept, since ranks then die one after another.
@@ -100,8 +105,8 @@ class Gatherer:
         if failed or not working:
             self._store()
         frames = (frame for record in self._records for frame in record.get("stack", ()))
-        hints = [*(_frame_words(f) for f in frames if not _EVERY_STEP.search(f)), last_line]
-        computing = any(record.get("computing") for record in self._records)
+        hints = [*(_frame_words(f) for f in frames if not _EVERY_STEP.search(f)), last_lines]
+        computing = any(map(_is_computing, self._records))
         return {"working": working, "excused": computing or any(map(_SLOW_WORK.search, hints))}
 
     def close(self) -> None:
@@ -158,9 +163,18 @@ def _identity(record: ProcessRecord) -> tuple[str, str, int]:
     return record["role"], record.get("world", ""), record["rank"]
 
 
+def _is_computing(record: ProcessRecord) -> bool:
+    """Whether a rank is busy with work of its own. One that waits in a collective may spin."""
+    entries = (record.get("trace") or {}).get("entries", ())
+    waits = any(not entry.get("retired") for entry in entries)
+    is_busy = record.get("busy") and record["state"] == "running" and not waits
+    return bool(is_busy or record.get("computing"))
+
+
 def _frame_words(frame: str) -> str:
     """Return a frame's function, and its file unless that is the script itself."""
     name, _, place = frame.partition(" (")
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
     return f"{name} {place.rpartition('/')[2]}" if "-packages/" in place else name
 
 
@@ -172,4 +186,4 @@ def _last_call(record: ProcessRecord) -> object:
 def _bytes_moved() -> int:
     """Return how much all our ranks' processes have read and written."""
     counts = (processes.read_proc(pid, "io") for pid in processes.descendants())
-    return sum(int(n) for text in counts for n in re.findall(rb"[rw]char: (\d+)", text))
+    return sum(int(n) for text in counts for n in re.findall(_IO_COUNTS, text))

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.agent.launchers import launcher_of
-from meshwright.agent.processes import process_state, read_proc, send_signal
+from meshwright.agent.processes import children_by_parent, process_state, read_proc, send_signal
 from meshwright.base.blame import LOST_PEER
 
 HOOK_FOLDER = Path(__file__).with_name("hook")
@@ -81,6 +81,7 @@ class Inspector:
         return {
             "MESHWRIGHT_INSPECTOR": f"{self._address} {self._signal} {rank} {role}",
             "PYTHONPATH": ":".join(entries),
+            "MESHWRIGHT_PYTHONPATH_WAS_EMPTY": "" if search_path else "1",
         }
 
     @property
@@ -200,10 +201,12 @@ class Inspector:
         while self.update() and time.monotonic() < deadline:
             pass
         clients = [c for c in self._chosen(role) if c.record.get("state") != "exited"]
+        children = children_by_parent()
         for client in clients:
             client.answering, client.answered, client.text = False, False, b""
             client.record |= {"trace": None, "stack": [], "state": "running"}
             client.record["asleep"] = b"nanosleep" in read_proc(client.pid, "wchan")
+            client.record["busy"] = _is_busy(client.pid, children)
             if process_state(client.pid) in b"Tt":
                 client.record["state"] = "stopped"
         running = [client for client in clients if client.record["state"] == "running"]
@@ -262,6 +265,14 @@ class Inspector:
         while not is_done() and (left_s := deadline - time.monotonic()) > 0:
             self.update(left_s)
         self.update()  # We may have been held up ourselves.
+
+
+def _is_busy(pid: int, children: dict[int, list[int]]) -> bool:
+    """Whether a process, or one that it has started, computes or waits for a disk."""
+    family = [pid]
+    for member in family:
+        family += children.get(member, ())
+    return any(process_state(member) in b"RD" for member in family)
 
 
 def _frames(text: str) -> list[str]:

@@ -238,8 +238,8 @@ class NodeAgent:
 
     def _gather(self, order: JournalEntry) -> None:
         name, output = order["role"], self._outputs.get(order["role"])
-        line = output.pace.last_line.decode(errors="replace") if output else ""
-        found = self._gatherer.gather(name, order["round"], failed=order["failed"], last_line=line)
+        text = b"\n".join(output.pace.last_lines).decode(errors="replace") if output else ""
+        found = self._gatherer.gather(name, order["round"], failed=order["failed"], last_lines=text)
         self._events.write("gathered", role=name, **found)
 
     def _report_lost_peer(self, role: str) -> None:

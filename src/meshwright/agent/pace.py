@@ -32,7 +32,8 @@ class Pace:
         self._step_time: float | None = None
         self.active_time = 0.0
         """When it last printed anything but a warning or a retry."""
-        self.last_line = b""
+        self.last_lines: deque[bytes] = deque(maxlen=8)
+        """The last step's line and those after it, which may announce a save."""
         self.is_quiet = False
 
     def feed(self, data: bytes) -> None:
@@ -60,10 +61,16 @@ class Pace:
 
     def _read(self, now: float) -> None:
         lines, self._unread = self._unread.splitlines()[::-1], b""
+        since_step = []
+        for line in lines[: self.last_lines.maxlen]:
+            since_step.append(line)
+            if self._is_step(line):
+                self.last_lines.clear()
+                break
+        self.last_lines.extend([x for x in reversed(since_step) if x not in self.last_lines])
         news = (x for x in lines if x.strip() and (not _CHATTER.search(x) or self._is_step(x)))
         if (line := next(news, None)) is None:
             return
-        self.last_line = line
         if self.is_steady:
             self._longest_s = max(self._longest_s, now - self.active_time)
         self.active_time = now

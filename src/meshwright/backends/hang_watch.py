@@ -13,7 +13,7 @@ from meshwright.base.units import format_seconds
 
 STOP_PAUSES, EXCUSED_PAUSES = 10, 120
 """A role is stopped after this many times its `least_pause_s` without work: the second figure
-holds where its stacks or its last line show a save, an evaluation or a compilation."""
+holds where a rank is busy, or its stacks or last lines show a save or an evaluation."""
 _ANSWER_S = 90
 """How long nodes may take to answer, on a file system that shows their journals late."""
 
@@ -31,6 +31,9 @@ class _Pause:
     blame: Blame | None = None
     """The finding of the last look, if that saw no work."""
     told: bool = False
+    working: bool = False
+    excused: bool = False
+    """Whether the last look saw a busy rank, or signs of a save or an evaluation."""
 
 
 @dataclass
@@ -40,6 +43,15 @@ class _Watched:
     quiet: dict[int, tuple[float, float]] = field(default_factory=dict)
     """By node: since when it has been quiet, and its limit."""
     pause: _Pause | None = None
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether it is making steps, or the last look at its pause saw work."""
+        if not self.steady <= self.quiet.keys():
+            return True
+        # A role that has ended is no longer looked at.
+        pause = self.pause
+        return bool(pause and pause.working and time.monotonic() < pause.next_look + _ANSWER_S)
 
 
 class HangWatch:
@@ -88,17 +100,23 @@ class HangWatch:
         from meshwright.backends.evidence import blame_for_role
 
         role, answers = watched.role, pause.answers.values()
-        if any(answer.get("working") for answer in answers):
+        pause.working = any(answer.get("working") for answer in answers)
+        pause.excused = any(answer.get("excused") for answer in answers)
+        found = None if pause.working else blame_for_role(self._attempt, role.name, failed=False)
+        blame = found.blame if found else Blame("undecided", "no rank's stack could be read")
+        # A role may wait for another, as an evaluator does for the trainer's next checkpoint.
+        related = [watched] if blame.waits or role.stall_s else list(self._roles.values())
+        if pause.working or any(each.is_at_work for each in related):
             self._end_hang(watched)
             pause.idle_since, pause.blame = now, None
             pause.next_look = now + max(pause.limit_s, (now - pause.began) / 4)
             return None
-        found = blame_for_role(self._attempt, role.name, failed=False)
-        blame = found.blame if found else Blame("undecided", "no rank's stack could be read")
+        # A job that was suspended has been silent for long, so one look is too few to stop it.
+        is_first_look = pause.blame is None
         # Ranks that disagree on a call, and still do at a second look, will never go on.
         proved = blame.cause in ("mismatch", "deadlock") and blame == pause.blame
         pause.blame = blame
-        excused = any(answer.get("excused") for answer in answers)
+        excused = any(each.pause and each.pause.excused for each in related)
         pauses = EXCUSED_PAUSES if excused else STOP_PAUSES
         stop_s = max(2 * pause.limit_s, pauses * role.least_pause_s)
         stop_s = max(pause.limit_s if proved and not excused else stop_s, role.stall_s or 0)
@@ -112,9 +130,10 @@ class HangWatch:
             then = "`stall: auto` or `restarts` would stop it"
             then = f"It will be stopped by {format_seconds(stop_s)}" if stops else then
             _say(f"{what}, and seems to hang: {blame.summary}. {then}; `mw status` has the stacks")
-        if stops and idle_s >= stop_s:
+        if stops and idle_s >= stop_s and not is_first_look:
             return Failure("stalled", what, role.name)
-        pause.next_look = now + (min(idle_s, stop_s - idle_s) if stops else idle_s)
+        left_s = stop_s - idle_s if idle_s < stop_s else pause.limit_s
+        pause.next_look = now + (min(idle_s, left_s) if stops else idle_s)
         return None
 
     def _end_hang(self, watched: _Watched) -> None:

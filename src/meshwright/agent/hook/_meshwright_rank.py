@@ -32,6 +32,7 @@ class _AgentLink:
         self._address, number, self._process = setting.split(" ", 2)
         self._signal = int(number)
         self._socket: Any = None
+        self._inode = 0
         self._released: Any = None
         self.calls: _CallRecord | None = None
 
@@ -39,27 +40,44 @@ class _AgentLink:
         link = _socket.socket(_socket.AF_UNIX)
         link.setblocking(False)  # An agent that is not accepting must not hold up the job.
         link.connect("\0" + self._address)
+        # Once the agent has ended, any user of the node may take its address.
+        credentials = link.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        if int.from_bytes(credentials[4:8], sys.byteorder) != os.geteuid():
+            link.close()
+            raise PermissionError("the agent's address is another user's")
         link.setblocking(True)
-        link.sendall(f"{self._process}\n".encode())
-        self._socket = link
+        link.sendall(f"{self._process}\n".encode(), _socket.MSG_NOSIGNAL)
+        self._socket, self._inode = link, os.fstat(link.fileno()).st_ino
         # This handler needs no GIL, so it answers even when no Python code can run. To walk the
         # stacks of other threads, which may be running, could crash the process.
         faulthandler.register(self._signal, link.fileno(), all_threads=False)
 
+    def _is_connected(self) -> bool:
+        """Whether the descriptor is still ours. A program may close it and reuse its number."""
+        try:
+            return bool(self._socket) and os.fstat(self._socket.fileno()).st_ino == self._inode
+        except OSError:
+            return False
+
     def forget(self) -> None:
-        """Drop the parent's connection after a fork."""
+        """Drop the connection: the parent's after a fork, or one that the program has closed."""
         if self._socket:
             faulthandler.unregister(self._signal)
-            self._socket.close()
+            if self._is_connected():
+                self._socket.close()
+            else:
+                self._socket.detach()
         self._socket = self._released = None
 
     def send(self, **message: Any) -> None:
         import json
 
         try:
-            if not self._socket:
+            if not self._is_connected():
+                self.forget()
                 self.connect()
-            self._socket.sendall(b"\n" + json.dumps(message).encode() + b"\n")
+            line = b"\n" + json.dumps(message).encode() + b"\n"
+            self._socket.sendall(line, _socket.MSG_NOSIGNAL)  # The program may die of SIGPIPE.
         except OSError:
             return
 
@@ -112,7 +130,7 @@ class _AgentLink:
         except Exception:
             return
         # A launcher ends the other ranks once this one has exited, so they are asked first.
-        if getattr(sys, "last_value", None):
+        if self._released and getattr(sys, "last_value", None):
             self._released.acquire(timeout=_EXIT_WAIT_S)
 
 
@@ -145,17 +163,19 @@ class _CallRecord:
     def _wrap(self, owner: Any, method: str) -> None:
         import time
         import weakref
+        from contextlib import suppress
 
         original = getattr(owner, method)
 
         def noted(group: Any, *arguments: Any, **options: Any) -> Any:
             work = original(group, *arguments, **options)
-            if work is not None and len(arguments) > 1 and arguments[0][0].is_cpu:
-                peer = "?" if method == "recv_anysource" else arguments[1]
-                recent = self._transfers.setdefault((group.group_name, method[:4], peer), [])
-                number = recent[-1][0] + 1 if recent else 1
-                recent.append((number, time.time_ns(), weakref.ref(work)))
-                del recent[:-_TRANSFERS_KEPT]
+            with suppress(Exception):  # A group that the program built itself may have no name.
+                if work is not None and arguments[0][0].is_cpu:
+                    peer = "?" if method == "recv_anysource" else arguments[1]
+                    recent = self._transfers.setdefault((group.group_name, method[:4], peer), [])
+                    number = recent[-1][0] + 1 if recent else 1
+                    recent.append((number, time.time_ns(), weakref.ref(work)))
+                    del recent[:-_TRANSFERS_KEPT]
             return work
 
         setattr(owner, method, noted)
@@ -281,11 +301,11 @@ class _AfterImport:
         self._actions = actions
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._actions:
+        if name not in self._actions or self not in sys.meta_path:
             return None
-        finders = (
-            each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")
-        )
+        # Only those after this one are asked, since an earlier one may have passed the call on.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = (each for each in later if hasattr(each, "find_spec"))
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         if spec is None or not hasattr(spec.loader, "get_filename"):
             return spec
@@ -295,7 +315,7 @@ class _AfterImport:
             execute(module)
             try:
                 self._actions.pop(module.__name__)(module)
-            except (AttributeError, KeyError):  # Another version, or another module of the loader.
+            except Exception:  # Another version, or another module of the loader.
                 return
 
         spec.loader.exec_module = exec_module

@@ -18,6 +18,10 @@ def _start() -> None:
     except Exception:  # The job must run even where it cannot be watched.
         pass
     sys.path[:] = [entry for entry in sys.path if entry != folder]
+    # Without our folder, a script's `PYTHONPATH=$PYTHONPATH:more` would have left an empty entry,
+    # which stands for the working directory. Many scripts depend on that.
+    if os.environ.get("MESHWRIGHT_PYTHONPATH_WAS_EMPTY") and ":" in os.getenv("PYTHONPATH", ""):
+        sys.path.append("")
     ours = sys.modules.pop(__name__)
     try:
         __import__(__name__)

@@ -143,7 +143,7 @@ def test_shorter_prompts_shorten_generation():
         layouts = Layouts.of([Layout(dp=8, micro_batch=8)])
         return estimate(build_flow(job).calls[0], NODE, layouts).time_parts["prefill"][0]
 
-    assert seconds(mean_prompt_len=512) < seconds() / 4
+    assert seconds(mean_prompt_len=512) < seconds(mean_prompt_len=4096) / 4
 
 
 def test_no_fsdp_group_beats_the_free_plan():

@@ -26,6 +26,7 @@ from meshwright.spec.quantisation import named_quantisation
 CLUSTER = Cluster(find_device("h100"), 8, 8)
 MODEL = resolve_model("qwen3-8b")
 BATCH = Batch(128, prompt_len=512, response_len=4096, mean_response_len=800)
+AT_CAPS = replace(BATCH, mean_prompt_len=512, mean_response_len=4096)
 FSDP = Layout(dp=8, zero=3, micro_batch=2, recompute="full")
 MEGATRON = Layout(dp=4, tp=2, zero=1, micro_batch=2)
 HEADER = (
@@ -53,7 +54,7 @@ def test_the_actor_scores_its_samples_unless_told_not_to():
 
 
 def test_verl_without_packing_computes_both_caps():
-    full = step(batch=replace(BATCH, mean_response_len=0)).phases["train_s"]
+    full = step(batch=AT_CAPS).phases["train_s"]
     assert step(packing=False).phases["train_s"] == pytest.approx(full)
     assert step("nemo-rl", packing=False).phases["train_s"] < 0.7 * full
 
@@ -63,7 +64,7 @@ def test_uneven_lengths_cost_a_pipeline_more_than_a_token_budget_lets_them():
         found = step(trainer=Layout(pp=8, zero=1), **options)
         return sum(t.seconds for t in found.terms if t.part == "imbalance")
 
-    assert waiting_s(batch=replace(BATCH, mean_response_len=0)) == 0
+    assert waiting_s(batch=AT_CAPS) == 0
     assert waiting_s() > 3 * waiting_s(token_budget=8192) > 0
 
 

@@ -421,7 +421,7 @@ def test_an_rl_job_whose_data_decides_is_tight():
     packed = "actor_rollout_ref.model.use_remove_padding=True"
     write(
         "job.sh",
-        VERL.replace("per_gpu=4", "per_gpu=16") + f" data.max_response_length=6144 {packed}",
+        VERL.replace("per_gpu=4", "per_gpu=16") + f" data.max_response_length=8192 {packed}",
     )
     document = json.loads(estimate("job.sh", "--json").stdout)
     assert document["verdict"] == "tight" and "lengths" in document["assumed"]

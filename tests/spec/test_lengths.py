@@ -7,11 +7,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshwright.base.errors import InputError
+from meshwright.cost.estimate import estimate
+from meshwright.cost.layouts import Layouts
 from meshwright.report.logged_lengths import logged_lengths
 from meshwright.spec.catalogue import resolve_model
-from meshwright.spec.flow import Call
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.devices import find_device
+from meshwright.spec.flows import build_flow
+from meshwright.spec.job import Batch, Job
+from meshwright.spec.layout import Layout
 from meshwright.spec.lengths import SHARES, lengths_of, quantiles_text
 from meshwright.views.length_text import length_lines
+
+NODE = Cluster(find_device("h100"), 8, 8)
+
+
+def flow_of(**sizes):
+    return build_flow(Job(resolve_model("qwen3-8b"), NODE, "grpo", batch=Batch(**sizes)))
 
 
 def average(lengths):
@@ -59,10 +71,26 @@ def test_lengths_that_contradict_each_other_are_named(mean, quantiles, message):
 
 
 def test_the_assumed_distribution_is_stated():
-    call = Call("g", "generate", resolve_model("qwen3-8b"), 8, 3072, 2048, mean_prompt_len=200)
-    responses, prompts = length_lines([call])
-    assert "all assumed to have the full 2,048 tokens" in responses
+    responses, prompts, request = length_lines(
+        flow_of(response_len=2048, mean_prompt_len=200).calls
+    )
+    assert "an assumed mean of 512 tokens, log-normal" in responses
     assert "a mean of 200 tokens, assumed log-normal" in prompts
+    assert "--mean-response-len" in request
+
+
+def test_memory_allows_for_more_than_assumed_lengths_and_a_token_budget_for_any():
+    def trained(token_budget=0, **means):
+        flow = flow_of(prompt_len=1024, response_len=8192, **means)
+        call = flow.with_options(token_budget=token_budget).call("actor_train")
+        layouts = Layouts.of([Layout(dp=8, zero=3, micro_batch=8)])
+        found = estimate(call, NODE, layouts, framework="verl")
+        return found.time_s[0], found.active_bytes[0]
+
+    usual = {"mean_prompt_len": 256, "mean_response_len": 2048}
+    assert trained()[0] == trained(**usual)[0] and trained()[1] > 1.2 * trained(**usual)[1]
+    at_caps = {"mean_prompt_len": 1024, "mean_response_len": 8192}
+    assert trained(65536)[1] == pytest.approx(trained(65536, **at_caps)[1], rel=0.01)
 
 
 @pytest.mark.parametrize("spell", [str, lambda lengths: "\r\n".join(map(str, lengths))])

@@ -111,6 +111,8 @@ class CallWork(CallOptions, CallSizes):
     """The mean length of a sequence without its padding."""
     deviation_tokens: Num
     """The standard deviation of that length."""
+    cautious_mean_tokens: Num
+    """The mean length that memory allows for."""
     itemsize: Num
     """Bytes per element of weights and activations."""
     borrowed: Num
@@ -134,6 +136,7 @@ class CallWork(CallOptions, CallSizes):
         options["fused_loss"] = bool(call.fused_loss)
         return cls(
             mean_tokens=call.mean_tokens,
+            cautious_mean_tokens=call.cautious_mean_tokens,
             deviation_tokens=_deviation_tokens(call),
             trains=call.kind == "train",
             sequences=call.global_batch / call.minibatches,
@@ -222,7 +225,7 @@ class CallSetup:
             # One sequence has the full length, and the others are longer than usual.
             others = pick(work.token_budget, self.sequences, self.micro_batch) - 1
             excess = LENGTH_DEVIATIONS * work.deviation_tokens * np.sqrt(others)
-            rest = np.minimum(others * work.mean_tokens + excess, others * work.seq_len)
+            rest = np.minimum(others * work.cautious_mean_tokens + excess, others * work.seq_len)
             most = pick(work.token_budget, work.token_budget * cp, np.inf)
             packed = np.minimum(work.seq_len + rest, np.maximum(most, work.seq_len))
             tokens = pick(self.traits.padding_free, packed, tokens)

@@ -49,6 +49,8 @@ class Work:
     def mean_seq_len(self) -> int | None:
         """The tokens to expect in a sequence, where none were counted."""
         call = self.flow and _main_call(self.flow)
+        # A measured throughput never rests on lengths that were only assumed.
+        call = call and replace(call, assumes_lengths=False)
         return call.mean_tokens if call and call.mean_tokens < call.seq_len else self.seq_len
 
     def flops_per_s(self, step_s: float | None, tokens_per_s: float | None) -> float | None:

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshwright.spec.declaration import JobError, Kind, options_of
-from meshwright.spec.lengths import Lengths, lengths_of
+from meshwright.spec.lengths import Lengths, lengths_of, usual_mean
 from meshwright.spec.model import Model
 from meshwright.spec.options import CallOptions, CallSizes, Dtype, Regime
 from meshwright.spec.regimes import stated_regime
 
 MAX_CALLS = 32
+_ASSUMED_GROWTH = 2
+"""Memory allows for lengths whose mean is this many times the assumed one."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Call(CallOptions, CallSizes):
     """For a frozen model, whether the flow trains LoRA adapters on the actor."""
     micro_batch_in_tokens: bool = False
     """Whether a layout's `micro_batch` is the token budget, so that one estimate tries many."""
+    assumes_lengths: bool = False
+    """Whether prompts or responses of which only the cap is stated have the usual mean. Otherwise
+    they all have the full length, as in a benchmark."""
 
     @property
     def generates_in(self) -> str:
@@ -56,19 +61,47 @@ class Call(CallOptions, CallSizes):
         return (self.rollout_dtype or self.dtype) if self.kind == "generate" else ""
 
     @property
+    def assumes_prompts(self) -> bool:
+        return self.assumes_lengths and not (self.mean_prompt_len or self.prompt_quantiles)
+
+    @property
+    def assumes_responses(self) -> bool:
+        return self.assumes_lengths and not (self.mean_response_len or self.response_quantiles)
+
+    @property
     def prompt_lengths(self) -> Lengths:
         cap = self.seq_len - self.response_len
-        return lengths_of("prompt", cap, self.mean_prompt_len, self.prompt_quantiles)
+        mean = usual_mean(cap) if self.assumes_prompts else self.mean_prompt_len
+        return lengths_of("prompt", cap, mean, self.prompt_quantiles)
 
     @property
     def response_lengths(self) -> Lengths:
         cap = self.response_len
-        return lengths_of("response", cap, self.mean_response_len, self.response_quantiles)
+        mean = usual_mean(cap) if self.assumes_responses else self.mean_response_len
+        return lengths_of("response", cap, mean, self.response_quantiles)
 
     @property
     def mean_tokens(self) -> int:
         """The tokens that a sequence is expected to have, without padding."""
         return self.mean_seq_len or round(self.prompt_lengths.mean + self.response_lengths.mean)
+
+    @property
+    def cautious_mean_tokens(self) -> float:
+        """The mean length that memory allows for: above `mean_tokens`, where that is assumed.
+
+        A token budget is then taken to be filled, so that it holds whatever the lengths are.
+        """
+        if self.token_budget and self.assumes_responses:
+            return self.seq_len
+        sides = (
+            (self.assumes_prompts, self.prompt_lengths),
+            (self.assumes_responses, self.response_lengths),
+        )
+        return self.mean_tokens + sum(
+            min(_ASSUMED_GROWTH * lengths.mean, lengths.cap) - lengths.mean
+            for assumed, lengths in sides
+            if assumed
+        )
 
     def check(self) -> None:
         """Raise JobError for options that contradict each other under any engine."""

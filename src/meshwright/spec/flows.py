@@ -120,6 +120,7 @@ def build_flow(job: Job) -> Flow:
             after_previous=tuple(dict.fromkeys([*previous, trainer] if trainer else previous)),
             weights_from=trainer,
             in_rl_step=is_rl,
+            assumes_lengths=any(each.kind == "generate" for each in written),
             actor_has_adapters=is_rl and bool(job.lora_rank) and call.model not in trainers,
             regime=stated_regime(job, name.startswith("async-")),
         )

@@ -11,6 +11,7 @@ from meshwright.spec.declaration import JobError
 
 SIGMA = 0.8
 """The standard deviation of the logarithm of a length, as in published RL rollouts."""
+_USUAL_SHARE, _USUAL_LEAST, _USUAL_MOST_SHARE = 0.25, 128, 0.75
 _SIGMAS = [step / 20 for step in range(4, 33)]
 """The deviations that are tried when both a mean and quantiles have to be met."""
 _SCORES = [step / 10 for step in range(-35, 51)]
@@ -64,6 +65,14 @@ class Lengths:
     def mean_up_to(self, limit: float) -> float:
         """Return the mean length if every sequence were cut off at `limit`."""
         return _average([min(each, limit) for each in self.tokens])
+
+
+def usual_mean(cap: int) -> int:
+    """Return the mean to assume for lengths of which only the cap is known.
+
+    In published RL jobs it is about a quarter of the cap, and more than that under a low cap.
+    """
+    return round(max(_USUAL_SHARE * cap, min(_USUAL_LEAST, _USUAL_MOST_SHARE * cap)))
 
 
 @lru_cache(maxsize=4096)

@@ -325,12 +325,12 @@ class CallSizes:
 
     mean_response_len: int = option(
         0,
-        "The mean tokens in a response, around which lengths are log-normal. By default all have "
-        "the full length.",
+        "The mean tokens in a response, around which lengths are log-normal. By default a "
+        "quarter of `response_len`.",
         least=0,
     )
     mean_prompt_len: int = option(
-        0, "The mean tokens in a prompt. By default all have the full length.", least=0
+        0, "The mean tokens in a prompt. By default a quarter of `prompt_len`.", least=0
     )
     response_quantiles: str = option(
         "", "Percentiles of the responses' tokens, as p50=800,p99=6000.", column=False
@@ -364,7 +364,7 @@ class Batch(CallSizes):
         None, "The batch for each GPU. `${batch.global_batch}` gives the total.", flags=()
     )
     seq_len: int | None = option(None, "Tokens in a sequence, prompt and response together.")
-    prompt_len: int | None = option(None, "Tokens in a prompt. By default 1024.")
+    prompt_len: int | None = option(None, "The most tokens in a prompt. By default 1024.")
     response_len: int | None = option(None, "The most tokens in a response. By default 1024.")
     samples_per_prompt: int | None = option(
         None, "Responses generated for each prompt. By default 8 in GRPO, and else 1."

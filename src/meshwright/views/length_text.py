@@ -11,20 +11,26 @@ def length_lines(calls: Iterable[Call]) -> list[str]:
     call = next((call for call in calls if call.kind == "generate"), None)
     if call is None:
         return []
-    responses = _described(call.response_lengths, call.mean_response_len, call.response_quantiles)
-    prompts = _described(call.prompt_lengths, call.mean_prompt_len, call.prompt_quantiles)
-    if not (call.mean_response_len or call.response_quantiles):
-        responses += "; give --mean-response-len, --response-quantiles or --lengths-from LOG"
-    return [f"Responses: {responses}.", f"Prompts: {prompts}."]
+    responses = _described(call.response_lengths, call.assumes_responses, call.response_quantiles)
+    prompts = _described(call.prompt_lengths, call.assumes_prompts, call.prompt_quantiles)
+    lines = [f"Responses: {responses}.", f"Prompts: {prompts}."]
+    if call.assumes_responses:
+        lines.append(
+            "Lengths decide the time and the memory, so give yours: --mean-response-len, "
+            "--mean-prompt-len, or --lengths-from LOG."
+        )
+    return lines
 
 
-def _described(lengths: Lengths, stated_mean: int, quantiles: str) -> str:
-    if not (stated_mean or quantiles):
-        return f"all assumed to have the full {lengths.cap:,} tokens, the worst case"
+def _described(lengths: Lengths, is_assumed: bool, quantiles: str) -> str:
     if lengths.all_equal:
         return f"all of {lengths.mean:,.0f} tokens"
-    law = "from the quantiles" if quantiles else f"assumed log-normal (sigma {SIGMA})"
+    mean, law = "a mean", f"assumed log-normal (sigma {SIGMA})"
+    if is_assumed:
+        mean, law = "an assumed mean", f"log-normal (sigma {SIGMA})"
+    elif quantiles:
+        law = "from the quantiles"
     return (
-        f"a mean of {lengths.mean:,.0f} tokens, {law}: median {lengths.quantile(0.5):,.0f}, "
+        f"{mean} of {lengths.mean:,.0f} tokens, {law}: median {lengths.quantile(0.5):,.0f}, "
         f"p99 {lengths.quantile(0.99):,.0f}, {lengths.share_at_cap:.0%} at the cap"
     )

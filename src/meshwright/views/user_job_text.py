@@ -100,16 +100,16 @@ def job_estimate_text(found: UserJob, estimates: Sequence[Breakdown]) -> str:
     table = Table(("call", "layout", "time", "memory"), rows).text()
     parts = [user_job_text(found), f"{table}\nFor a call's parts, give --call NAME."]
     fullest = max(estimates, key=lambda each: each.reserved_bytes)
-    if fullest.verdict != "fits" or first.flow_verdict == "does_not_fit":
-        parts.append(estimate_text(fullest))
     verdict = flow_verdict_text(first)
     if first.flow_verdict == "tight" and (means := found.fitting_lengths):
         needed, usable = format_bytes(first.flow_bytes), format_bytes(first.usable_bytes)
         verdict = (
-            "The job is tight, and its data decides. With every sequence at its limit, the fullest "
-            f"GPU would need {needed} of {usable}. It can fit if prompts average "
+            "The job is tight, and its data decides. With room for twice the assumed lengths, the "
+            f"fullest GPU would need {needed} of {usable}. It can fit if prompts average "
             f"{means['mean_prompt_len']:,} tokens and responses {means['mean_response_len']:,}."
         )
+    elif fullest.verdict != "fits" or first.flow_verdict == "does_not_fit":
+        parts.append(estimate_text(fullest))
     return "\n\n".join((*parts, rl_estimate_text(first.step), verdict))
 
 

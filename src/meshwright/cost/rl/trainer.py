@@ -75,7 +75,7 @@ class TrainerCosts:
         if call.packing is None:
             changes["packing"] = True
         elif not call.packing and self.engine.pads_to_caps:
-            changes |= {"mean_prompt_len": 0, "mean_response_len": 0}
+            changes |= {"mean_prompt_len": 0, "mean_response_len": 0, "assumes_lengths": False}
             changes |= {"prompt_quantiles": "", "response_quantiles": ""}
         if phase_of(call) == "reference_s" and self.engine.reference == "swapped":
             changes["offload"] = True

@@ -128,7 +128,7 @@ class RLRow(RowCells):
         sizes |= {name: round(self.number(name, 0) or 0) for name in means}
         sizes.setdefault("prompt_len", sizes["mean_prompt_len"] or None)
         if not (sizes["mean_response_len"] or "response_quantiles" in sizes):
-            self.table.assumed["give no mean_response_len; all responses reach the cap"] += 1
+            self.table.assumed["give no mean_response_len; a quarter of the cap is assumed"] += 1
         batch = replace(Batch(**sizes), global_batch=prompts)
         return replace(batch, response_quantiles=batch.response_quantiles or self._tail(batch))
 

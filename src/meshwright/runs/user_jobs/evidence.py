@@ -96,9 +96,12 @@ def with_evidence(
         if key in open_facts and key not in stated and generates != (key == "seq_len"):
             assumed[key] = f"No setting gives {key}, so it is taken as {facts[key]}. Give {flag}."
     if generates and has_only_limits(found.job):
+        call = found.flow.calls[0]
         assumed["lengths"] = (
-            "Every prompt and response is taken at its limit, the worst case for time and memory. "
-            "Give --mean-prompt-len and --mean-response-len, or estimate the job's log."
+            f"Only the limits are known, so prompts are taken to average "
+            f"{call.prompt_lengths.mean:,.0f} tokens and responses "
+            f"{call.response_lengths.mean:,.0f}. Give --mean-prompt-len and --mean-response-len, "
+            "or estimate the job's log."
         )
     defaults = [k for k in open_facts if k not in assumed and not (generates and k == "seq_len")]
     unread = (*_unread_parts(sheet, trace), *_unread_settings(importer, sheet, trace, facts))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from meshwright.engines.importers.sheet import SettingSheet, SettingSource
     from meshwright.readers.editing import Change
 
-_LENGTH_DIVISORS = (2, 4, 8)
+_LENGTH_DIVISORS = (4, 8)
 _SHAPE_KEYS = ("layers", "hidden", "heads", "kv_heads", "ffn", "experts", "vocab")
 
 
@@ -140,7 +140,7 @@ class UserJob:
 
     @cached_property
     def fitting_lengths(self) -> dict[str, int]:
-        """Mean lengths at which an RL job fits that does not when every sequence is at its limit.
+        """Mean lengths at which an RL job fits that does not with the cautious assumed ones.
 
         Such a job is tight, since its data decides. This is empty for any other job.
         """

@@ -16,7 +16,8 @@ AWKWARD = ["I'm", '72" tall', "--k=a b", '{"a": [1, "b"]}', "$HOME", "`id`", "",
 AWKWARD += ["a\nb", "\n#SBATCH --hold\n#PBS -h\n"]
 
 
-@pytest.fixture(params=BUILT_IN)
+# Kubernetes is too heavy for every test run, so check_kubernetes.py runs these tests on it.
+@pytest.fixture(params=[name for name in BUILT_IN if name != "kubernetes"])
 def project(request, tmp_path):
     return Project(request.getfixturevalue(request.param), tmp_path)
 

@@ -15,7 +15,7 @@ from beds.slurm import SlurmBed
 
 
 @contextmanager
-def _opened(kind):
+def opened(kind):
     # Not under pytest's folder, whose paths are too long for a socket.
     folder = Path(tempfile.mkdtemp(prefix="bed-", dir="/tmp"))
     try:
@@ -31,8 +31,8 @@ def _opened(kind):
 def _fixture(name, kind, scope):
     @pytest.fixture(name=name, scope=scope)
     def bed():
-        with _opened(kind) as opened:
-            yield opened
+        with opened(kind) as running:
+            yield running
 
     return bed
 

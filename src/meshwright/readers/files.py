@@ -97,6 +97,5 @@ def _tails(name: str) -> Iterator[str]:
     parts = [each for each in tail.split("/") if each][-_MAX_PARENTS:]
     if parts and (unknown or not name.startswith("/")):
         yield "/".join(parts)
-    if unknown or name.startswith("/"):
-        for first in range(len(parts) - 1):
-            yield "/".join(parts[first:])
+    for first in range(len(parts) - 1):
+        yield "/".join(parts[first:])

@@ -36,6 +36,9 @@ _LENGTHS = (
     "cutoff_len",
     "max_len",
     "sequence_length",
+    "max_sequence_length",
+    "context_length",
+    "per_device_max_tokens",
 )
 _LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora", "lora", "use_qlora")
 _LORA_KINDS = ("train_type", "peft_type", "finetune_type")
@@ -43,6 +46,7 @@ _FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantization", "u
 _ONLY_IN_OLDER_TRL = ("max_seq_length", "evaluation_strategy", "dataset_mixer", "max_prompt_length")
 _ACCELERATE_COUNTS = ("accelerate.num_processes", "accelerate.num_machines")
 _NO_REFERENCE = ("orpo", "simpo", "cpo")
+_ONLY_WITHOUT_REFERENCE = ("simpo_gamma", "gamma_beta_ratio", "cpo_alpha")
 _OTHER_METHODS = re.compile(
     r"(?<![a-z])(ppo|kto|rloo|reward|rm|prm|online_dpo|gkd|xpo|nash|bco)(?![a-z])"
 )
@@ -139,11 +143,25 @@ class TrlImporter(TrainerImporter):
         sheet.rename("max_length", *_LENGTHS)
         sheet.rename("use_liger_kernel", "use_liger")
         sheet.rename("use_peft", *_LORA_SWITCHES)
+        sheet.rename("lora_r", "lora_rank")
+        sheet.rename("load_in_4bit", *_FOUR_BITS)
         is_older = any(name in sheet for name in _ONLY_IN_OLDER_TRL)
         is_trls = sheet.entry.runs(r"^trl\b") or sheet.entry.has(*TRL_SETTINGS, "dataset_name")
         if is_older or not is_trls:
             sheet.default("gradient_checkpointing", False)
             sheet.state("call.fused_loss", bool, "use_liger_kernel")
+        if "vllm_device" in sheet:  # Only releases up to 0.15 have it.
+            sheet.default("beta", 0.04)
+        if (
+            sheet.get("use_vllm")
+            and "vllm_mode" not in sheet
+            and (is_older or "vllm_device" in sheet)
+        ):
+            sheet.put("vllm_mode", "server", "use_vllm")
+            sheet.assumed["colocated"] = (
+                "Its settings are those of TRL before 1.0, where vLLM has GPUs of its own unless "
+                "`vllm_mode` is colocate."
+            )
         if sheet.get("trl.scripts") == "grpo" and "beta" not in sheet:
             sheet.assumed["has_reference"] = (
                 "Without `beta` there is no reference, as since TRL 0.18. Earlier releases had one."
@@ -160,7 +178,7 @@ class TrlImporter(TrainerImporter):
             raise entry.error(
                 f"{method} is a method that cannot be estimated", "SFT, DPO and GRPO can."
             )
-        if any(name in method for name in _NO_REFERENCE):
+        if any(name in method for name in _NO_REFERENCE) or entry.has(*_ONLY_WITHOUT_REFERENCE):
             flow = "dpo"
             sheet.put("precompute_ref_log_probs", True)
         if any(name in sheet for name in ("num_generations", "reward_funcs", "use_vllm")):

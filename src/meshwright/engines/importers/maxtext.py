@@ -94,6 +94,8 @@ class MaxTextImporter(Importer):
                     sheet.put(name, value)
         policy = "remat_policy"
         sheet.state("layout.recompute", lambda p: _recompute(p or "full"), policy)
+        if sheet.get(policy, "full") not in ("none", "full"):
+            sheet.state("call.recompute_modules", _recomputed_modules, policy)
         if sheet.get(policy, "full") not in ("none", "full", "minimal_with_context"):
             sheet.ignore(policy, "is priced as selective recomputation.")
         if sheet.get("quantization") and "fp8" not in sheet.text("quantization"):
@@ -102,6 +104,12 @@ class MaxTextImporter(Importer):
 
 def _recompute(policy: str) -> str:
     return policy if policy in ("none", "full") else "selective"
+
+
+def _recomputed_modules(policy: str) -> tuple[str, ...] | None:
+    """Return what a policy repeats that keeps nothing of the MLP, as all but `minimal` do."""
+    keeps_mlp = policy.startswith("minimal") and "offload" not in policy
+    return None if keeps_mlp else ("core_attn", "layernorm", "mlp", "moe")
 
 
 def _scaled(sheet: SettingSheet, stated: dict[str, Any]) -> dict[str, Any]:

@@ -154,6 +154,7 @@ def _translate_sharding(sheet: SettingSheet) -> None:
         if "zero-stage" not in sheet and stage not in sheet:
             sheet.assumed["zero"] = "DeepSpeed's config is not here. Give its stage with --zero."
         return
+    sheet.rename("use-distributed-optimizer", "overlapped-distributed-optimizer")
     strategy = "data-parallel-sharding-strategy"
     own_fsdp = sheet.first("use-megatron-fsdp", "use-custom-fsdp")
     sheet.state("layout.zero", lambda on: 3 if on else None, "use-torch-fsdp2")

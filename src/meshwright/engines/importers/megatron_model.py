@@ -15,6 +15,13 @@ from meshwright.spec.shapes import MOST_LAYERS, model_from_shape
 _FLAG = "--model MODEL"
 _NAMING = ("hf-checkpoint", "tokenizer-model", "tokenizer-name-or-path", "load", "ref-load")
 _VOCAB = ("padded-vocab-size", "pad-vocab-size-to", "vocab-size")
+_KV_HEADS = (
+    "num-key-value-heads",
+    "num-kv-heads",
+    "num-attention-heads-kv",
+    "num-kv-attention-heads",
+    "multi-query-group-num",
+)
 _GPT2_VOCAB = 50257
 _TOKENIZERS = {
     "gpt2": _GPT2_VOCAB,
@@ -87,13 +94,29 @@ def _rename(sheet: SettingSheet) -> None:
     sheet.rename("qk-head-dim", "qk-nope-head-dim")
     sheet.rename("qk-pos-emb-head-dim", "qk-rope-head-dim")
     sheet.derive("disable-bias-linear", lambda has_bias: not has_bias, "add-bias-linear")
-    if "num-key-value-heads" in sheet:
-        sheet.derive("num-query-groups", lambda heads: heads, "num-key-value-heads")
-        sheet.put("group-query-attention", True)
+    sheet.rename("ffn-hidden-size", "intermediate-size")
+    sheet.rename("untie-embeddings-and-output-weights", "no-tie-embed-logits")
+    sheet.derive("normalization", lambda on: "rmsnorm" if on else None, "use-rms-norm")
+    _rename_kv_heads(sheet)
     # Megatron-DeepSpeed takes a list, in which 1 is a dense model.
     sheet.derive("num-experts", lambda n: max(n) if isinstance(n, list) else n, "num-experts")
     if sheet.get("num-experts") == 1:
         sheet.put("num-experts", 0, "num-experts")
+
+
+def _rename_kv_heads(sheet: SettingSheet) -> None:
+    """Restate the flags with which forks brought in multi-query and grouped-query attention."""
+    count, kind = (
+        sheet.first(*_KV_HEADS),
+        sheet.first("attention-head-type", "multi-query-attention"),
+    )
+    if count in sheet:
+        sheet.derive("num-query-groups", lambda heads: heads, count)
+    elif sheet.need(kind, _FLAG) in ("multiquery", True):
+        sheet.put("num-query-groups", 1, kind)
+    else:
+        return
+    sheet.put("group-query-attention", True)
 
 
 def _dense_shape(sheet: SettingSheet) -> dict[str, Any]:

@@ -127,7 +127,8 @@ def _pattern(name: str) -> str:
     """Return a pattern for the ways to spell a name, with any words before its size."""
     size = _SIZE.search(name)
     family, rest = (name[: size.start() - 1], name[size.start() :]) if size else (name, "")
-    family = re.sub(r"(?<=[a-z])(?=\d)", "-", family).replace(".", "[._p]?").replace("-", "[-_ ]?")
+    family = re.sub(r"(?<=[a-z])(?=\d)", "-", family).replace("-", "[-_ ]?")
+    family = family.replace(".", "[-._p]?")
     rest = rest.replace(".", "[._p]").replace("-", "[-_]?")
     between = r"(?:[-_ ][a-z]+)*[-_ ]" if size else ""
     return rf"(?<![a-z]){family}{between}{rest}(?![a-z\d]|\.\d)"

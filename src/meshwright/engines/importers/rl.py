@@ -8,6 +8,7 @@ from meshwright.engines.importers.importer import Importer, external_engine
 from meshwright.engines.importers.inheritance import load_inherited, resolve_references
 from meshwright.engines.importers.megatron import load_flags, translate_trainer
 from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
+from meshwright.engines.importers.rl_dialects import restate_easy_r1, restate_first_areal
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.rl_exporter import RLExporter
 from meshwright.spec.job import Job
@@ -47,6 +48,9 @@ class RLImporter(Importer):
 class VerlImporter(RLImporter):
     def gather(self, sheet: SettingSheet) -> None:
         entry = sheet.entry
+        if entry.has("worker.actor."):
+            super().gather(sheet)
+            return restate_easy_r1(sheet)
         sheet.load_arguments()
         name = sheet.text("config-name").removesuffix(".yaml")
         path = self._own_config(sheet, name) if name not in ("", *_VERL_CONFIGS) else None
@@ -61,6 +65,8 @@ class VerlImporter(RLImporter):
         if not entry.printed:
             _load_forks_defaults(sheet, name if name in _VERL_CONFIGS else _VERL_CONFIGS[0])
         resolve_references(sheet)
+        # PRIME and its forks repeat each prompt as they load the data.
+        sheet.rename("actor_rollout_ref.rollout.n_agent", "data.n_samples")
 
     def _own_config(self, sheet: SettingSheet, name: str) -> Path | None:
         """Return the file of `--config-name`. Hydra looks for it beside the program."""
@@ -127,6 +133,11 @@ class OmegaConfImporter(RLImporter):
         else:
             super().gather(sheet)
         resolve_references(sheet)
+        if entry.has("ppo.gen.", "dataset.train_bs_n_seqs"):
+            restate_first_areal(sheet)
+        elif self.engine.name == "areal":  # Its earlier SFT configs call the actor `model`.
+            for name in [name for name in sheet.sources if name.startswith("model.")]:
+                sheet.rename(name.replace("model.", "actor.", 1), name)
 
     def translate(self, sheet: SettingSheet, job: Job) -> None:
         sections = {name.partition(".")[0] for name in sheet.values}

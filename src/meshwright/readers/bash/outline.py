@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 from meshwright.readers.bash.words import (
+    PLACEHOLDER_WORD,
     BashSyntaxError,
     Parts,
     ShellWord,
@@ -180,7 +181,9 @@ class Outline:
         text = self._text
         while True:
             self._skip()
-            if found := _REDIRECTION.match(text, self.end):
+            if command.words and PLACEHOLDER_WORD.match(text, self.end):
+                command.words.append(self._word())
+            elif found := _REDIRECTION.match(text, self.end):
                 self.end = found.end()
                 self._skip()
                 command.redirections.append(Redirection(found[1], found[2], self._word(), []))

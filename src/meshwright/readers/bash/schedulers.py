@@ -111,6 +111,9 @@ def slurm_variables(
         "SLURM_NTASKS": _number(tasks),
         "SLURM_GPUS_ON_NODE": _number(gpus_per_node_of(options)),
     }
+    if size and size.value and tasks and tasks.value and tasks.value % size.value == 0:
+        repeats = f"(x{size.value})" if size.value > 1 else ""
+        found["SLURM_TASKS_PER_NODE"] = literal(f"{tasks.value // size.value}{repeats}")
     for name in _ECHOED:
         if (setting := options.get(f"--{name}")) and setting.words:
             found[f"SLURM_{name.upper().replace('-', '_')}"] = setting.words[0].value

@@ -77,6 +77,8 @@ _HEAD = re.compile(r"([#!](?=[\w@*]))?([A-Za-z_][A-Za-z0-9_]*|[0-9]+|[@*#?$!-])"
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|@|\*")
 _ASSIGNED = re.compile(r"[A-Za-z_]\w*\+?=")
 _PLACEHOLDER = re.compile(r"<[A-Za-z][^<>\n]*>")
+PLACEHOLDER_WORD = re.compile(r"<[A-Za-z][^<>\n;|&$]*(?<!\s)(?<!\s\d)>(?![>&])")
+"""A template's `<your path>` as an argument, which differs from `<in >out` and `<in 2>err`."""
 _BETWEEN_ELEMENTS = re.compile(r"(?:\s|\\\n|#[^\n]*)*")
 _ANSI_STRING = re.compile(r"\$'((?:[^\\']|\\.)*)'", re.DOTALL)
 _BACKQUOTED = re.compile(r"`((?:[^\\`]|\\.)*)`", re.DOTALL)
@@ -163,14 +165,16 @@ class WordScanner:
             script, end = self._script(self, position + 2, True)
             parts.append(Substitution(script, self.passage.span(position, end), True))
             return end
-        if not _ASSIGNED.fullmatch(text, start, position):
+        is_assigned = _ASSIGNED.fullmatch(text, start, position)
+        if not (is_assigned or position == start):
             return None
-        if blank := _PLACEHOLDER.match(text, position):
-            cause = f"{text[start : position - 1]} is a placeholder that is yet to be filled in"
+        if blank := (_PLACEHOLDER if is_assigned else PLACEHOLDER_WORD).match(text, position):
+            name = text[start : position - 1] if is_assigned else blank[0]
+            cause = f"{name} is a placeholder that is yet to be filled in"
             unknown = Unknown(cause, *self.passage.place(position), one_word=True)
             parts.append(Text(unknown_value(unknown), True))
             return blank.end()
-        return self._array(position + 1, parts) if text[position] == "(" else None
+        return self._array(position + 1, parts) if is_assigned and text[position] == "(" else None
 
     def _special(self, position: int, parts: list[Part], mode: str, quoted: bool) -> int:
         text, character = self._text, self._text[position]

@@ -10,7 +10,7 @@ from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import Formula, PlannedCall
 
 SERVERS = ("sglang", "vllm")
-_COMPONENT = re.compile(r"(?:([a-z]+)(?:\[(\w+)\])?[:.])?(\([^)]*\)|(?:[dtpce]\d{1,9})+)")
+_COMPONENT = re.compile(r"(?:([a-z]+)(?:\[(\w+)\])?[:.])?(\([^)]*\)|(?:[dtmpce]\d{1,9})+)")
 
 
 class Backend(NamedTuple):
@@ -24,7 +24,9 @@ class Backend(NamedTuple):
 
 
 def _degrees(text: str) -> dict[str, int]:
-    return {letter: int(size) for letter, size in re.findall(r"([dtpce])(\d{1,9})", text)}
+    # Up to release 0.3, the letter for tensor parallelism was m.
+    found = re.findall(r"([dtpce])(\d{1,9})", text.replace("m", "t"))
+    return {letter: int(size) for letter, size in found}
 
 
 def _components(text: object) -> list[Backend]:
@@ -42,7 +44,9 @@ def _components(text: object) -> list[Backend]:
 def setting_of(section: str, given: Values) -> str:
     """Return the setting that states a section's backend: its own, or the older one for all."""
     own = f"{section}.backend"
-    return own if given.get(own) or not given.get("allocation_mode") else "allocation_mode"
+    # Beside `allocation_mode`, a section's own once held only a name, such as `fsdp`.
+    has_own = bool(_components(given.get(own)))
+    return own if has_own or not given.get("allocation_mode") else "allocation_mode"
 
 
 def stated_backend(section: str, given: Values) -> Backend | None:

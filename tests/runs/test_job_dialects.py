@@ -1,0 +1,154 @@
+"""Jobs for forks and early releases, whose settings the engines of today spell otherwise."""
+
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from meshwright import InputError, read_job
+from meshwright.engines.importers.model_names import guess_model
+
+MEGATRON = (
+    "torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 24 --hidden-size 2048 "
+    "--num-attention-heads 16 --seq-length 2048 --micro-batch-size 1"
+)
+GRPO = "model_name_or_path: Qwen/Qwen3-4B\nper_device_train_batch_size: 4\nnum_generations: 4\n"
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def job_of(name, text, **flags):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(dedent(text))
+    return read_job(name, env={}, **flags)
+
+
+def assert_reads(job, **facts):
+    assert {key: job.read[key] for key in facts} == facts
+
+
+@pytest.mark.parametrize(
+    ("flags", "facts"),
+    [
+        ("--attention-head-type multiquery", {"kv_heads": 1}),
+        ("--attention-head-type multihead", {"kv_heads": 16}),
+        ("--multi-query-attention --multi-query-group-num 2", {"kv_heads": 2}),
+        ("--num_attention_heads_kv 4", {"kv_heads": 4}),
+        ("--intermediate-size 5504", {"ffn": 5504}),
+        ("--overlapped-distributed-optimizer", {"zero": 1}),
+    ],
+)
+def test_flags_of_megatrons_forks(flags, facts):
+    assert_reads(job_of("job.sh", f"{MEGATRON} {flags}"), **facts)
+
+
+def test_a_placeholder_does_not_swallow_the_next_flag():
+    assert_reads(job_of("job.sh", f"{MEGATRON} --save <YOUR FOLDER> --fp16"), dtype="fp16")
+    assert_reads(job_of("job.sh", f"{MEGATRON} <input 2> errors --bf16"), dtype="bf16")
+    with pytest.raises(InputError, match="<TP> is a placeholder"):
+        job_of("job.sh", f"{MEGATRON} --tensor-model-parallel-size <TP> --bf16")
+
+
+def test_mpirun_is_sized_by_slurms_tasks_and_starts_a_script_from_another_checkout():
+    job_of("runs/small/train.sh", MEGATRON.replace("torchrun --nproc_per_node 8", "python"))
+    script = """\
+        #SBATCH --nodes=3 --ntasks-per-node=4
+        EACH=$(echo $SLURM_TASKS_PER_NODE | cut -d '(' -f 1)
+        mpirun -np $((EACH * SLURM_NNODES)) bash checkout/runs/small/train.sh
+    """
+    job = job_of("runs/small/submit.sh", script)
+    assert job.read["gpus"] == 12
+    assert "train.sh" in job.assumed["files"]
+
+
+def test_a_version_with_a_hyphen_still_names_its_model():
+    assert guess_model("me/llama-3-1-8b-math") == "llama-3.1-8b"
+    assert guess_model("me/llama-3-8b-math") == "llama-3-8b"
+
+
+@pytest.mark.parametrize(
+    ("more", "colocated", "has_reference"),
+    [
+        ("", True, False),
+        ("max_prompt_length: 256", False, False),
+        ("max_prompt_length: 256\nvllm_mode: colocate", True, False),
+        ("vllm_device: auto", False, True),
+    ],
+)
+def test_trls_vllm_has_the_default_of_its_release(more, colocated, has_reference):
+    job = job_of("grpo.yaml", f"{GRPO}use_vllm: true\n{more}", gpus=2)
+    assert_reads(job, colocated=colocated, has_reference=has_reference, dp=2)
+
+
+def test_simpo_has_no_reference():
+    text = GRPO.replace("num_generations: 4", "max_prompt_length: 64\nbeta: 2\nsimpo_gamma: 1")
+    assert_reads(job_of("pairs.yaml", text), flow="dpo", has_reference=False)
+
+
+def test_a_trl_script_has_its_own_names_for_qlora():
+    command = (
+        "python tune.py --model_name_or_path Qwen/Qwen3-4B --per_device_train_batch_size 1 "
+        "--packing True --use_lora True --lora_rank 4 --use_4bit_quantization True"
+    )
+    job = job_of("job.sh", command).job
+    assert (job.lora_rank, job.qlora) == (4, True)
+
+
+def test_a_remat_policy_that_keeps_no_mlp_needs_less_memory():
+    def activations(policy):
+        text = f"base_config: base.yml\nmodel_name: llama3-8b\nremat_policy: {policy}"
+        return job_of("job.yml", text).estimate()[0].memory_parts["activations"]
+
+    assert activations("full") < activations("save_dot_except_mlp") < activations("minimal") / 2
+
+
+def test_primes_samples_are_counted_with_its_data():
+    command = (
+        "python -m verl.trainer.main_ppo algorithm.adv_estimator=rloo data.n_samples=4 "
+        "actor_rollout_ref.model.path=Qwen/Qwen3-4B"
+    )
+    assert_reads(job_of("job.sh", command), samples_per_prompt=4)
+
+
+def later_easy_r1():
+    Path("base.yaml").write_text(
+        "data: {rollout_batch_size: 64, max_prompt_length: 256, max_response_length: 512}\n"
+        "worker:\n  actor: {global_batch_size: 16, micro_batch_size_per_device_for_update: 2}\n"
+        "  rollout: {n: 6, tensor_parallel_size: 1}\n"
+    )
+    command = "python -m verl.trainer.main config=base.yaml worker.actor.model.model_path=qwen3-4b"
+    job = job_of("job.sh", command)
+    assert_reads(job, flow="grpo", global_batch=64, samples_per_prompt=6, minibatches=4)
+    assert_reads(job, token_budget=1536, rollout_tp=1, has_reference=True, recompute="full")
+
+
+FIRST_AREAL = """\
+    allocation_mode: sglang.d4m2p1+d2m2p2
+    n_nodes: 2
+    actor: {path: Qwen/Qwen3-4B}
+    dataset: {train_bs_n_seqs: 32, max_prompt_len: 512}
+    group_size: 8
+    ppo: {gen: {max_new_tokens: 1024}, kl_ctl: 0.0, disable_value: true}
+"""
+
+
+def test_areal_before_its_rewrite():
+    job = job_of("job.yaml", FIRST_AREAL)
+    assert_reads(job, gpus=16, dp=2, tp=2, pp=2, zero=1, rollout_tp=2, dtype="fp16")
+    assert_reads(job, global_batch=32, samples_per_prompt=8, prompt_len=512, response_len=1024)
+    assert_reads(job, has_reference=False, has_critic=False, recompute="full")
+    assert_reads(job_of("job.yaml", FIRST_AREAL.replace("true", "false")), has_critic=True)
+    with pytest.raises(InputError, match="only an allocation_mode like"):
+        job_of("job.yaml", FIRST_AREAL.replace("sglang.d4m2p1+d2m2p2", "heuristic"))
+
+
+def test_areals_sft_trainer_under_its_earlier_name():
+    text = """\
+        allocation_mode: d4p1t1
+        model: {path: Qwen/Qwen3-4B, backend: fsdp, mb_spec: {max_tokens_per_mb: 4096}}
+        train_dataset: {batch_size: 64, type: sft}
+    """
+    assert_reads(job_of("job.yaml", text), dp=4, zero=3, token_budget=4096)

@@ -17,6 +17,10 @@ LEAST_ROWS = 80
 """No dense product is faster than one of so many rows: a tile of 64, at 80% of the usual rate."""
 PIGGYBACK_SHARE = 0.7
 """The share of a decoding step's least time that is saved when a chunk of prefill joins it."""
+SERVER_LAUNCH_SHARE = 0.6
+"""A server's host time for a kernel of a decoding step, over a trainer's: it has no autograd."""
+EAGER_REDUCING = 0.15
+"""What each doubling of tp adds to that: every all-reduce awaits the slowest rank's host."""
 
 
 @dataclass(frozen=True)
@@ -144,13 +148,20 @@ class ForwardPasses:
             parts["pipeline_sends"] = (x.pp > 1) * x.pp * (setup.constants.handover_s + send_s)
         return parts | {"decode_weights": products}
 
-    def _launch_s(self, busy_s: Num, graphs: Num) -> Num:
+    @cached_property
+    def _eager_share(self) -> Num:
+        """The share of the usual host time for its kernels that a decoding step takes."""
+        setup = self.setup
+        eager = SERVER_LAUNCH_SHARE * (1 + EAGER_REDUCING * np.log2(setup.layout.tp))
+        return pick(setup.traits.graphs, pick(setup.work.cuda_graphs, 0.0, eager), 1.0)
+
+    def _launch_s(self, busy_s: Num, eager_share: Num) -> Num:
         """Return what kernels' own latency, and launching them without a graph, add to a pass."""
         k, cpu = self.setup.constants, self.setup.hardware.cpu
         host_s = self._kernels * k.launch_s
         elapsed = busy_s + self._kernels * k.decode_kernel_s
-        if some(1 - graphs):
-            elapsed = smooth_max(elapsed, (1 - graphs) * host_s)
+        if some(eager_share):
+            elapsed = smooth_max(elapsed, eager_share * host_s)
         return pick(cpu, host_s * cpu, elapsed - busy_s)
 
     def _cache_s(self, context: Num) -> Num:
@@ -187,7 +198,7 @@ class ForwardPasses:
         )
         parts["decode_weights"] = parts["decode_weights"] + head_s
         return parts | {
-            "launch": self._launch_s(total(parts), setup.traits.graphs * setup.work.cuda_graphs),
+            "launch": self._launch_s(total(parts), self._eager_share),
             # Every stage of a pipeline schedules the step for itself.
             "sampling": x.pp * k.decode_step_s + running * k.decode_sequence_s,
         }
@@ -211,7 +222,7 @@ class ForwardPasses:
             )
         passes = prompts * length / chunk
         busy_s = total(self._pipelined(parts, passes >= x.pp))
-        one_s = busy_s + self._launch_s(busy_s, graphs=0.0) + k.decode_step_s
+        one_s = busy_s + self._launch_s(busy_s, eager_share=1.0) + k.decode_step_s
         if some(steady := setup.work.in_flight > 0):
             one_s = one_s - steady * PIGGYBACK_SHARE * total(self._layers_s(1.0))
         return one_s * (passes + np.minimum(passes, 1) * (x.pp - 1)) / x.pp

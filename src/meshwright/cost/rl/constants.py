@@ -6,9 +6,11 @@ from typing import Any
 
 from meshwright.base.files import read_document
 from meshwright.cost.results import Term
+from meshwright.cost.rl.engines import engine_name
 from meshwright.spec.cluster import Device
 from meshwright.spec.cost_constants import Factors
 from meshwright.spec.profile import Profile
+from meshwright.spec.rl_constants import HOST_BOUND
 
 RL_FORMAT = "rl-constants/1"
 SHIPPED_RL = Path(__file__).with_name("constants.json")
@@ -22,7 +24,7 @@ def shipped_rl() -> dict[str, Any]:
 
 def shipped_scopes(engine: str, backend: str, device: Device) -> dict[str, str]:
     """Return the scopes of the shipped factors that apply to a term, by their level."""
-    named = {"engine": engine, "backend": backend, "device": device.name}
+    named = {"engine": engine_name(engine), "backend": backend, "device": device.name}
     return {"all": "all"} | {level: f"{level}:{name}" for level, name in named.items() if name}
 
 
@@ -40,10 +42,11 @@ def own_scopes(device: Device, shape: str) -> dict[str, str]:
 
 
 def constants_of(term: Term) -> tuple[str, ...]:
-    """Return the names of the factors on a term: its own, its phase's and the whole step's."""
+    """Return the names of the factors on a term: its own, and those that it shares with others."""
     if not term.constant:
         return ()
-    return term.constant, f"rl_{term.phase.removesuffix('_s')}_time", "rl_time"
+    names = term.constant, f"rl_{term.phase.removesuffix('_s')}_time", "rl_time"
+    return (*names, "rl_host") if term.constant in HOST_BOUND else names
 
 
 def factor_on(term: Term, engine: str, device: Device, profile: Profile | None) -> float:

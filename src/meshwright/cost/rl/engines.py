@@ -1,8 +1,9 @@
 """How each RL engine runs a step, as far as time and memory go. These are facts of its source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from meshwright.cost.frameworks import framework_key
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 
@@ -67,15 +68,24 @@ RL_ENGINES = {
 }
 
 
+SERVERS = ("vllm", "sglang", "tensorrt-llm")
+
+
+def engine_name(framework: str) -> str:
+    """Return the RL engine's name in a framework such as `verl` or `verl+sglang`."""
+    return framework.lower().partition("+")[0].replace("_", "-")
+
+
 def rl_traits(framework: str, call: Call, cluster: Cluster) -> RLTraits | None:
     """Return the traits of the RL engine that runs a call, or None if no such engine does.
 
     The built-in engines and TRL run a step in one process for each GPU, and have none of its costs.
     """
-    name = framework.lower().partition("+")[0].replace("_", "-")
+    name = engine_name(framework)
     if not call.in_rl_step or (not name and cluster.device.vendor == "cpu"):
         return None
-    return RL_ENGINES.get(name)
+    traits, server = RL_ENGINES.get(name), framework_key(framework, "generate")
+    return replace(traits, server=server) if traits and server in SERVERS else traits
 
 
 def is_colocated(call: Call) -> bool:

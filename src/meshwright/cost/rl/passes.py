@@ -12,6 +12,7 @@ from meshwright.cost.results import Estimates, Term
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.layers.interface import WHOLE
+from meshwright.spec.layers.mlp import Mlp
 from meshwright.spec.model import Model
 
 LAYER_HOST_S = 5e-4
@@ -49,12 +50,16 @@ def pass_terms(
     if "attention" in parts:
         # Attention goes with the mean square of the lengths, not with the square of their mean.
         parts["attention"] = parts["attention"] * (1 + variation**2)
+    if call.kind == "train" and backend == "fsdp":
+        parts["matmul"] = parts["matmul"] * (1 - (x.recompute == 2) * _unrepeated_share(call.model))
     found: list[tuple[str, str, Num]] = [
         (part, _CONSTANTS.get(part, "rl_arithmetic"), seconds) for part, seconds in parts.items()
     ]
     busy_s = sum(seconds for part, seconds in parts.items() if part not in _ONCE_A_STEP)
+    # Launching kernels takes every rank as long, whatever its tokens.
+    uneven_s = (busy_s - parts.get("launch", 0.0)) * variation
     for constant, share in _waiting(call, x).items():
-        found.append(("imbalance", constant, busy_s * variation * share))
+        found.append(("imbalance", constant, uneven_s * share))
     found.append(("pipeline_sends", "rl_pipeline", busy_s * PIPELINE_STALL * np.log2(x.pp)))
     if call.model.experts:
         found.append(("imbalance", "rl_experts", parts["matmul"] * _routed_share(call.model) / 2))
@@ -109,6 +114,17 @@ def _waiting(call: Call, x: Layouts) -> dict[str, Num]:
         "rl_step_imbalance": largest_score(1.0 * x.dp) / np.sqrt(_rank_sequences(call, x)),
         "rl_pass_imbalance": each_pass * (BUDGETED_VARIATION if call.token_budget else 1),
     }
+
+
+def _unrepeated_share(model: Model) -> float:
+    """Return the share of the products that PyTorch spares a fully recomputed model.
+
+    Its checkpoint stops once it has every saved tensor again, before a dense MLP's last product.
+    """
+    layers = [(block.repeats, layer) for block in model.blocks for layer in block.layers]
+    last = sum(n * layer.hidden * layer.width for n, layer in layers if isinstance(layer, Mlp))
+    weights = sum(repeats * layer.active_weights for repeats, layer in layers)
+    return float(last / (4 * weights + 3 * model.hidden * model.vocab))
 
 
 def _routed_share(model: Model) -> float:

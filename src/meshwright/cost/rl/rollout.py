@@ -3,8 +3,6 @@
 from dataclasses import replace
 from math import ceil
 
-import numpy as np
-
 from meshwright.cost.columns import Num
 from meshwright.cost.layouts import Layouts
 from meshwright.cost.results import Estimates, Term
@@ -12,15 +10,18 @@ from meshwright.cost.rl.engines import RLTraits
 from meshwright.cost.rl.trainer import PlainEstimator
 from meshwright.cost.rl.transfers import batch_seconds
 from meshwright.spec.flow import Call
+from meshwright.spec.regimes import ASYNCHRONOUS
 
 REQUEST_S = 1e-3
 """The driver's time for one response: sending the request, decoding the text, padding it."""
-EAGER_REDUCING = 0.15
-"""What each doubling of tp adds to a step's launches: every all-reduce awaits the slowest host."""
 EAGER_SAMPLING = 0.5
 """What keeping the ranks of a tp group in step adds to the host's time for each sequence."""
-LORA_LAUNCHES = 1.5
-"""Adapters add two kernels to every matrix product: so much of a step's other launches."""
+LORA_LAUNCHES = 3
+"""What adapters add to a step's launches: two Triton kernels and a cleared buffer for each of a
+layer's four products, which are dearer to launch than the layer's own thirteen kernels."""
+OVERLAPPING_BATCH = 0.5
+"""With weights updated in flight, NeMo RL starts a batch at every update, beside the tail of the
+batch that it trains on next. That one is taken to go on for half of the step."""
 ROLLOUT_S = 1.0
 """Starting and ending a rollout, whatever its size."""
 
@@ -28,7 +29,6 @@ _CONSTANTS = {
     "sampling": "rl_sampling",
     "launch": "rl_decoding_launch",
     "stragglers": "rl_stragglers",
-    "prefill": "rl_prefill",
     **dict.fromkeys(("tensor_parallel", "expert_parallel"), "rl_decoding_network"),
 }
 
@@ -52,9 +52,11 @@ def rollout_estimate(
     """Return the cost of one step's samples. The terms have no fitted factor yet."""
     requests = ceil(call.global_batch * call.oversample)
     batches, in_flight = 1.0, 0
-    if call.regime == "async" and not engine.takes_first_finished:
+    if call.regime in ASYNCHRONOUS and not engine.takes_first_finished:
         # Each step waits for its own longest response, but the batches ahead share that wait.
-        batches = max(staleness_of(call), 1)
+        batches = max(staleness_of(call), 1) + OVERLAPPING_BATCH * (
+            call.partial_rollout is not False
+        )
     elif has_partial_rollout(call):
         # The bound counts prompts, and a prompt keeps its place until its longest response ends.
         lengths = call.response_lengths
@@ -70,8 +72,7 @@ def rollout_estimate(
         for part, constant, seconds in _server_parts(call, x, found)
     ]
     handling = {
-        "rl_rollout_fixed": ROLLOUT_S,
-        "rl_requests": requests * call.turns * REQUEST_S,
+        "rl_requests": ROLLOUT_S + requests * call.turns * REQUEST_S,
         "rl_batch": batch_seconds(call, engine) * requests / call.global_batch,
     }
     terms += [Term("generate_s", "batch_transfer", name, "", s) for name, s in handling.items()]
@@ -83,19 +84,13 @@ def rollout_estimate(
 
 def _server_parts(call: Call, x: Layouts, found: Estimates) -> list[tuple[str, str, Num]]:
     """Return the parts of the server's time, each with the name of its factor."""
-    constants, parts = dict(_CONSTANTS), found.time_parts
-    added: list[tuple[str, str, Num]] = [
-        ("launch", "rl_lora", LORA_LAUNCHES * bool(call.lora_rank))
-    ]
+    parts = dict(found.time_parts)
     if not call.cuda_graphs:
-        # Python launches every kernel, so the speed of the host decides.
-        constants["launch"] = "rl_eager"
-        added += [
-            ("launch", "rl_eager_tp", EAGER_REDUCING * np.log2(x.tp)),
-            ("sampling", "rl_eager_sampling", EAGER_SAMPLING * (x.tp > 1)),
-        ]
-    own = [(part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()]
-    return [*own, *((part, name, share * parts[part]) for part, name, share in added)]
+        parts["sampling"] = parts["sampling"] * (1 + EAGER_SAMPLING * (x.tp > 1))
+    if call.lora_rank:
+        parts["launch"] = parts["launch"] * (1 + LORA_LAUNCHES)
+    constants = _CONSTANTS if call.cuda_graphs else _CONSTANTS | {"launch": "rl_eager"}
+    return [(part, constants.get(part, "rl_decoding"), s) for part, s in parts.items()]
 
 
 def _tool_seconds(call: Call, requests: int, in_flight: int) -> float:

@@ -307,7 +307,7 @@ _TABLE = (
 class Slime(megatron.MegatronFlags, RLExporter):
     name = dialect = framework = "slime"
     version = "0.3.1"
-    generation_framework = "vllm"  # SGLang shares vLLM's traits and constants.
+    generation_framework = "sglang"
     flows = ("grpo", "ppo", "async-grpo", "async-ppo")
     regimes = ("colocated", "split", "one-step-off", "async")
     table = _TABLE

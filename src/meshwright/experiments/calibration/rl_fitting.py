@@ -20,7 +20,7 @@ from meshwright.cost.rl.constants import (
 from meshwright.cost.rl_step import RLStep
 from meshwright.experiments.calibration.least_squares import LONGEST_MOVE, STEP, merged
 from meshwright.experiments.calibration.profile_fitting import MAX_TIME_RATIO, Calibration
-from meshwright.experiments.calibration.rl_runs import RLRun
+from meshwright.experiments.calibration.rl_runs import MEASURED_TIMES, RLRun
 from meshwright.spec.cost_constants import Factors
 from meshwright.spec.rl_constants import PHASES, RL_CONSTANTS
 
@@ -28,11 +28,10 @@ PUBLISHED_NOISE, OWN_NOISE = 0.15, 0.04
 """The scatter of a time's logarithm about the model: across sources, and within one cluster."""
 RUNS_PER_SOURCE = 5
 """A source's runs share their errors, so together they weigh no more than this many."""
-SOURCE_SPREADS = {"rl_time": 0.06, "rl_generate_time": 0.1, "rl_sync_time": 0.2}
-"""How far one source's cluster and software versions shift its times."""
 FOLDS = 5
-_WEIGHTS = {"step_s": 2.0, "generate_s": 1.0, "train_s": 1.0}
-_MINOR_WEIGHT = 0.4
+_MAIN_TIMES = ("step_s", "generate_s", "train_s")
+_WEIGHTS = dict.fromkeys(MEASURED_TIMES, 0.3) | dict.fromkeys(_MAIN_TIMES, 1.0) | {"sync_s": 0.1}
+"""The short phases scatter more, and weigh less by the square of that."""
 _OUTLIER = 0.25
 """A time whose logarithm misses by more than this counts for less and less."""
 _ITERATIONS = 15
@@ -82,19 +81,13 @@ ScopesOf = Callable[[RLRun, Term], Mapping[str, str]]
 
 
 def published_scopes(run: RLRun, term: Term) -> dict[str, str]:
-    return shipped_scopes(run.framework, term.backend, run.cluster.device) | {
-        "source": f"source:{run.source}"
-    }
+    """Return the shipped scopes, and a source's own, in which it may differ as a user's runs do."""
+    own = {"user": f"source:{run.source}", "model": f"source:{run.source}:{term.shape}"}
+    return shipped_scopes(run.framework, term.backend, run.cluster.device) | own
 
 
 def users_scopes(run: RLRun, term: Term) -> dict[str, str]:
     return own_scopes(run.cluster.device, term.shape)
-
-
-def _spread(scope_level: str, name: str) -> float:
-    if scope_level == "source":
-        return SOURCE_SPREADS.get(name, 0.0)
-    return float(getattr(RL_CONSTANTS[name], scope_level))
 
 
 def _unknowns(timed: TimedRun, term: Term, scopes: ScopesOf) -> dict[Unknown, float]:
@@ -103,12 +96,12 @@ def _unknowns(timed: TimedRun, term: Term, scopes: ScopesOf) -> dict[Unknown, fl
         (scope, name): spread
         for level, scope in scopes(timed.run, term).items()
         for name in constants_of(term)
-        if (spread := _spread(level, name))
+        if (spread := getattr(RL_CONSTANTS[name], level))
     }
 
 
 def fit_rl_defaults(runs: Sequence[TimedRun]) -> Factors:
-    """Return the factors to ship. Each source's own offset is fitted too, and then dropped."""
+    """Return the factors to ship. Each source's own factors are fitted too, and then dropped."""
     sizes = Counter(timed.run.source for timed in runs)
     weights = [min(1, RUNS_PER_SOURCE / sizes[timed.run.source]) for timed in runs]
     factors = _fit(runs, weights, published_scopes, PUBLISHED_NOISE)
@@ -132,7 +125,7 @@ def _fit(
     of_one_model = np.array([scope in models for scope, _ in spreads])
     for iteration in range(_ITERATIONS):
         rows = [
-            (weight * _WEIGHTS.get(name, _MINOR_WEIGHT), misses)
+            (weight * _WEIGHTS[name], misses)
             for run, weight in zip(fitted, weights, strict=True)
             for name, misses in run.log_ratios(logs).items()
         ]
@@ -184,7 +177,7 @@ def calibrate_rl(runs: Sequence[RLRun], earlier: Calibration) -> Calibration:
     timed = [TimedRun(run, run.estimate(start)) for run in runs]
     for each in timed:
         for name, ratio in each.ratios().items():
-            if name in _WEIGHTS and not 1 / MAX_TIME_RATIO < ratio < MAX_TIME_RATIO:
+            if name in _MAIN_TIMES and not 1 / MAX_TIME_RATIO < ratio < MAX_TIME_RATIO:
                 raise InputError(
                     f"run {each.run.id!r} has a {name} of {1 / ratio:.3g} times the estimate",
                     remedy="Give times in seconds, with the job's prompts and lengths.",

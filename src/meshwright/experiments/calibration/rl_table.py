@@ -58,6 +58,8 @@ class RLRow(RowCells):
             self.assume("network_gbps", f"{cluster.node_network_gbps:g} Gbit/s per node")
         flow = self._flow(cluster)
         engine = self.choice("engine", _ENGINES, "")
+        if engine and "rollout_framework" in self.cells:
+            engine += f"+{self.cells['rollout_framework']}"
         run = RLRun(
             self.cells.get("id", position),
             flow,

@@ -1,0 +1,115 @@
+"""`mw nodes`."""
+
+import os
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from meshwright.backends import find_backend
+from meshwright.backends.bad_nodes import BadNodeList, listed_sites, lists_root
+from meshwright.backends.interface import Scheduler
+from meshwright.base.errors import InputError
+from meshwright.base.launch import Target
+from meshwright.base.units import parse_duration
+from meshwright.cli.output import json_option, print_result
+from meshwright.views.nodes_text import bad_nodes_text, health_text
+
+_site_option = click.option(
+    "--cluster", metavar="NAME", help="The site's name in `mw nodes`. By default this machine's."
+)
+
+
+@click.group("nodes", invoke_without_command=True)
+@json_option
+@click.pass_context
+def command(ctx: click.Context, as_json: bool) -> None:
+    """List the bad nodes that jobs leave out, edit that list, or check nodes."""
+    if ctx.invoked_subcommand is None:
+        ctx.invoke(list_command, as_json=as_json)
+
+
+@command.command("list")
+@json_option
+def list_command(as_json: bool) -> None:
+    """List every site's bad nodes, with the reason and the time left for each."""
+    found = [(site, x) for site in listed_sites() for x in BadNodeList(site).nodes().values()]
+    nodes = [{"cluster": site, **asdict(node)} for site, node in found]
+    print_result(as_json, {"root": str(lists_root()), "nodes": nodes}, bad_nodes_text(found))
+
+
+@command.command("add")
+@click.argument("names", nargs=-1, required=True, metavar="NODE...")
+@click.option("--reason", default="added by hand", help="What is wrong with them.")
+@click.option(
+    "--for",
+    "duration_s",
+    type=parse_duration,
+    default=f"{Target.bad_node_s:.0f}",
+    metavar="DURATION",
+    help="How long to leave them out, such as 7d. By default a day.",
+)
+@_site_option
+def add_command(names: tuple[str, ...], reason: str, duration_s: float, cluster: str | None) -> None:
+    """Leave nodes out of later jobs."""
+    bad = BadNodeList(cluster or _this_site())
+    for name in names:
+        bad.add(name, reason, duration_s)
+    click.echo(bad_nodes_text([(bad.site, node) for node in bad.nodes().values()]))
+
+
+@command.command("remove")
+@click.argument("names", nargs=-1, required=True, metavar="NODE...")
+@click.option("--cluster", metavar="NAME", help="The site's name in `mw nodes`. By default all.")
+def remove_command(names: tuple[str, ...], cluster: str | None) -> None:
+    """Let later jobs use nodes again."""
+    lists = [BadNodeList(site) for site in ([cluster] if cluster else listed_sites())]
+    removed = {name for name in names for bad in lists if bad.remove(name)}
+    if unlisted := [name for name in names if name not in removed]:
+        raise InputError(f"not listed: {', '.join(unlisted)}", remedy="`mw nodes` shows the list.")
+
+
+@command.command("check")
+@click.argument("recipe", required=False, type=click.Path(path_type=Path))
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--site", metavar="SITE", help="A shipped site's name, or a site file.")
+@json_option
+def check_command(
+    recipe: Path | None, overrides: tuple[str, ...], site: str | None, as_json: bool
+) -> None:
+    """Check this machine's devices and links or, in a job, the nodes that a recipe would get.
+
+    Those are also tested in pairs, and a bad one is listed. None of the recipe's roles starts.
+    """
+    if recipe is None:
+        if site:
+            raise InputError("--site needs a recipe", remedy="Write `mw nodes check RECIPE`.")
+        _check_here(as_json)
+        return
+    from meshwright.cli.watch import reporting_failed_start, watch
+    from meshwright.recipe.load import load_recipe
+    from meshwright.runs.start import start_run
+
+    only = ["node_check=only", "gate=null", "track=null"]
+    with reporting_failed_start(as_json):
+        job = start_run(load_recipe(recipe, [*overrides, *only], site=site))
+    watch(job, as_json=as_json)
+
+
+def _check_here(as_json: bool) -> None:
+    from meshwright.agent.health import read_health
+    from meshwright.compile.machine import present_devices
+
+    present = present_devices(None, os.environ)
+    health = read_health(present.vendor, present.count)
+    print_result(as_json, asdict(health), health_text(health, present.count))
+    sys.exit(1 if health.problems else 0)
+
+
+def _this_site() -> str:
+    for program, name in (("sbatch", "slurm"), ("qsub", "pbs")):
+        if shutil.which(program) and isinstance(scheduler := find_backend(name), Scheduler):
+            return scheduler.site_name()
+    raise InputError("found neither Slurm nor PBS here", remedy="Name the site with --cluster.")

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 
-.PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame
+.PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame check-recovery
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
 .venv/.demo: pyproject.toml constraints.txt
@@ -79,6 +79,10 @@ check-maxtext: .venv/.ready .venv-maxtext/.ready
 
 check-triton: .venv-triton/.ready
 	PYTHONPATH=$(CURDIR)/.venv-triton $(BIN)/pytest tests/evolve -k triton
+
+# The built-in trainer on real Slurm with a bad node, and the node check's test in pairs. It needs root.
+check-recovery: .venv/.ready
+	MESHWRIGHT_REQUIRE_BEDS=1 $(BIN)/pytest tests/backends/check_recovery.py
 
 # Fifty gloo jobs of four to eight ranks, each with one faulty rank that has to be named.
 check-blame: .venv/.ready

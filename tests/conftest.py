@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from meshwright.agent.environment import ALL_MASKS, LEASE
 
-pytest_plugins = ["beds.fixtures"]
+pytest_plugins = ["beds.fixtures", "beds.wide"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,6 +27,7 @@ def _no_accelerators(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("MESHWRIGHT_BAD_NODES", str(tmp_path_factory.mktemp("bad-nodes")))
 
 
 @pytest.fixture

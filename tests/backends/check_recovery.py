@@ -51,7 +51,7 @@ def with_fault(project, code):
 def trainer(project, cluster, **keys):
     for name in ("quickstart.yaml", "quickstart.txt"):
         shutil.copy(EXAMPLES / name, project.folder)
-    train = {"train": {"settings": {"steps": 60, "save_every": 10}}}
+    train = {"train": {"settings": {"steps": 60, "checkpoint_steps": 10}}}
     return project.write(train, cluster=TWO | cluster, extends="quickstart.yaml", **keys)
 
 

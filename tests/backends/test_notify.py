@@ -72,7 +72,9 @@ def test_a_command_is_told_once_whatever_ends_the_job(project, victim, state):
         if victim != "setup":
             project.wait_until_up(1)
             claim = json.loads((project.run_dir / "submissions/1/claim.json").read_text())
-            os.kill(mw.pid if victim == "mw" else int(claim["driver"].split("-")[-2]), signal.SIGKILL)
+            os.kill(
+                mw.pid if victim == "mw" else int(claim["driver"].split("-")[-2]), signal.SIGKILL
+            )
         mw.communicate()
     wait_until(lambda: told.exists() and told.read_text())
     project.mw("logs", "-f")

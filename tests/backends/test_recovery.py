@@ -41,7 +41,11 @@ def listed():
 
 def test_a_spare_replaces_a_node_with_a_hardware_fault(project):
     status = project.write(role(ECC), cluster=TWO | {"spares": 1}).succeed()
-    assert (status["attempt"], hosts(project, 1), hosts(project, 2)) == (2, ["n1", "n2"], ["n1", "n3"])
+    assert (status["attempt"], hosts(project, 1), hosts(project, 2)) == (
+        2,
+        ["n1", "n2"],
+        ["n1", "n3"],
+    )
     assert len(list(project.run_dir.glob("submissions/*"))) == 1
     (node,) = json.loads(project.mw("nodes", "--json").stdout)["nodes"]
     assert (node["cluster"], node["name"]) == ("bed", "n2") and "ECC" in node["reason"]
@@ -51,7 +55,9 @@ def test_a_node_that_is_guilty_twice_is_left_out_of_a_new_job(project):
     notify = {"run": shell("echo $MESHWRIGHT_STATE >>" + str(project.folder / "told"))}
     status = project.write(role("kill -9 $$"), cluster=TWO, restarts=2, notify=notify).succeed()
     assert status["attempt"] == 3 and "n2" in hosts(project, 2) and "n2" not in hosts(project, 3)
-    assert listed() == ["n2"] and "#SBATCH --exclude=n2\n" in (project.run_dir / "job.sh").read_text()
+    assert (
+        listed() == ["n2"] and "#SBATCH --exclude=n2\n" in (project.run_dir / "job.sh").read_text()
+    )
     project.bed.clear()
     assert (project.folder / "told").read_text() == "succeeded\n"
 

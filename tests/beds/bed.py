@@ -116,9 +116,8 @@ class NamespaceBed(Bed):
         except (OSError, subprocess.CalledProcessError):
             unavailable("needs root, unshare and ip, for a network namespace")
         hosts = folder / "hosts"
-        hosts.write_text(
-            f"127.0.0.1 localhost\n127.0.0.2 {os.uname().nodename}\n127.0.0.3 n1\n127.0.0.4 n2\n"
-        )
+        nodes = "".join(f"127.0.0.{2 + n} n{n}\n" for n in range(1, 9))
+        hosts.write_text(f"127.0.0.1 localhost\n127.0.0.2 {os.uname().nodename}\n{nodes}")
         # glibc resolves nothing unless an interface has an address other than 127.0.0.1. As the
         # namespace's first process, the shell reaps orphans until our pipe to it closes.
         script = """

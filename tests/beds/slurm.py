@@ -16,6 +16,7 @@ class SlurmBed(NamespaceBed):
     """
 
     cluster = {"backend": "slurm"}  # noqa: RUF012
+    nodes = 2
     node_setup = "true"
     """Shell for each node to run, in its own mount namespace, before its slurmd."""
 
@@ -37,11 +38,10 @@ class SlurmBed(NamespaceBed):
         # Like a real node, each has its own name, and its own folder for Ray's sockets.
         start = 'hostname "$0" && mkdir -p "$1" && mount -t tmpfs node "$1"'
         start += f' && {self.node_setup} && slurmd -N "$0"'
-        for node in ("n1", "n2"):
+        for node in (f"n{number}" for number in range(1, self.nodes + 1)):
             self.run("unshare", "-um", "sh", "-c", start, node, "/tmp/meshwright-ray-0", **quiet)
-        wait_until(
-            lambda: self.run("sinfo", "-hp", "gpu", "-t", "idle", "-o", "%D").stdout == "2\n"
-        )
+        idle = ("sinfo", "-hp", "gpu", "-t", "idle", "-o", "%D")
+        wait_until(lambda: self.run(*idle).stdout == f"{self.nodes}\n")
 
     def _configure(self):
         folder = self.folder
@@ -71,7 +71,8 @@ class SlurmBed(NamespaceBed):
         }
         lines = [
             *(f"{key}={value}" for key, value in settings.items()),
-            "NodeName=n[1-2] Port=[17001-17002] CPUs=8 RealMemory=8000 Gres=gpu:h100:4",
+            f"NodeName=n[1-{self.nodes}] Port=[17001-{17000 + self.nodes}] CPUs=8 RealMemory=8000"
+            " Gres=gpu:h100:4",
             "PartitionName=gpu Nodes=ALL Default=YES",
             "PartitionName=short Nodes=ALL MaxTime=5",
             "PartitionName=urgent Nodes=ALL PriorityTier=2",
@@ -97,3 +98,9 @@ class SlurmBed(NamespaceBed):
         if self.run("squeue", "-h").stdout:
             self.run("scancel", "--user=root")
             wait_until(lambda: not self.run("squeue", "-h").stdout)
+
+
+class WideSlurmBed(SlurmBed):
+    """Four nodes, so that a job of two has spares and somewhere else to go."""
+
+    nodes = 4

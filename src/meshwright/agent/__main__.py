@@ -1,4 +1,4 @@
-"""The agent's own programs: `node`, `probe`, `redact` and `guard`. See `agent_command`."""
+"""The agent's own programs: `node`, `check`, `probe`, `redact` and `guard`. See `agent_command`."""
 
 import os
 import sys
@@ -10,6 +10,10 @@ def main(program: str, *arguments: str) -> int:
         from meshwright.agent.node import run_launched
 
         return run_launched(*arguments)
+    if program == "check":
+        from meshwright.agent.check_round import run_round
+
+        return run_round(*arguments)
     if program == "probe":
         from meshwright.agent.readiness import wait_until_ready
 

@@ -27,9 +27,9 @@ def read_health(vendor: str, devices: int, root: Path = Path("/")) -> NodeHealth
     if vendor == "nvidia" and devices:
         _read_nvidia(health, devices)
     driver_file = VENDORS[vendor].driver_file
-    if devices and driver_file and (vendor != "nvidia" or health.notes):
-        if not (root / driver_file).exists():
-            health.problems.append(f"the devices' driver is not loaded: /{driver_file} is missing")
+    has_answered = vendor == "nvidia" and not health.notes
+    if devices and driver_file and not has_answered and not (root / driver_file).exists():
+        health.problems.append(f"the devices' driver is not loaded: /{driver_file} is missing")
     if vendor == "amd":
         for path, text in _texts(root, "sys/class/drm/card*/device/ras/*_err_count"):
             if found := re.search(r"^ue: ([1-9]\d*)", text, re.MULTILINE):

@@ -83,6 +83,10 @@ class Result:
     later_failures: tuple[Failure, ...] = ()
     """The next few ranks that failed by themselves, in order."""
     warnings: tuple[str, ...] = ()
+    suspect: str = ""
+    """The node of a rank that died or hung for no known reason. Twice makes it a bad node."""
+    replaced_by_spare: bool = False
+    """A spare has taken a bad node's place, so the next attempt costs no restart."""
 
 
 def result_text(result: Result) -> str:

@@ -15,9 +15,8 @@ from meshwright.backends import find_backend
 from meshwright.backends.interface import Outage, Scheduler
 from meshwright.backends.queues import choose_queue
 from meshwright.base.errors import InputError
-from meshwright.base.files import load_document, write_document
+from meshwright.base.files import load_document, user_state, write_document
 from meshwright.base.launch import Launch
-from meshwright.base.private import user_state
 
 FORMAT = "bad-node/1"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
@@ -36,7 +35,9 @@ class BadNode:
 
 
 def lists_root() -> Path:
-    return Path(os.environ.get("MESHWRIGHT_BAD_NODES") or user_state() / "bad-nodes").absolute()
+    return Path(
+        os.environ.get("MESHWRIGHT_BAD_NODES") or user_state() / "meshwright/bad-nodes"
+    ).absolute()
 
 
 def listed_sites() -> list[str]:

@@ -115,14 +115,39 @@ def across_nodes(
     private: Path | None,
     usual: Sequence[str],
     index_variables: Sequence[str],
+    host_option: Sequence[str] = (),
 ) -> list[list[str]]:
-    """Return the command that starts one agent on each node, through Ray if the launch asks."""
-    words = launch.target.launcher or usual
+    """Return the command that starts one agent on each node, through Ray if the launch asks.
+
+    `host_option` is how the `usual` launcher is told to use only `{hosts}`.
+    """
+    hosts, words = launch.target.hosts, list(launch.target.launcher or usual)
     spread = [part.replace("{nodes}", str(launch.nodes)) for part in words]
+    if hosts:
+        spread[1:1] = [part.replace("{hosts}", ",".join(hosts)) for part in host_option]
     if launch.target.ray:
         return [ray_launcher(attempt, private, spread)]
     index = index_variables if launch.nodes > 1 else ["0"]
     return [[*spread, *agent_on_node(launch, attempt, private, index)]]
+
+
+def can_choose_hosts(launch: Launch, usual_program: str) -> bool:
+    """Return whether the job's launcher can be kept to some of the allocation's nodes."""
+    launcher = launch.target.launcher
+    return not launcher or Path(launcher[0]).name == usual_program
+
+
+def check_spares(launch: Launch, usual_program: str) -> None:
+    if launch.target.spares and not can_choose_hosts(launch, usual_program):
+        raise InputError(
+            f"cluster.spares needs a launcher that can be told its nodes, as {usual_program} can",
+            remedy="Remove `cluster.launcher` or `cluster.spares`.",
+        )
+    if launch.target.spares and launch.target.segment > 1:
+        raise InputError(
+            "a spare would lie outside the NVLink domain of the node that it replaces",
+            remedy="Remove `cluster.spares`; `restarts` then submits the job without a bad node.",
+        )
 
 
 def user_name() -> str:

@@ -22,23 +22,26 @@ from meshwright.agent.guard import ORPHAN_GRACE_S, wait_for
 from meshwright.agent.heartbeat import Heartbeat
 from meshwright.agent.results import Failure, Result, load_result, save_result
 from meshwright.backends import find_backend
-from meshwright.backends.hang_watch import HangWatch
+from meshwright.backends.end_notice import EndNotice
+from meshwright.backends.hang_watch import HangWatch, say
 from meshwright.backends.interface import JobTracker, Scheduler
 from meshwright.backends.local import process_job_id, receive_secrets
 from meshwright.backends.loss_watch import LossWatch
 from meshwright.backends.outcome import DELETED, OutcomeWriter, space_kept_for_results
 from meshwright.backends.ray_services import with_ray_services
 from meshwright.backends.records import SubmissionRecord, claim, claimant, load_record
+from meshwright.backends.recovery import Recovery
 from meshwright.backends.reservation import WaitCancelled, reserved_devices
 from meshwright.base import shared_fs
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.files import DamagedFile
-from meshwright.base.launch import Launch, load_launch, save_launch
+from meshwright.base.launch import NODE_CHECK, Launch, load_launch, save_launch
 from meshwright.base.private import read_secrets, remove_private
 from meshwright.base.rundir import Attempt, SubmissionDir
 from meshwright.base.secrets import Redactor
 
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "cancelled": 3}
+_RESUBMISSIONS_AFTER_CHECKS = 3
 
 
 class _JobStops:
@@ -143,6 +146,7 @@ class Driver:
         shared_fs.refresh(self._run.path)  # A resume may have replaced the launch.
         self._launch = with_ray_services(load_launch(self._run.launch))
         self._stops = _JobStops(self._launch, place, tracker, record.private)
+        self._recovery = Recovery(self._launch, place, record.first_attempt, self._check_round)
 
     def run(self) -> Result | None:
         """Return the job's result, or None if it went back to the queue."""
@@ -170,6 +174,8 @@ class Driver:
 
                 result = diagnose(result, attempt)
             result = losses.settle(result)
+            has_restarts = self._spent("restart", before=attempt) < self._launch.restarts
+            result = self._recovery.assess(result, attempt, has_restarts=has_restarts)
             with suppress(OSError):
                 save_result(result, attempt.result)
             if result.failure is None:
@@ -179,26 +185,52 @@ class Driver:
             if _kind(result) == "nan_loss":
                 return result  # The same checkpoint, data and settings would diverge again.
             self._stops.requests()
-            if self._stops.stop or self._spent("restart") > self._launch.restarts:
+            if self._stops.stop or not self._restarts(result, result.failure, has_restarts):
                 return result
-            print(f"meshwright: {result.failure.message}; restarting", flush=True)
+            say(f"{result.failure.message}; restarting")
+
+    def _restarts(self, result: Result, failure: Failure, has_restarts: bool) -> bool:
+        """Return whether this job makes another attempt. It may hand the run to a new job."""
+        if self._recovery.repeated or self._launch.node_check == "only":
+            return False
+        is_check = failure.role == NODE_CHECK
+        may_go_on = has_restarts or result.replaced_by_spare
+        if is_check:
+            may_go_on = self._spent("check") <= _RESUBMISSIONS_AFTER_CHECKS
+        if may_go_on and self._tracker.batch and not self._recovery.has_enough_nodes():
+            say(f"{failure.message}; no spare node is left")
+            if self._recovery.resubmit():
+                return False
+        return may_go_on and not is_check
 
     def _attempt(self) -> tuple[Result, LossWatch]:
-        launch, private = self._launch, self._record.private
-        attempt = self._run.attempt(self._run.last_attempt_number() + 1)
-        shared_fs.make_folder(attempt.path.parent, parents=False)
-        attempt.path.mkdir()
+        attempt, started = self._run.attempt(self._run.last_attempt_number() + 1), time.time()
+        _begin(self._launch, attempt)
         shared_fs.make_folder(self._run.checkpoints, parents=False)
-        save_launch(launch, attempt.launch)
+        losses = LossWatch(self._launch.log, attempt)
+        if ended := self._recovery.check_before_attempt():
+            return replace(
+                ended, attempt=attempt.number, started=started, ended=time.time()
+            ), losses
+        launch = self._recovery.next_launch()
+        if launch is not self._launch:
+            save_launch(launch, attempt.launch)
+        return self._coordinate(launch, attempt, losses), losses
+
+    def _check_round(self, launch: Launch, attempt: Attempt) -> Result:
+        _begin(launch, attempt)
+        return self._coordinate(launch, attempt, LossWatch(launch.log, attempt))
+
+    def _coordinate(self, launch: Launch, attempt: Attempt, losses: LossWatch) -> Result:
+        private = self._record.private
         agents: AgentGroup
         if launchers := find_backend(launch.target.backend).launchers(launch, attempt, private):
             redactor = Redactor({**os.environ, **read_secrets(private)}, launch.secrets)
             agents = LaunchedAgents(launch, attempt, launchers, os.environ, redactor)
         else:
             agents = ForkedAgents(launch, attempt)
-        losses = LossWatch(launch.log, attempt)
         hangs = HangWatch(launch, attempt)
-        return Coordinator(launch, attempt, agents, self._stops, losses, hangs).run(), losses
+        return Coordinator(launch, attempt, agents, self._stops, losses, hangs).run()
 
     def _explain(self, result: Result, scheduler: Scheduler) -> tuple[Result, bool]:
         """Ask the scheduler why it signalled. Return the result, and whether it has requeued us."""
@@ -214,17 +246,28 @@ class Driver:
             return False
         return already or self._tracker.requeue()
 
-    def _spent(self, budget: str) -> int:
-        """Count this submission's attempts under `preempted`, `time_limit` or `restart`."""
-        attempts = [a for a in self._run.attempts() if a.number >= self._record.first_attempt]
+    def _spent(self, budget: str, before: Attempt | None = None) -> int:
+        """Count this submission's attempts under one of the names that `_budget_of` gives."""
+        first = self._record.first_attempt
+        attempts = [a for a in self._run.attempts() if a.number >= first and a != before]
         return [self._budget_of(attempt) for attempt in attempts].count(budget)
 
     def _budget_of(self, attempt: Attempt) -> str:
         with suppress(DamagedFile):
             if result := load_result(attempt.result):
+                if result.replaced_by_spare:
+                    return "spare"
+                if result.failure and result.failure.role == NODE_CHECK:
+                    return "check"
                 return _kind(result) if _kind(result) in STOP_MESSAGES else "restart"
         # A batch job that left no result, and yet runs again, lost its nodes.
         return "preempted" if self._tracker.batch else "restart"
+
+
+def _begin(launch: Launch, attempt: Attempt) -> None:
+    shared_fs.make_folder(attempt.path.parent, parents=False)
+    attempt.path.mkdir()
+    save_launch(launch, attempt.launch)
 
 
 def _is_superseded(place: SubmissionDir) -> bool:
@@ -268,6 +311,7 @@ def main(folder: str) -> int:
         return EXIT_STATUS["failed"]
     outcome = OutcomeWriter(place)
     result: Result | None = Result("cancelled")
+    notice = EndNotice(place, record.private)
     try:
         if not (shared_fs.exists(place.cancel) or _is_superseded(place)):
             result = Driver(place, record, tracker).run()
@@ -277,8 +321,13 @@ def main(folder: str) -> int:
         return 0
     remove_private(record.private)
     if _is_deleted(place, job_id):  # To store the result would bring back a part of it.
+        notice.send("failed", DELETED)
         return EXIT_STATUS["failed"]
+    # A later submission goes on with the run, and tells of its end.
+    is_ours_to_tell = not _is_superseded(place) and notice.claim()
     outcome.write(result)
+    if is_ours_to_tell:
+        notice.send(result.state, result.failure)
     return EXIT_STATUS[result.state]
 
 

@@ -129,7 +129,7 @@ class HangWatch:
             save_hangs(self._hangs, self._attempt)
             then = "`stall: auto` or `restarts` would stop it"
             then = f"It will be stopped by {format_seconds(stop_s)}" if stops else then
-            _say(f"{what}, and seems to hang: {blame.summary}. {then}; `mw status` has the stacks")
+            say(f"{what}, and seems to hang: {blame.summary}. {then}; `mw status` has the stacks")
         if stops and idle_s >= stop_s and not is_first_look:
             return Failure("stalled", what, role.name)
         left_s = stop_s - idle_s if idle_s < stop_s else pause.limit_s
@@ -144,7 +144,7 @@ class HangWatch:
                 for hang in self._hangs
             ]
             save_hangs(self._hangs, self._attempt)
-            _say(f"{name} is at work again")
+            say(f"{name} is at work again")
 
     def stalled(self, role: str, quiet_s: float) -> None:
         """Record that a role is stopped for its silence."""
@@ -153,7 +153,7 @@ class HangWatch:
             save_hangs(self._hangs, self._attempt)
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     """Print to the job's log, from which `mw run` shows it."""
     with suppress(OSError):
         print(f"meshwright: {text}", flush=True)

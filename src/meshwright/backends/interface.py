@@ -143,3 +143,15 @@ class Scheduler(JobTracker):
     def requeue(self) -> bool:
         """From inside the job, put it back in the queue, if the scheduler lets us."""
         return False
+
+    def site_name(self) -> str:
+        """Return the cluster's name, under which its bad nodes are listed. Raises Outage."""
+        return self.name
+
+    def nodes_held(self, launch: Launch) -> list[str]:
+        """From inside the job, return its nodes, if `launchers` can honour `target.hosts`."""
+        return []
+
+    def nodes_to_choose_from(self, launch: Launch, queue: str) -> set[str] | None:
+        """Return the queue's working nodes, or None if `render` cannot honour `target.exclude`."""
+        return None

@@ -1,44 +1,24 @@
-"""Telling the user's command or webhook, once, how a job has ended. Nothing here fails the run.
-
-If a set-up line fails, job.sh runs `python -m meshwright.backends.notify SUBMISSION`.
-"""
+"""Calling the user's command and webhook with a job's end."""
 
 import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from meshwright.agent.results import Failure
-from meshwright.base.errors import MeshwrightError
-from meshwright.base.files import document_text
 from meshwright.base.launch import Launch, resolve_from
 from meshwright.base.rundir import SubmissionDir
 from meshwright.base.secrets import Redactor
 
 FORMAT = "notification/1"
 _MESSAGE_CHARS = 1500
-
-
-def claim_notification(place: SubmissionDir, *, is_driver: bool) -> bool:
-    """Return whether this process is the one to tell of the submission's end."""
-    try:
-        with place.notified.open("x") as file:
-            file.write(document_text("notified/1", {"time": time.time()}))
-    except FileExistsError:
-        return False
-    except OSError:  # Nobody else can write there either, so the job tells and others do not.
-        return is_driver
-    return True
 
 
 def notify(
@@ -60,9 +40,9 @@ def notify(
         argv = [resolve_from(word, env) for word in hooks.run]
         if problem := _run_command(argv, launch.cwd, env, event, hooks.timeout_s):
             problems.append(f"the notify command {problem}")
-    if hooks.webhook:
-        if problem := _post(resolve_from(hooks.webhook, env), event, hooks.timeout_s):
-            problems.append(f"the notify webhook {problem}")
+    address = resolve_from(hooks.webhook, env)
+    if hooks.webhook and (problem := _post(address, event, hooks.timeout_s)):
+        problems.append(f"the notify webhook {problem}")
     return [hide(problem) for problem in problems]
 
 
@@ -117,7 +97,11 @@ def _run_command(
             last_line = output.read().decode(errors="replace").strip().splitlines()[-1:]
     except (OSError, ValueError) as error:
         return f"could not be run: {error}"
-    return ": ".join([f"exited with status {process.returncode}", *last_line]) if process.returncode else ""
+    return (
+        ": ".join([f"exited with status {process.returncode}", *last_line])
+        if process.returncode
+        else ""
+    )
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -151,24 +135,3 @@ def _post(address: str, event: dict[str, Any], timeout_s: float) -> str:
     sender.start()
     sender.join(timeout_s)
     return outcome[-1]
-
-
-def _after_failed_setup(place: SubmissionDir) -> None:
-    from meshwright.backends.hang_watch import say
-    from meshwright.backends.local import receive_secrets
-    from meshwright.backends.outcome import load_outcome
-    from meshwright.backends.records import load_record
-    from meshwright.base.launch import load_launch
-    from meshwright.base.private import read_secrets
-
-    receive_secrets()
-    record, result = load_record(place), load_outcome(place)
-    if record and result and claim_notification(place, is_driver=True):
-        launch, secrets = load_launch(place.run.launch), read_secrets(record.private)
-        for problem in notify(launch, place, result.state, result.failure, secrets):
-            say(problem)
-
-
-if __name__ == "__main__":
-    with suppress(MeshwrightError):
-        _after_failed_setup(SubmissionDir(Path(sys.argv[1])))

@@ -56,9 +56,10 @@ class Pbs(Scheduler):
 
     def render(self, launch: Launch, place: SubmissionDir) -> Submission:
         private = private_folder(place.private_name)
-        if batch.uses_allocation(launch, _nodes_held()):
+        if batch.uses_allocation(launch, len(_nodes_held())):
             return render_here(launch, place, private)
-        queue = choose_queue(launch.target, launch.nodes).name
+        batch.check_spares(launch, "mpiexec")
+        queue = choose_queue(launch.target, launch.nodes_requested).name
         lines = batch.directives("#PBS", [f"-N {place.job_name}", *_options(launch, queue)])
         script = job_script(launch, place, lines, private, sources_environment=True)
         command = ("qsub", str(place.run.script))
@@ -66,8 +67,8 @@ class Pbs(Scheduler):
 
     def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
         # The script runs on the job's first node, so one node needs no MPI.
-        usual = _MPIEXEC if launch.nodes > 1 or launch.target.ray else ()
-        return batch.across_nodes(launch, attempt, private, usual, _INDEX)
+        usual = _MPIEXEC if launch.nodes > 1 or launch.target.ray or launch.target.hosts else ()
+        return batch.across_nodes(launch, attempt, private, usual, _INDEX, ["--hosts", "{hosts}"])
 
     def environment(self, launch: Launch, env: Mapping[str, str]) -> tuple[Env, Env]:
         sent = {k: v for k, v in batch.portable(env).items() if not _OF_THIS_HOST.fullmatch(k)}
@@ -104,10 +105,20 @@ class Pbs(Scheduler):
         # PBS reruns a job by killing it outright, so SIGTERM always means the end.
         return Interruption("cancelled" if suspected == "preempted" else suspected)
 
+    def site_name(self) -> str:
+        with suppress(OSError):
+            settings = Path(os.environ.get("PBS_CONF_FILE", "/etc/pbs.conf")).read_text()
+            if found := re.search(r"^PBS_SERVER=([\w-]+)", settings, re.MULTILINE):
+                return found[1]
+        return self.name
+
+    def nodes_held(self, launch: Launch) -> list[str]:
+        return _nodes_held() if batch.can_choose_hosts(launch, "mpiexec") else []
+
 
 def _options(launch: Launch, queue: str) -> list[str]:
     target = launch.target
-    chunk = [str(launch.nodes)]
+    chunk = [str(launch.nodes_requested)]
     if target.select:
         chunk.append(batch.word("select", target.select))
     else:
@@ -128,11 +139,12 @@ def _options(launch: Launch, queue: str) -> list[str]:
     return [*options, f"-r {rerun}", "-S /bin/bash", "-j oe", "-o pbs.log", *target.options]
 
 
-def _nodes_held() -> int:
+def _nodes_held() -> list[str]:
     with suppress(OSError, KeyError):
         if os.environ["PBS_JOBID"]:
-            return len(set(Path(os.environ["PBS_NODEFILE"]).read_text().split()))
-    return 0
+            names = Path(os.environ["PBS_NODEFILE"]).read_text().split()
+            return list(dict.fromkeys(names))
+    return []
 
 
 def _only_absent_jobs(stderr: str) -> bool:

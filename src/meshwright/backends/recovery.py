@@ -46,17 +46,21 @@ class Recovery:
             return BadNodeList(self._scheduler.site_name()) if self._scheduler else None
         return None
 
+    def _nodes_held(self) -> list[str]:
+        with suppress(Outage):
+            return self._scheduler.nodes_held(self._launch) if self._scheduler else []
+        return self._held
+
     def _usable(self) -> list[str]:
         """Return the job's nodes that it has not found bad, with the site's bad ones last."""
         listed = self._list.nodes() if listed_sites() and self._list else {}
-        if self._scheduler and (self._launch.target.spares or self._bad or listed):
-            with suppress(Outage):
-                self._held = self._scheduler.nodes_held(self._launch)
+        if self._launch.target.spares or self._bad or listed:
+            self._held = self._nodes_held()
         usable = [name for name in self._held if name not in self._bad]
         return sorted(usable, key=lambda name: name in listed)
 
     def _on(self, hosts: list[str]) -> Launch:
-        if not hosts or len(self._held) == len(hosts) == self._launch.nodes:
+        if len(self._held) == self._launch.nodes and not self._launch.target.spares:
             return self._launch
         target = replace(self._launch.target, hosts=tuple(hosts))
         return replace(self._launch, nodes=len(hosts), target=target)
@@ -77,13 +81,13 @@ class Recovery:
         """Run the node check if it is due. Return a result if the attempt is not to start."""
         if not self._check_due:
             return None
-        self._check_due = False
-        failure = self._check()
-        if failure and (failure.failure is None or failure.failure.role != NODE_CHECK):
-            return failure
+        bad_before, result = len(self._bad), self._check()
         if self._launch.node_check == "only":
-            return failure or Result("succeeded")
-        return None if self._bad and self.has_enough_nodes() else failure
+            return result or Result("succeeded")
+        if result and not (len(self._bad) > bad_before and self.has_enough_nodes()):
+            return result
+        self._check_due = False
+        return None
 
     def _check(self) -> Result | None:
         from meshwright.backends.node_check import check_nodes
@@ -113,8 +117,15 @@ class Recovery:
         return Result("failed", failure)
 
     def _leave_out(self, bad: dict[str, str]) -> None:
-        if self._scheduler is None:
+        if self._scheduler is None or not bad:
             return
+        # PBS may give a node's name with its domain, and the node itself without.
+        self._held = self._held or self._nodes_held()
+        held = {name.partition(".")[0]: name for name in self._held}
+        bad = {
+            name if name in self._held else held.get(name.partition(".")[0], name): reason
+            for name, reason in bad.items()
+        }
         self._bad |= bad
         duration_s = self._launch.target.bad_node_s
         for name, reason in bad.items():

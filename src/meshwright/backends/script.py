@@ -42,7 +42,7 @@ def job_script(
     if target.modules:
         lines.append("type module >/dev/null 2>&1 || . /etc/profile")
     if target.modules or target.setup:
-        lines += _on_early_end(place, private, queued=bool(directives), redacted=redacted)
+        lines += _on_early_end(launch, place, private, queued=bool(directives), redacted=redacted)
     if private and sources_environment:
         lines.append(f". {quote(private / ENVIRONMENT)}")
     if redacted:
@@ -73,7 +73,7 @@ def _redact_output() -> list[str]:
 
 
 def _on_early_end(
-    place: SubmissionDir, private: Path | None, *, queued: bool, redacted: bool
+    launch: Launch, place: SubmissionDir, private: Path | None, *, queued: bool, redacted: bool
 ) -> list[str]:
     """Return the traps that store an outcome if the script ends before the driver starts."""
     failure = {"kind": "error", "message": "a module or a set-up line failed"}
@@ -86,6 +86,10 @@ def _on_early_end(
     ]
     if redacted:
         body.insert(0, "mw_end_redaction")
+    if launch.notify:
+        body.append(
+            quote_words([sys.executable, "-P", "-m", "meshwright.backends.end_notice", place.path])
+        )
     if private:
         body.append(f'cd {quote(private)} && rm -f {" ".join(FILES)} && rmdir "$PWD"')
     # A scheduler's signal may mean a requeue, so there it is for the scheduler to tell.

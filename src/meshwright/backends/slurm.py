@@ -47,7 +47,8 @@ class Slurm(Scheduler):
         private = private_folder(place.private_name)
         if batch.uses_allocation(launch, _nodes_held(launch)):
             return render_here(launch, place, private)
-        queue = choose_queue(launch.target, launch.nodes).name
+        batch.check_spares(launch, "srun")
+        queue = choose_queue(launch.target, launch.nodes_requested).name
         options = [f"--job-name={place.job_name}", *self._options(launch, queue)]
         lines = batch.directives("#SBATCH", options)
         carries = bool(with_credentials(batch.portable(os.environ)))
@@ -58,7 +59,9 @@ class Slurm(Scheduler):
 
     def _options(self, launch: Launch, queue: str) -> list[str]:
         target, devices = launch.target, launch.devices_per_node
-        options = [f"--nodes={launch.nodes}", "--ntasks-per-node=1"]
+        options = [f"--nodes={launch.nodes_requested}", "--ntasks-per-node=1"]
+        if target.spares:
+            options.append("--no-kill")  # The job then outlives a node that goes down.
         # One task starts all of a node's ranks, so it must ask for all of their processors.
         if target.cpus_per_node:
             share = target.cpus_per_node * devices // launch.gpus_per_node
@@ -79,14 +82,18 @@ class Slurm(Scheduler):
             options.append(f"--signal=B:USR2@{int(target.warning_lead_s)}")
         requeue = launch.preemption_requeues or launch.time_limit_requeues
         options += ["--requeue" if requeue else "--no-requeue", "--open-mode=append"]
-        return [*options, *target.options]
+        options += target.options
+        if target.exclude:  # The last such option counts, so it repeats the user's own.
+            own = _option_values(target.options, "--exclude", "-x")[-1:]
+            options.append(f"--exclude={','.join([*own, *target.exclude])}")
+        return options
 
     def warns(self, launch: Launch) -> bool:
         # Slurm may signal a minute early, which a short job cannot spare.
         return (launch.target.walltime_s or 0) >= 600 and 1 <= launch.target.warning_lead_s < 65536
 
     def launchers(self, launch: Launch, attempt: Attempt, private: Path | None) -> list[list[str]]:
-        return batch.across_nodes(launch, attempt, private, _SRUN, _INDEX)
+        return batch.across_nodes(launch, attempt, private, _SRUN, _INDEX, ["--nodelist={hosts}"])
 
     def environment(self, launch: Launch, env: Mapping[str, str]) -> tuple[Env, Env]:
         # An SBATCH_ variable would beat the script's directive, so only defaults are let through.
@@ -155,6 +162,50 @@ class Slurm(Scheduler):
                 return True
         # A requeue signals every process of the job, and may catch scontrol before it has exited.
         return self.explain_signal("preempted").requeued
+
+    def site_name(self) -> str:
+        if name := os.environ.get("SLURM_CLUSTER_NAME"):
+            return name
+        shown = batch.ask(["scontrol", "show", "config"]).stdout
+        found = re.search(r"^ClusterName *= *(\S+)", shown, re.MULTILINE)
+        return found[1] if found else self.name
+
+    def nodes_held(self, launch: Launch) -> list[str]:
+        if not batch.can_choose_hosts(launch, "srun"):
+            return []
+        # Unlike SLURM_JOB_NODELIST, this answer lacks the nodes that have gone down.
+        rows = _squeue(f"--jobs={self.own_job_id()}", "--format=%N", fields=1)
+        return _host_names(rows[0][0]) if rows else []
+
+    def nodes_to_choose_from(self, launch: Launch, queue: str) -> set[str] | None:
+        options = launch.target.options
+        if _option_values(options, "--nodelist", "-w"):
+            return None
+        queue = "".join(_option_values(options, "--partition", "-p")[-1:]) or queue
+        queue = queue or os.environ.get("SBATCH_PARTITION", "")
+        env = {k: v for k, v in os.environ.items() if not k.startswith("SINFO_")}
+        argv = ["sinfo", "--noheader", "--all", "--Node", "--format=%N|%P|%T|%G"]
+        kind = launch.target.gres if launch.vendor != "cpu" and launch.devices_per_node else ""
+        usable = {
+            name
+            for name, partition, state, gres in _rows(batch.ask(argv, env).stdout, 4)
+            if (partition.rstrip("*") in queue.split(",") if queue else partition.endswith("*"))
+            and not re.match("down|drain|fail|inval", state)
+            and kind in gres
+        }
+        own = _option_values(options, "--exclude", "-x")
+        return usable - set(_host_names(own[-1]) if own else ())
+
+
+def _option_values(options: Iterable[str], long: str, short: str) -> list[str]:
+    """Return the values that the user's own sbatch options give to one of them."""
+    pattern = rf"(?:^| )(?:{long}[= ]+|{short} *)['\"]?([^\s'\"]+)"
+    return [value for option in options for value in re.findall(pattern, option)]
+
+
+def _host_names(expression: str) -> list[str]:
+    """Return the names in a list such as `n[1-3],gpu7`."""
+    return batch.ask(["scontrol", "show", "hostnames", expression]).stdout.split()
 
 
 def _nodes_held(launch: Launch) -> int:

@@ -13,6 +13,9 @@ from typing import Literal, NamedTuple
 from meshwright.base.files import load_document, write_document
 
 FORMAT = "launch/1"
+NODE_CHECK = "node-check"
+"""The role that tests nodes, in a launch of its own."""
+NodeCheck = Literal["never", "before", "after_failure", "always", "only"]
 # A stored launch must have these keys: with their defaults, a different job would run.
 _NEEDED = (
     *("pools", "vendor", "nodes", "gpus_per_node", "env", "source", "secrets"),
@@ -169,6 +172,14 @@ class Target:
     """Under Slurm or PBS: start Ray across the allocation, and the agents through it."""
     ray_address: str = ""
     """An existing cluster. Empty means a private one."""
+    spares: int = 0
+    """Nodes to ask for beyond the job's own, to take the place of bad ones."""
+    bad_node_s: float = 86400
+    """How long a node that this job finds bad stays on its site's list."""
+    exclude: tuple[str, ...] = ()
+    """The nodes that this submission must not get."""
+    hosts: tuple[str, ...] = ()
+    """The nodes of the allocation on which this attempt runs. Empty means any."""
 
     @property
     def warning_lead_s(self) -> float:
@@ -182,6 +193,16 @@ class LogFormat:
     dialect: str | None = None
     pattern: str | None = None
     stop_on_nan: bool = True
+
+
+@dataclass(frozen=True)
+class Notify:
+    """Whom a job tells of its end. The webhook's address is a placeholder for a secret."""
+
+    run: tuple[str, ...] = ()
+    webhook: str = ""
+    when: tuple[str, ...] = ("succeeded", "failed", "cancelled")
+    timeout_s: float = 20
 
 
 class LaunchRank(NamedTuple):
@@ -223,6 +244,12 @@ class Launch:
     time_limit_requeues: int = 0
     target: Target = Target()
     log: LogFormat = LogFormat()
+    node_check: NodeCheck = "never"
+    notify: Notify | None = None
+
+    @property
+    def nodes_requested(self) -> int:
+        return self.nodes + self.target.spares
 
     @property
     def checkpoint_grace_s(self) -> float:

@@ -116,6 +116,8 @@ class SubmissionDir(_NumberedFolder):
     cancel = _Entry("cancel.json")
     outcome = _Entry("outcome.json")
     """Written by the job when it will make no further attempt."""
+    notified = _Entry("notified.json")
+    """Made by the one process that calls the recipe's `notify`."""
     spare_outcome = _Entry(".outcome.spare")
     """Takes the outcome if the folder has become read-only."""
 
@@ -144,6 +146,8 @@ class RunDir(_Folder):
     """The folder of generated inputs, such as an engine's configuration."""
     checkpoints = _Entry("checkpoints")
     """Shared by all attempts."""
+    node_checks = _Entry("node-checks")
+    """Laid out like a run, with an attempt for each round of the node check."""
     code = _Entry("code")
     """The run's own copy of the code, in which its ranks start."""
     code_manifest = _Entry("code.json")

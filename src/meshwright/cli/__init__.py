@@ -34,6 +34,7 @@ COMMANDS = {
     "connect": "Log in to a cluster once, for the commands that follow.",
     "lease": "Run a command on a borrowed device.",
     "score": "Check and time a kernel, or any program of an evolve task.",
+    "nodes": "List bad nodes, or check nodes.",
     "cache": "List or prune the cached assets.",
     "doctor": "Say what this machine has and lacks.",
     "completion": "Print a shell's completion script.",

@@ -52,7 +52,9 @@ def list_command(as_json: bool) -> None:
     help="How long to leave them out, such as 7d. By default a day.",
 )
 @_site_option
-def add_command(names: tuple[str, ...], reason: str, duration_s: float, cluster: str | None) -> None:
+def add_command(
+    names: tuple[str, ...], reason: str, duration_s: float, cluster: str | None
+) -> None:
     """Leave nodes out of later jobs."""
     bad = BadNodeList(cluster or _this_site())
     for name in names:

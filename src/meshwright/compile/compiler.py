@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from meshwright import engines
 from meshwright.assets.staged import NotStaged, Staged, placeholder
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.launch import DevicePool, Launch, LaunchRole, Ready, Target, late
+from meshwright.base.launch import DevicePool, Launch, LaunchRole, Notify, Ready, Target, late
 from meshwright.base.rundir import RunDir
 from meshwright.compile import jobs
 from meshwright.compile.measuring import with_measuring
@@ -317,4 +317,14 @@ def _launch(resolved: Resolved, split: DeviceSplit, roles: list[LaunchRole]) -> 
         preemption_requeues=recipe.requeue.preempted,
         time_limit_requeues=recipe.requeue.time_limit,
         target=_target(resolved, split),
+        node_check=recipe.node_check,
+        notify=_notify(resolved),
     )
+
+
+def _notify(resolved: Resolved) -> Notify | None:
+    section, defer = resolved.recipe.notify, resolved.secrets.defer
+    if section is None or not (section.run or section.webhook):
+        return None
+    argv = tuple(map(defer, section.run))
+    return Notify(argv, defer(section.webhook), section.when, section.timeout)

@@ -5,10 +5,12 @@ import platform
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
 from meshwright import __version__
+from meshwright.agent.health import read_health
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.files import cache_root
 from meshwright.base.units import format_bytes
@@ -48,6 +50,7 @@ def examine() -> list[Diagnostic]:
             "system", linux, system if linux else f"{system}. Jobs need Linux; plans do not."
         ),
         _devices(),
+        *_health(),
         _cache(),
         *_extras(),
         *_programs(),
@@ -72,6 +75,15 @@ def _devices() -> Diagnostic:
         return Diagnostic("accelerators", True, found)
     except MeshwrightError as error:
         return Diagnostic("accelerators", True, f"{present.evidence}. {error.remedy}")
+
+
+def _health() -> Iterator[Diagnostic]:
+    with suppress(MeshwrightError):  # The row of the accelerators reports that.
+        if (present := present_devices(None, os.environ)).count:
+            health = read_health(present.vendor, present.count)
+            links = [f"{kind}: {up} up, {down} down" for kind, (up, down) in health.links.items()]
+            detail = "; ".join([*(health.problems or ["No fault found"]), *links, *health.notes])
+            yield Diagnostic("healthy devices", not health.problems, detail)
 
 
 def _cache() -> Diagnostic:

@@ -71,7 +71,7 @@ def _node_checks(launch: Launch, resolved: Resolved) -> Iterator[LaunchRole]:
         if check.where == "nodes":
             limit = ("timeout", "--verbose", "--kill-after=5", f"{check.timeout:.3f}")
             argv = (*limit, *map(resolved.secrets.defer, check.run))
-            yield LaunchRole(f"check-{name}", argv, gpus=0, per="node")
+            yield LaunchRole(f"check-{name}", argv, gpus=0, per="node", checks_nodes=True)
     if launch.target.backend != "local" or launch.target.container:
         inherited = resolved.source.inherited
         if any({**inherited, **launch.env, **r.env}.get(DMABUF) == "1" for r in launch.roles):

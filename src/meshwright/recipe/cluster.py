@@ -122,6 +122,10 @@ class ClusterSection(RecipeSection):
     """A device's name or [description](devices.md). By default this machine's, else `cpu`."""
     nodes: int | None = Field(None, ge=1, le=100_000)
     """The number of nodes. By default 1 locally, and elsewhere what the roles and pools need."""
+    spares: int = Field(0, ge=0, le=10_000)
+    """Further nodes to request from Slurm or PBS, which take the place of bad ones."""
+    bad_node_time: Wait = 86400
+    """How long later jobs leave out a node that this one finds bad. With 0 none is listed."""
     gpus_per_node: Count | None = None
     """The GPUs in a node. By default this machine's or, under a scheduler, the usual number."""
     cpus_per_node: Count | None = None
@@ -184,6 +188,8 @@ class ClusterSection(RecipeSection):
             raise ValueError("the runtime `pyxis` needs the backend `slurm`")
         if self.container and (self.ray or self.backend == "ray"):
             raise ValueError("Ray's actors start no `container`; run Ray itself in the image")
+        if self.spares and self.backend not in ("slurm", "pbs"):
+            raise ValueError("`spares` needs the backend `slurm` or `pbs`")
         if self.ray_address and self.backend != "ray":
             raise ValueError("`ray_address` needs the backend `ray`")
         return self
@@ -194,6 +200,7 @@ class ClusterSection(RecipeSection):
             "backend": "ray" if self.ray and self.backend == "local" else self.backend,
             "walltime_s": self.walltime,
             "warning_s": self.warning,
+            "bad_node_s": self.bad_node_time,
             "segment": self.segment or 0,
             "queues": tuple(section.queue() for section in self.queues),
             "container": self.container and Container(**dict(self.container)),

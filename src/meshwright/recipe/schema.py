@@ -4,10 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Field, Tag, WithJsonSchema
 
+from meshwright.base.launch import NodeCheck
 from meshwright.recipe.assets import AssetSection, CodeSection
 from meshwright.recipe.cluster import ClusterSection
 from meshwright.recipe.fields import Env, Free, Many, Named, RecipeSection, Variable, Wait, Word
 from meshwright.recipe.measuring import GateSection, LogSection, TrackSection
+from meshwright.recipe.notifying import NotifySection
 from meshwright.recipe.planning import BatchValue, CallValue, ModelValue, PlanSection
 from meshwright.recipe.roles import CheckSection, PoolSection, RequeueSection, RoleSection
 from meshwright.recipe.sweeping import FitSection, Sweep
@@ -71,6 +73,10 @@ class Recipe(RecipeSection):
     """How many times to restart the job after a rank fails or stalls."""
     requeue: RequeueSection = Field(default_factory=RequeueSection.model_construct)
     """How many times to queue the job again after the scheduler ends it."""
+    node_check: NodeCheck = "never"
+    """When to [test the job's nodes](recovery.md#the-node-check). `only` starts no role."""
+    notify: NotifySection | None = None
+    """A command or a webhook to call once, when the job has ended."""
     log: LogSection | None = None
     """How to read metrics from the job's output."""
     gate: GateSection | None = None

@@ -130,8 +130,13 @@ def find_secrets(
 ) -> Secrets:
     """Return the secrets of a resolved recipe, its passed-on arguments and our environment."""
     declared = [str(text) for _, text in texts(tree.get("secrets", Seq()))]
+    # Whoever has a webhook's address can post to it, so it is a secret in whole and in part.
+    hooks = [str(text) for key, text in texts(tree) if key == ("notify", "webhook") and text]
+    long_values = {k: v for k, v in read.items() if len(v) >= MIN_UNDECLARED_LENGTH}
+    declared += [name for name, value in long_values.items() if any(value in x for x in hooks)]
     inherited, given = secrets_in(environ, declared), {}
     embedded = [x for before, arg in pairwise(["", *args]) for x in embedded_secrets(arg, before)]
+    embedded += [address for address in hooks if "\0" not in address]
     before = ""
     for key, text in texts(tree):
         if is_variable(key) and is_secret(name := str(key[-1]), declared) and "\0" not in text:

@@ -17,7 +17,7 @@ from meshwright.base.private import remove_private
 from meshwright.base.rundir import RunDir
 from meshwright.runs.elsewhere import resume_elsewhere
 from meshwright.runs.relocation import is_same_directory, submitted_from
-from meshwright.runs.state import Status, read_status, status_from
+from meshwright.runs.state import Status, read_status, status_from, tell_of_silent_end
 from meshwright.runs.submit import Notice, SubmittedJob, submit
 
 _UNSTARTED_S = 3
@@ -69,6 +69,7 @@ def cancel(run: RunDir, *, wait_s: float = 0) -> Status:
     while not (status := read_status(run)).ended and time.monotonic() < deadline:
         time.sleep(pause_s)
         pause_s = min(pause_s * 1.5, 2)
+    tell_of_silent_end(status, lambda _: None)
     return status
 
 

@@ -18,7 +18,7 @@ from meshwright.base.files import DamagedFile
 from meshwright.base.launch import load_launch
 from meshwright.base.rundir import Attempt, RunDir
 from meshwright.base.units import format_seconds
-from meshwright.runs.state import Status, read_status, status_from
+from meshwright.runs.state import Status, read_status, status_from, tell_of_silent_end
 from meshwright.runs.submit import Notice, SubmittedJob
 
 _CHUNK_BYTES = 1 << 20
@@ -174,6 +174,7 @@ def _follow(
         for text in reader.notices(final=over):
             notice(text)
         if status and over:
+            tell_of_silent_end(status, notice)
             return status
         if status and last != (status.state, status.detail):
             last = (status.state, status.detail)
@@ -205,6 +206,9 @@ class _Watcher:
     def look(self) -> Status | None:
         if driver := self._job.driver:
             return None if driver.poll() is None else self._after_driver(driver.returncode)
+        following = self._job.run.submission(self._place.number + 1)
+        if self._files_seen[1] and following.record.exists():  # The job has queued another.
+            self._place = following
         files_seen = (self._place.claim.exists(), self._place.outcome.exists())
         if files_seen != self._files_seen:
             self._files_seen, self._next_query, self._query_pause_s = files_seen, 0, 0.5

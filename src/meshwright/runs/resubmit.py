@@ -36,7 +36,9 @@ def resubmit(place: SubmissionDir, bad: Sequence[str]) -> None:
     submission = render(queued, run, place.number + 1)
     os.environ.pop("TMPDIR", None)  # Sites make one for each job, and remove it at that job's end.
     try:
-        job = hand_over(launch, submission, read_secrets(record.private), True, record.first_attempt)
+        job = hand_over(
+            launch, submission, read_secrets(record.private), True, record.first_attempt
+        )
     except Refused:
         shutil.rmtree(submission.place.path)
         raise

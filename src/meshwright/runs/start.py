@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshwright.assets.provenance import record_code, wants_snapshot
 from meshwright.assets.staged import Staged
+from meshwright.backends.bad_nodes import without_bad_nodes
 from meshwright.base.errors import InputError
 from meshwright.base.files import write_atomic
 from meshwright.base.launch import Launch, late
@@ -66,7 +67,8 @@ def dry_run(resolved: Resolved, *, out: Path | None = None) -> tuple[Compiled, S
     """Return what would be submitted. No check command runs, and no asset is staged."""
     run = RunDir.fresh(run_name(resolved), out)
     compiled = compile_recipe(resolved, run, rehearsal=True, also=_check_queue)
-    return compiled, render(compiled.launch, compiled.run)
+    launch, notices = without_bad_nodes(compiled.launch)
+    return replace(compiled, notices=(*compiled.notices, *notices)), render(launch, compiled.run)
 
 
 def prepare_run(

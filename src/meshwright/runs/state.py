@@ -4,7 +4,7 @@ import os
 import shlex
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -131,6 +131,18 @@ def status_from(run: RunDir, body: Mapping[str, Any]) -> Status:
     with checking(run.remote_status, "Delete it."):
         status: Status = from_json(Status, {**body, "run": {"path": str(run.path)}})
     return status
+
+
+def tell_of_silent_end(status: Status, warn: Callable[[str], None]) -> None:
+    """Call the recipe's `notify` for a job that could not, as one that was killed or never ran."""
+    if status.run.remote.exists():  # The hooks and their secrets are on the far side.
+        return
+    for place in status.run.submissions()[-1:]:
+        if status.ended and status.job_id and not shared_fs.exists(place.outcome):
+            from meshwright.backends.end_notice import EndNotice
+
+            if (notice := EndNotice(place)).claim(is_job=False):
+                notice.send(status.state, status.failure, warn)
 
 
 def live_runs(folders: Iterable[Path]) -> dict[Path, bool]:

@@ -12,6 +12,7 @@ from functools import cache
 
 from meshwright.agent.results import Failure, Result, save_result
 from meshwright.backends import find_backend
+from meshwright.backends.bad_nodes import without_bad_nodes
 from meshwright.backends.interface import (
     Outage,
     QueueFull,
@@ -104,9 +105,14 @@ def submit(
             return SubmittedJob(run, record.first_attempt if record else 1)
         try:
             submission = render(launch, run, number)
+            if submission.keeper != "local":
+                queued, notices = without_bad_nodes(launch)
+                submission = submission if queued is launch else render(queued, run, number)
+                for text in () if last_message else notices:
+                    notice(text)
             if submission.private and submission.keeper == "local":
                 notice("running inside this allocation; cluster.allocation=new would submit a job")
-            return _hand_over(launch, submission, secrets or {}, detach)
+            return hand_over(launch, submission, secrets or {}, detach)
         except FileExistsError:  # Another process got there first.
             again = False
         except QueueFull as full:
@@ -134,9 +140,14 @@ def _next_submission(run: RunDir, again: bool) -> int | None:
     return 1
 
 
-def _hand_over(
-    launch: Launch, submission: Submission, given: Mapping[str, str], detach: bool
+def hand_over(
+    launch: Launch,
+    submission: Submission,
+    given: Mapping[str, str],
+    detach: bool,
+    budgets_from: int = 0,
 ) -> SubmittedJob:
+    """Send a rendered submission. Its restarts count from the attempt `budgets_from`, if given."""
     place, run = submission.place, submission.place.run
     save_launch(launch, run.launch)
     secrets = secrets_in(os.environ, launch.secrets) | dict(given)
@@ -152,7 +163,7 @@ def _hand_over(
         _check_job_limit(keeper, launch)
         plain, carried = keeper.environment(launch, plain)
     private = submission.private if secrets or carried else None
-    first_attempt = run.last_attempt_number() + 1
+    first_attempt = budgets_from or run.last_attempt_number() + 1
     record = SubmissionRecord(
         launch.target.backend,
         keeper.name,
@@ -191,7 +202,7 @@ def _hand_over(
 
 def _check_job_limit(scheduler: Scheduler, launch: Launch) -> None:
     """Enforce the queue's `max_jobs` here, since some schedulers drop a job past it silently."""
-    queue = choose_queue(launch.target, launch.nodes)
+    queue = choose_queue(launch.target, launch.nodes_requested)
     with suppress(Outage):
         if queue.max_jobs and len(scheduler.own_jobs(queue.name)) >= queue.max_jobs:
             raise QueueFull(f"{queue.name} takes {queue.max_jobs} of your jobs at a time")

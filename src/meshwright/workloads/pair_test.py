@@ -11,7 +11,9 @@ import time
 _TRIES = 6
 
 
-def best_time_s(address: str, kind: str, backend: str, devices: int, side: int, local: int) -> float:
+def best_time_s(
+    address: str, kind: str, backend: str, devices: int, side: int, local: int
+) -> float:
     import torch
     import torch.distributed as dist
 

@@ -117,7 +117,7 @@ def _overrides(parent: RunDir, search: SearchState) -> tuple[Sequence[str], int 
     record = read_record(parent)
     name = record["role"]
     overrides = [f"cluster.walltime={search.time_limit_s:.3f}s", "cluster.allocation=auto"]
-    overrides += ["restarts=0", "gate=null", "track=null", "log.stop_on_nan=false"]
+    overrides += ["restarts=0", "gate=null", "track=null", "notify=null", "log.stop_on_nan=false"]
     if record["recipe"]["roles"][name].get("engine") not in ("train", "rl"):
         return overrides, search.steps
     settings, steps = f"roles.{name}.settings", search.steps or _BUILTIN_ENGINE_STEPS

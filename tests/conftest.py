@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from meshwright.agent.environment import ALL_MASKS, LEASE
 
-pytest_plugins = ["beds.fixtures", "beds.wide"]
+pytest_plugins = ["beds.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

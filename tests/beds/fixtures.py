@@ -11,7 +11,7 @@ from beds.bed import Bed, NamespaceBed
 from beds.cached_slurm import CachedSlurmBed
 from beds.pbs import PbsBed
 from beds.ray import RayBed
-from beds.slurm import SlurmBed
+from beds.slurm import SlurmBed, WideSlurmBed
 
 
 @contextmanager
@@ -42,6 +42,7 @@ loopback = _fixture("loopback", NamespaceBed, "function")
 pbs = _fixture("pbs", PbsBed, "function")
 ray = _fixture("ray", RayBed, "module")
 cached_slurm = _fixture("cached_slurm", CachedSlurmBed, "module")
+wide_slurm = _fixture("wide_slurm", WideSlurmBed, "module")
 slurm_servers = _fixture("slurm_servers", SlurmBed, "session")
 
 

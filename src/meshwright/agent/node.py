@@ -144,7 +144,7 @@ class NodeAgent:
         self._events.write(
             "node",
             host=socket.gethostname(),
-            name=inherited.get("SLURMD_NODENAME") or socket.gethostname(),
+            name=inherited.get("MESHWRIGHT_NODE") or inherited.get("SLURMD_NODENAME"),
             pid=os.getpid(),
             devices=list(self._devices.ids),
             endpoints=endpoints,

@@ -23,7 +23,7 @@ from meshwright.spec.space import Space
 
 _CHUNK = 16_384
 """Layouts per call of `estimate`, whose breakdowns would otherwise take too much memory."""
-_MOST_GAIN, _MOST_PROBED = 4, 1536
+_MOST_GAIN, _MOST_PROBED = 16, 1536
 """Degrees within this factor of the best, and at most so many, are probed with other settings."""
 _SAVING_ALONE = 5
 """A call that has the cluster to itself needs only its fastest layouts, so tries fewer."""

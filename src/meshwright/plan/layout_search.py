@@ -23,6 +23,7 @@ MIN_CP_TOKENS = 1024
 THOROUGH_SPANS = 8
 """Unusual degrees are tried on so many of the largest spans."""
 MAX_MICRO_BATCH_TOKENS = 32_768
+MAX_RL_MICRO_BATCH_TOKENS = 131_072
 MOST_SEQUENCES = 4096
 WAVES = (*range(1, 17), 18, 20, 22, 24, 28, 32, 40, 48, 64, 96, 128, 256, 2**40)
 """The numbers of batches in which a rank without a paged cache may decode its sequences. The last
@@ -136,6 +137,9 @@ class LayoutSearch:
         """
         call, vpps = self.call, [1]
         most = max(MAX_MICRO_BATCH_TOKENS // call.seq_len, 1)
+        if call.in_rl_step and call.kind == "train":
+            # Uneven lengths even out in large micro-batches, which tp and cp make room for.
+            most = max(MAX_RL_MICRO_BATCH_TOKENS // call.mean_tokens, most)
         if of_degrees is not None:
             shallowest = of_degrees.pp[of_degrees.pp > 1].min(initial=call.model.layers)
             vpps = list(range(1, ceil(call.model.layers / shallowest) + 1))

@@ -174,6 +174,7 @@ class Servers:
     ) -> None:
         self.shared, self.apart, self.ceiling = shared, apart, ceiling
         self._after: dict[tuple[int, int], ServerChoice | None] = {}
+        self._least_after_s: dict[tuple[int, int], float] = {}
 
     def resident_sizes(self) -> list[int]:
         """Return the amounts that a reward model may keep on the trainers' GPUs."""
@@ -189,11 +190,30 @@ class Servers:
 
     def least_seconds(self, trainer_gpus: int, taken: int = 0) -> float:
         """Return a time that no servers beat beside such trainers, without a further search."""
-        after = self._fastest_after(trainer_gpus, 0)
-        if after is None or not all(group.may_start_at(0) for group in self.shared):
+        if not all(group.may_start_at(0) for group in self.shared):
             return np.inf
         beside = (group.least_seconds(trainer_gpus, self.ceiling, taken) for group in self.shared)
-        return after.seconds + sum(beside)
+        return self._least_after(trainer_gpus, 0) + sum(beside)
+
+    def _least_after(self, first: int, index: int) -> float:
+        """Return a time that the spans from `index` on cannot beat, if they start at `first`."""
+        if index == len(self.apart):
+            return 0.0
+        if (key := (first, index)) in self._after:
+            return found.seconds if (found := self._after[key]) else np.inf
+        if key not in self._least_after_s:
+            self._least_after_s[key] = min(self._bounded_sizes(*key), default=(np.inf, 0))[0]
+        return self._least_after_s[key]
+
+    def _bounded_sizes(self, first: int, index: int) -> Iterator[tuple[float, int]]:
+        """Yield a span's possible sizes, each after a time that it and later spans cannot beat."""
+        groups = self.apart[index]
+        if not all(group.may_start_at(first) for group in groups):
+            return
+        for size in groups[0].sizes.tolist():
+            if may_follow(groups[0].job.cluster, first, size):
+                own_s = sum(group.alone_seconds(size, self.ceiling) for group in groups)
+                yield own_s + self._least_after(first + size, index + 1), size
 
     def _fastest_after(self, first: int, index: int) -> ServerChoice | None:
         if index == len(self.apart):
@@ -203,22 +223,23 @@ class Servers:
         return self._after[first, index]
 
     def _choices_after(self, first: int, index: int) -> Iterator[ServerChoice]:
-        groups = self.apart[index]
-        if not all(group.may_start_at(first) for group in groups):
-            return
-        cluster, best_s = groups[0].job.cluster, np.inf
-        sizes = [size for size in groups[0].sizes.tolist() if may_follow(cluster, first, size)]
-        for size in reversed(sizes):
+        best_s = np.inf
+        sizes = self._bounded_sizes(first, index)
+        for least_s, size in sorted(sizes, key=lambda each: (each[0], -each[1])):
+            if least_s >= best_s:
+                break
             rest = self._fastest_after(first + size, index + 1)
-            least_s = sum(group.alone_seconds(size, self.ceiling) for group in groups)
-            if rest and rest.seconds + least_s < best_s and (own := self._on_own_span(index, size)):
-                best_s = min(best_s, own.seconds + rest.seconds)
+            if rest and (own := self._on_own_span(index, size, best_s - rest.seconds)):
+                best_s = own.seconds + rest.seconds
                 yield own.starting_at(first) + rest
 
-    def _on_own_span(self, index: int, size: int) -> ServerChoice | None:
-        groups, ceiling = self.apart[index], self.ceiling
-        residents = _resident_sizes(groups, ceiling) if len(groups) > 1 else [np.inf]
-        return _best(_on_one_span(groups, size, ceiling, 0, each) for each in residents)
+    def _on_own_span(self, index: int, size: int, most_s: float) -> ServerChoice | None:
+        """Return the best servers on a span of their own, if they take less than `most_s`."""
+        groups, ceiling, best = self.apart[index], self.ceiling, None
+        for resident in _resident_sizes(groups, ceiling) if len(groups) > 1 else [np.inf]:
+            if found := _on_one_span(groups, size, ceiling, 0, resident, most_s):
+                best, most_s = found, found.seconds
+        return best
 
 
 def _best(choices: Iterable[ServerChoice | None]) -> ServerChoice | None:
@@ -231,14 +252,25 @@ def _resident_sizes(groups: Sequence[ServerGroup], ceiling: int) -> list[int]:
 
 
 def _on_one_span(
-    groups: Sequence[ServerGroup], size: int, ceiling: int, taken: int, resident: float
+    groups: Sequence[ServerGroup],
+    size: int,
+    ceiling: int,
+    taken: int,
+    resident: float,
+    most_s: float = np.inf,
 ) -> ServerChoice | None:
-    """Place a reward model that keeps at most `resident` bytes, then the rollout in the rest."""
+    """Place a reward model that keeps at most `resident` bytes, then the rollout in the rest.
+
+    Return None unless they fit, and take less than `most_s`.
+    """
     placed = NO_SERVERS
     for group in sorted(groups, key=lambda group: group.calls[0].kind == "generate"):
         limit = np.inf if group.calls[0].kind == "generate" else resident
-        found = group.fastest(size, ceiling, taken + placed.static_bytes, limit)
-        if found is None:
+        held = taken + placed.static_bytes
+        if placed.seconds + group.least_seconds(size, ceiling, held) >= most_s:
+            return None
+        found = group.fastest(size, ceiling, held, limit)
+        if found is None or placed.seconds + found.seconds >= most_s:
             return None
         placed += found
     return placed

@@ -11,11 +11,12 @@ from measure.simulated_dumps import entry, hung_job, trace, write_dumps
 
 from meshwright.base.errors import InputError
 from meshwright.cli import main
-from meshwright.measure.advice import BY_HANG, BY_KIND, BY_LINE
+from meshwright.measure.advice import BY_HANG, BY_KIND
 from meshwright.measure.blame.dumps import find_dumps, read_dumps
 from meshwright.measure.blame.snapshots import read_trace
 from meshwright.measure.blame.verdict import find_blame
 from meshwright.measure.failure import classify
+from meshwright.measure.remedies import BY_LINE
 from meshwright.measure.work import Work
 from meshwright.report.load import load_report
 
@@ -133,6 +134,23 @@ IDLE = (
 )
 
 
+def asked(rank, enqueued, completed):
+    line = IDLE.replace("3]", f"{rank}]").replace("work: 8,", f"work: {enqueued},")
+    return line.replace("work: 8.", f"work: {completed}.")
+
+
+def unprefixed(rank, ms):
+    return timeout(rank).partition(":")[2].replace("600010", f"6000{ms}")
+
+
+def no_communicator(rank, in_group):
+    return (
+        f"[rank{rank}]: torch.distributed.DistBackendError: [{in_group}] is setting up NCCL "
+        "communicator and retrieving ncclUniqueId from [0] via c10d key-value store by key '0', "
+        "but store->get('0') got error: wait timeout after 60000ms\n"
+    )
+
+
 @pytest.mark.parametrize(
     ("lines", "gpus", "cause", "ranks"),
     [
@@ -145,13 +163,21 @@ IDLE = (
         ([timeout(8 + n, in_group=n) for n in (0, 1, 3)], 16, "absent", (10,)),
         ([timeout(0, "BROADCAST"), timeout(1), timeout(2)], None, "mismatch", (0,)),
         ([timeout(1), IDLE], None, "absent", (3,)),
+        ([timeout(0), timeout(1), timeout(2), asked(3, 9, 8)], 4, "link", ()),
+        ([timeout(0), timeout(1), timeout(2), asked(3, 70, 60)], 4, "undecided", ()),
+        ([asked(1, 9, 8), asked(2, 9, 8), asked(0, 8, 8)], None, "absent", (0,)),
+        ([asked(0, 8, 8), asked(2, 8, 8)], None, None, ()),
+        ([timeout(rank) for rank in range(16, 24) if rank != 19], None, "absent", (19,)),
+        ([no_communicator(3, 3)], None, "absent", (0,)),
+        ([no_communicator(11, 3)], None, "undecided", ()),
+        ([unprefixed(rank, ms) for rank in (0, 1, 3) for ms in (11, 57)], None, "undecided", ()),
     ],
 )
 def test_blame_from_a_log_alone(tmp_path, lines, gpus, cause, ranks):
     (tmp_path / "job.log").write_text("".join(lines))
     failure = load_report(tmp_path / "job.log", work=Work(gpus=gpus)).summary.failure
     assert failure.kind == "collective_timeout"
-    assert (failure.blame.cause, failure.ranks) == (cause, ranks)
+    assert (failure.blame and failure.blame.cause, failure.ranks) == (cause, ranks)
 
 
 NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, system error\n"

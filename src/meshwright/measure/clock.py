@@ -33,7 +33,7 @@ def clock_times(steps: Columns, restarted: NDArray[np.intp]) -> tuple[Floats, di
     gaps_s = _within_a_day(np.diff(clock_s[ticks]))
     gaps_s[np.diff(restarted.searchsorted(ticks, "right")) > 0] = np.nan
     jumps_s = _jumps(gaps_s, counts, _own_pace(steps)[ticks[1:]])
-    jumped = np.flatnonzero(jumps_s)
+    jumped = np.flatnonzero(np.isfinite(jumps_s) & (jumps_s != 0))
     gaps_s[jumped] = np.nan
     step_s[ticks[0] + 1 : ticks[-1] + 1] = np.repeat(gaps_s / counts, np.diff(ticks))
     at = step[ticks[1:][jumped]].astype(int)

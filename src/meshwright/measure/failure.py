@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from meshwright.base.blame import AtFault, Blame
-from meshwright.measure.advice import BY_HANG, ENDED, KILLED, remedy_for, remedy_for_line
-from meshwright.measure.engine_terms import engine_in_traceback
+from meshwright.measure.advice import BY_HANG, GENERATION_OOM, remedy_for
+from meshwright.measure.engine_terms import engine_in_traceback, is_in_generation
 from meshwright.measure.failure_signatures import (
     EXCEPTION,
     FALLOUT,
@@ -19,7 +19,10 @@ from meshwright.measure.failure_signatures import (
     Kind,
     Signature,
 )
-from meshwright.measure.text import plain, rank_span
+from meshwright.measure.guilty_rank import first_rank_lost, rank_in_line
+from meshwright.measure.remedies import ENDED, KILLED, remedy_for_line
+from meshwright.measure.text import plain
+from meshwright.measure.torchrun_summary import FailedWorker, failed_workers
 
 CLUES = tuple(dict.fromkeys(clue for sign in (*SIGNATURES, EXCEPTION) for clue in sign.clues))
 TRACEBACK = "Traceback (most recent call last)"
@@ -37,17 +40,10 @@ _RAISED = rf"{_PREFIX} ?(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\(\w+\))?: "
 _TRACEBACK_END = r"(?:(?:\w+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:\(\w+\))?(?::|$)"
 _HARMLESS = r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|\w+Warning\b|\bDEBUG\b"
 _STEP = r"\b(?:step|[Ii]teration):? #?(\d{1,12})\b"
-# NCCL's `[Rank 1]` is left out, since it counts within a group.
-_NAMED_RANK = (
-    r"\b(?:on|process|\(\w+) rank[ =](\d{1,7})\b|(?<!\[)\bRank (\d{1,7})(?:, node|: )"
-    r"|\brank (\d{1,7}) (?:exited|died)|: task (\d{1,7}): |\(Worker_TP(\d{1,3}) pid"
-    r"|\bprocess (\d{1,3}) terminated with"
+_SUDDEN_DEATH = (
+    r"failed \(exitcode: -(?:7|9|11)\)|Worker exit type|task \d+: Killed|running on is dead"
 )
-_FIRST_EXIT = r"failed \(exitcode: -?\d+\) local_rank: (\d{1,7})"
-_SUMMARY_RANK = r"\brank +: (\d{1,7}) \(local_rank: (\d{1,7})\)"
-_SUDDEN_DEATH = r"failed \(exitcode: -(?:7|9|11)\)|Worker exit type|task \d+: Killed"
-_NODE_RANKS = 8
-RANK_REPORTS = (b"SeqNum=", b"NCCL work: ")
+RANK_REPORTS = (b"SeqNum=", b"NCCL work: ", b"(local_rank: ", b"exitcode  :", b"time      :")
 """Marks of the lines of which every rank's copy counts, since the missing one is the clue."""
 
 
@@ -59,6 +55,8 @@ class Evidence:
     text: str
     engine: str | None = None
     """The engine that the traceback of this line passes through."""
+    in_generation: bool = False
+    """Whether it arose in vLLM or SGLang."""
 
 
 @dataclass(frozen=True)
@@ -125,11 +123,13 @@ def read_line(position: int, line: str) -> Evidence | None:
     text = plain(line[:MAX_LINE_CHARS])
     if re.search(_QUOTED, text) and not re.match(_RAISED, text):
         return None
-    if sign := _matching_signature(text):
-        return Evidence(position, sign, text)
-    if "rror: " in text and re.match(_RAISED, text) and not re.search(_HARMLESS, text):
-        return Evidence(position, _unless_fallout(EXCEPTION, text), text)
-    return None
+    sign = _matching_signature(text)
+    is_raised = sign is None and ("rror: " in text or "rror): " in text) and re.match(_RAISED, text)
+    if is_raised and not re.search(_HARMLESS, text):
+        sign = _unless_fallout(EXCEPTION, text)
+    if sign is None:
+        return None
+    return Evidence(position, sign, text, engine_in_traceback([text]), is_in_generation([text]))
 
 
 def read_traceback(position: int, before: str, lines: Iterable[str]) -> Evidence:
@@ -143,7 +143,8 @@ def read_traceback(position: int, before: str, lines: Iterable[str]) -> Evidence
     if text is None:
         return Evidence(position, FALLOUT, head)
     sign = _matching_signature(text) or _unless_fallout(EXCEPTION, text)
-    return Evidence(position, sign, text, engine_in_traceback(frames))
+    frames.append(text)
+    return Evidence(position, sign, text, engine_in_traceback(frames), is_in_generation(frames))
 
 
 def _exception_line(head: str, lines: Iterable[str], frames: list[str]) -> str | None:
@@ -184,22 +185,29 @@ def decide(
     The advice names the settings of `engine`. `world_size` shows which ranks logged nothing.
     """
     everything = sorted(evidence, key=lambda item: item.position)
+    texts = [item.text for item in everything]
+    workers = failed_workers(texts)
     harmless = {item.text for item in everything if item.sign == HARMLESS}
+    harmless.update(worker.status_line for worker in workers if worker.was_ended)
     items = [i for i in everything if i.text not in harmless and i.sign.weight != "context"]
     if not items:
         return None
-    chosen, texts = _cause(items), [item.text for item in everything]
+    chosen = _cause(items)
     kind = chosen.sign.kind
     engine = engine or chosen.engine or next((i.engine for i in items if i.engine), None)
     remedy = remedy_for(kind, chosen.text)
     if chosen.sign.weight == "aftermath" and remedy == remedy_for("error"):
         remedy = remedy._replace(at_fault="")
+    if remedy == remedy_for("device_oom") and chosen.in_generation:
+        remedy = GENERATION_OOM
+    # A rank that reports a broken link may be at its healthy end.
+    only_a_witness = kind == "collective_timeout" or remedy.at_fault == "network"
     step = re.search(_STEP, chosen.text) if kind == "nan_loss" else None
     found = Diagnosis(
         kind,
         _quote(chosen.text),
         remedy.text(engine),
-        None if kind == "collective_timeout" else _guilty_rank(chosen, texts, world_size),
+        None if only_a_witness else _guilty_rank(chosen, texts, workers, world_size),
         step=int(step[1]) if step else None,
         at_fault=remedy.at_fault,
     )
@@ -221,24 +229,17 @@ def _quote(line: str) -> str:
     return text[:MAX_QUOTE_CHARS]
 
 
-def _guilty_rank(cause: Evidence, texts: list[str], world_size: int | None) -> int | None:
+def _guilty_rank(
+    cause: Evidence, texts: list[str], workers: list[FailedWorker], world_size: int | None
+) -> int | None:
     """Return the rank that a line names or comes from, or else the first that torchrun lost."""
-    span = rank_span(cause.text)
-    if named := re.search(_NAMED_RANK, cause.text):
-        return int(named[named.lastindex or 0])
     if cause.sign == FALLOUT and "ChildFailedError" not in cause.text:
         return None
-    if span and not re.search(_FIRST_EXIT, cause.text):
-        return int(cause.text[slice(*span)])
-    if cause.sign.weight == "ending":
-        return None
-    exits = (re.search(_FIRST_EXIT, text) for text in (cause.text, *texts))
-    local = next((int(match[1]) for match in exits if match), None)
-    listed = [match for text in texts if (match := re.search(_SUMMARY_RANK, text))]
-    if local is None:
-        return int(listed[-1][1]) if listed else None  # The root cause ends torchrun's summary.
-    one_node = (world_size or 0) <= _NODE_RANKS and not span
-    return next((int(m[1]) for m in listed if int(m[2]) == local), local if one_node else None)
+    rank = rank_in_line(cause.text, texts, workers)
+    is_listed = any(worker.status_line == cause.text for worker in workers)
+    if rank is not None or is_listed or cause.sign.weight == "ending":
+        return rank
+    return first_rank_lost(cause.text, texts, workers, world_size)
 
 
 def _cause(items: list[Evidence]) -> Evidence:
@@ -275,6 +276,9 @@ def _own_error(errors: list[Evidence], everything: list[Evidence]) -> Evidence |
     if clear and own is not clear[0]:
         told_more = clear[0].sign.weight == "symptom" or "ACL" not in own.text
         own = clear[0] if told_more else own
+    if not clear and own.sign == EXCEPTION and re.search(r"NCCL [Ee]rror|nccl\w+Error", own.text):
+        # NCCL's last error, which follows, may say that it only lost a peer.
+        return next((item for item in everything if "closed by remote peer" in item.text), own)
     if own.sign.weight != "symptom":
         return own
     for item in everything:

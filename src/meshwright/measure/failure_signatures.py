@@ -85,6 +85,8 @@ SIGNATURES = (
             "acl_error_rt_memory_allocation",
             "ur_result_error_out_of_resources",
             "failed to cuda calloc",
+            "curesult error  result=2 ",
+            "leave no gpu memory for the kv cache",
             "no available memory for the cache blocks",
             "not enough memory. please try to increase",
             "is less than desired gpu memory utilization",
@@ -222,7 +224,7 @@ SIGNATURES = (
         ("to preemption", "term_preempt", " preempted", "preemption ", "due to job requeue"),
         r"due to preemption|due to job requeue|TERM_PREEMPT|\b(?:job|pod|node|instance)\b.{0,40}"
         r"\bpreempted\b|received (?:a )?preemption (?:notice|signal)",
-        unless=rf"sequence group|request|{_HYPOTHETICAL}",
+        unless=rf"sequence group|request|can happen if|{_HYPOTHETICAL}",
     ),
     Signature(
         "error", "ending", ("cancelled at",), r"\*\*\* (?:JOB|STEP) .* CANCELLED AT .*\*\*\*"
@@ -233,7 +235,8 @@ SIGNATURES = (
         "symptom",
         ("net/ib", "net/ofi", "ibv_wc_retry_exc_err"),
         r"Got (?:completion|CQE)|completed with error|async fatal event|async .*port error"
-        r"|encountered a fatal error|IBV_WC_RETRY_EXC_ERR",
+        r"|async (?:error )?event ?: .{0,60}(?:error|fatal)|encountered a fatal error"
+        r"|IBV_WC_RETRY_EXC_ERR",
         unless=r"NCCL INFO",
     ),
     Signature(
@@ -248,6 +251,7 @@ SIGNATURES = (
             "socketpollconnect",
             "no socket interface found",
             "cuda failure",
+            "curesult error",
             "op.preamble.length",
         ),
         unless=r"NCCL INFO|retrying|ibv_(?:open_device|query)",
@@ -273,6 +277,7 @@ SIGNATURES = (
             "watchdog got stuck",
             "heartbeat monitor timed out",
             "timeout at nccl work",
+            "detected by watchdog at work",
             "failed to pass monitoredbarrier",
             "stopped sending heartbeats",
             "rendezvoustimeouterror",
@@ -289,7 +294,8 @@ SIGNATURES = (
         ("timed out", "timeout", "deadline_exceeded"),
         r"Timed out waiting \d+ms for (?:send|recv)|Work[NH]CCL.{0,200} before timing out"
         r"|\b[NHR]CCL\b.{0,40}(?:timed out|timeout error|operation timeout)|Socket Timeout"
-        r"|wait timeout after \d+|Timed out initializing process group|client socket has timed out"
+        r"|Timeout waiting for key|wait timeout after \d+|Timed out initializing process group"
+        r"|client socket has timed out"
         r"|Timed out after \d+ seconds waiting for clients|Barrier timed out"
         r"|DEADLINE_EXCEEDED.{0,200}(?:barrier|coordinat|GetKeyValue|RegisterTask)"
         r"|DEADLINE_EXCEEDED: Connect\(\)|JAX distributed service.*DEADLINE_EXCEEDED"
@@ -350,6 +356,7 @@ SIGNATURES = (
         r"|BAD TERMINATION OF ONE|Received \S+ death signal",
     ),
     Signature("error", "aftermath", ("err99999 unknown",)),
+    Signature("error", "exception", ("connection closed by remote peer",), unless=r"NCCL INFO"),
     Signature(
         "error",
         "aftermath",
@@ -357,15 +364,22 @@ SIGNATURES = (
             "worker exit type: system_error",
             "worker died or was killed",
             "its node has died",
+            "it was running on is dead",
+            "scheduler is dead",
+            "sigquit from a child",
             "has been marked dead",
             "died unexpectedly, shutting down",
             "no available node types can fulfill",
             "no space left on device",
+            "[errno 5] input/output error",
+            "stale file handle",
             "disk quota exceeded",
         ),
         unless=r"warning",
     ),
     Signature("error", "context", ("(local_rank: ",), r"\brank +: \d+ \(local_rank: "),
+    Signature("error", "context", ("time      : ", "root cause (first observed")),
+    Signature("error", "aftermath", ("checkpointexception ranks",)),
     # Scripts and libraries mostly go on after these, so anything else explains a failure better.
     Signature(
         "error",
@@ -377,7 +391,9 @@ SIGNATURES = (
     Signature("error", "aftermath", ("xid (",), r"NVRM: Xid"),
 )
 
-EXCEPTION = Signature("error", "exception", ("traceback (most recent call last)", "error: "))
+EXCEPTION = Signature(
+    "error", "exception", ("traceback (most recent call last)", "error: ", "error): ")
+)
 """A Python exception: the line that ends a traceback, or one like it that stands alone."""
 
 FALLOUT = Signature("error", "aftermath", ())
@@ -398,6 +414,6 @@ VAGUE_PATTERN = (
     r"ACL stream synchronize failed(?!, error code)|HCCL error in:|reported as above"
     r"|NCCL [Ee]rror|nccl(?:System|Internal|UnhandledCuda)Error|Some NCCL operations have failed"
     r"|Engine core initialization failed|EngineDeadError|CheckpointException|RayTaskError"
-    r"|(?:dump|timeout) signal|terminate called after throwing"
+    r"|detected by watchdog at work|(?:dump|timeout) signal|terminate called after throwing"
 )
 """Messages that name no cause. Another one, which often follows them, does."""

@@ -51,6 +51,7 @@ class LossLog:
         self._path, self._readers = path, readers
         self._start = 0
         self._seen_bytes = 0
+        self._engine: str | None = None
         self.has_loss = False
 
     def look(self, *, ended: bool) -> NonFiniteLoss | None:
@@ -73,7 +74,7 @@ class LossLog:
             records = self._read(file, 0) if self._start else records
             if not (records and records.divergence and _has_failed(records, ended)):
                 return None
-            diagnosis = records.divergence.diagnosis(records.numbered)
+            diagnosis = records.divergence.diagnosis(records.numbered, self._engine)
             file.seek(records.divergence.position)
             line = file.read(MAX_LINE_BYTES).decode(errors="replace").splitlines()[0]
         return NonFiniteLoss(diagnosis, plain(line).strip()[:MAX_QUOTE_CHARS])
@@ -81,9 +82,10 @@ class LossLog:
     def _read(self, file: BinaryIO, start: int) -> Records | None:
         for reader in self._readers:
             file.seek(start)
-            records = reader.read(file).records
-            if records and not np.isnan(records.columns.get("loss")).all():
-                return records
+            log = reader.read(file)
+            if log.records and not np.isnan(log.records.columns.get("loss")).all():
+                self._engine = log.dialect.name if log.dialect else None
+                return log.records
         return None
 
 

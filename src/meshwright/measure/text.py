@@ -9,8 +9,9 @@ _RANK = re.compile(
     r"""\[(?:rank|default)\ ?(\d+)\]      # torchrun, and torch's own traceback prefix
     | ^\s*(\d+):\                         # srun --label
     | ^\[\d+,(\d+)\]<std                  # mpirun --tag-output
-    | ^\[[\w-]+[.:](\d+)\]\               # ours
-    | ^[\w.-]+\ (\d+):\                   # PALS mpiexec --label
+    | ^\[(?!\d+[.:])[\w-]+[.:](\d+)\]\    # ours, but not a time, as in dmesg
+    | ^(?!(?:epoch|step|iter|iteration|batch|line|gpu|error|attempt)\ )
+      [\w.-]+\ (\d+):\                    # PALS mpiexec --label
     | \brank=(\d+),\ pid=                 # Ray Train and SkyPilot
     """,
     re.IGNORECASE | re.VERBOSE,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from meshwright.base.errors import InputError
 from meshwright.base.rundir import RunDir, find_run, is_run, list_runs
-from meshwright.measure.advice import remedy_for
+from meshwright.measure.advice import concerns_the_layout, remedy_for
 from meshwright.measure.dialect import Dialect
 from meshwright.measure.failure import Diagnosis
 from meshwright.measure.log import Log, LogReader
@@ -128,7 +128,7 @@ def load_report(
     failure = report.summary.failure
     on_cpu = report.work.device is not None and report.work.device.vendor == "cpu"
     oom = failure and (failure.kind == "device_oom" or (failure.kind == "host_oom" and on_cpu))
-    if failure and oom and remedy_for(failure.kind, failure.evidence) == remedy_for(failure.kind):
+    if failure and oom and concerns_the_layout(failure.kind, failure.evidence, failure.advice):
         from meshwright.runs.oom_advice import oom_advice
 
         advice = oom_advice(report.work, report.plan, report.log, report.settings, failure.evidence)

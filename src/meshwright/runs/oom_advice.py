@@ -21,7 +21,8 @@ from meshwright.spec.options import CallOptions
 from meshwright.spec.placement import Plan
 from meshwright.spec.space import Space
 
-_CAPACITY = r"total capac\w+ of ([\d.]+ GiB)|([\d.]+ GiB) total capacity"
+_SIZE = r"(?<![\d.])([1-9]\d{0,3}(?:\.\d{1,6})? GiB)"
+_CAPACITY = rf"total capac\w+ of {_SIZE}|{_SIZE} total capacity"
 
 
 def oom_advice(

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from meshwright.base.errors import InputError
+from meshwright.cli.documents import refuse_flags
 from meshwright.cli.output import notice, print_json
 from meshwright.cli.recipe_options import RecipeCommand, passed_arguments
 
@@ -12,10 +14,36 @@ from meshwright.cli.recipe_options import RecipeCommand, passed_arguments
 @click.argument(
     "file", required=False, type=click.Path(path_type=Path), metavar="[FILE] [-- COMMAND...]"
 )
+@click.option(
+    "--from",
+    "job",
+    type=click.Path(path_type=Path),
+    metavar="JOB",
+    help="Run this script or engine's config. Its own arguments go after --.",
+)
+@click.option("--gpus", type=click.IntRange(1), metavar="N", help="With --from, the job's GPUs.")
+@click.option(
+    "--job",
+    "choice",
+    type=click.IntRange(1),
+    metavar="N",
+    help="With --from, which job of several.",
+)
 @click.option("--site", is_flag=True, help="Draft site.yaml from what sinfo or qstat says instead.")
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of recipes instead.")
-def command(file: Path | None, site: bool, schema: bool) -> None:
+def command(
+    file: Path | None,
+    job: Path | None,
+    gpus: int | None,
+    choice: int | None,
+    site: bool,
+    schema: bool,
+) -> None:
     """Write a first recipe, by default recipe.yaml, and a JSON Schema for editors."""
+    if job:
+        refuse_flags("--from", site=site or None, schema=schema or None)
+    elif gpus or choice:
+        raise InputError("--gpus and --job describe a job", remedy="Name it with --from.")
     if schema:
         from meshwright.recipe.reference import json_schema
 
@@ -35,7 +63,14 @@ def command(file: Path | None, site: bool, schema: bool) -> None:
 
     file = file or Path()
     file = file / "recipe.yaml" if file.is_dir() else file
-    role = starter_role(passed_arguments(), file.absolute().parent)
+    if job:
+        from meshwright.runs.user_jobs.flags import JobFlags
+        from meshwright.runs.user_jobs.recipe_writing import role_for
+
+        flags = JobFlags(gpus=gpus, choice=choice, arguments=passed_arguments())
+        role = role_for(job, flags, file.absolute().parent)
+    else:
+        role = starter_role(passed_arguments(), file.absolute().parent)
     recipe, schema_file = write_starter(file, role)
     if role.note:
         notice(role.note)

@@ -10,6 +10,7 @@ from meshwright.cli.job_options import job_flags
 from meshwright.spec.layout import Pin
 
 if TYPE_CHECKING:
+    from meshwright.runs.user_jobs.flags import JobFlags
     from meshwright.runs.user_jobs.user_job import UserJob
 
 _AFTER_DASHES = "meshwright.after_dashes"
@@ -44,16 +45,27 @@ def _has_no_job(command: click.Command, ctx: click.Context, args: list[str]) -> 
     return not isinstance(values.get("recipe"), str)
 
 
+def names_a_job(flags: dict[str, Any]) -> bool:
+    return bool(flags["recipe"] or click.get_current_context().meta.get(_AFTER_DASHES))
+
+
+def job_source(
+    flags: dict[str, Any], gpus: int | None, layout: Pin | None = None
+) -> "tuple[Path | list[str], JobFlags]":
+    """Return the file, the run or the command that is the job, and what goes on top of it."""
+    words = click.get_current_context().meta.get(_AFTER_DASHES, [])
+    on_top = replace(job_flags(flags, gpus), layout=layout or Pin(), choice=flags["choice"])
+    if not flags["recipe"]:
+        return words, on_top
+    return flags["recipe"], replace(on_top, arguments=words)
+
+
 def read_job_argument(
     flags: dict[str, Any], gpus: int | None, layout: Pin | None = None
 ) -> "UserJob | None":
     """Return the job that the command line names, or None if it has only flags."""
-    words = click.get_current_context().meta.get(_AFTER_DASHES, [])
-    if not (flags["recipe"] or words):
+    if not names_a_job(flags):
         return None
     from meshwright.runs.user_jobs.reading import read_with_flags
 
-    on_top = replace(job_flags(flags, gpus), layout=layout or Pin(), choice=flags["choice"])
-    if not flags["recipe"]:
-        return read_with_flags(words, on_top)
-    return read_with_flags(flags["recipe"], replace(on_top, arguments=words))
+    return read_with_flags(*job_source(flags, gpus, layout))

@@ -4,7 +4,7 @@ import atexit
 import gc
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +13,7 @@ from meshwright.base.files import check_destination, write_atomic
 from meshwright.base.units import format_duration
 from meshwright.cli.budget_options import budget_options, take_budget
 from meshwright.cli.documents import FILE, FOLDER, check_outputs, refuse_flags
+from meshwright.cli.job_argument import JobCommand, job_choice, names_a_job, read_job_argument
 from meshwright.cli.job_options import COUNT, Real, job_options, read_request
 from meshwright.cli.output import json_option, notice, print_json, print_result
 from meshwright.plan.planner import plan_table, with_default_margin
@@ -26,6 +27,9 @@ from meshwright.spec.placement import Plan
 from meshwright.spec.plan_file import load_plan, placement_as_json, save_plan
 from meshwright.views import plan_text
 
+if TYPE_CHECKING:
+    from meshwright.runs.user_jobs.user_job import UserJob
+
 
 def _counts(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
     parts = text.split(",") if text is not None else []
@@ -34,8 +38,9 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
     return list(dict.fromkeys(COUNT(part, option, context) for part in parts))
 
 
-@click.command("plan")
+@click.command("plan", cls=JobCommand)
 @job_options
+@job_choice
 @click.option(
     "--gpus",
     callback=_counts,
@@ -58,6 +63,7 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
     is_flag=True,
     help="List each call's feasible layouts too: the fastest 20, or all with --json.",
 )
+@click.option("--write", type=FILE, help="Store a copy of JOB with the advised changes.")
 @click.option("--out", type=FILE, help="Store the plan in this file.")
 @click.option("--html", type=FILE, help="Write the timeline and memory as one page.")
 @click.option("--export", type=FOLDER, help="Write the engine's files into this folder.")
@@ -71,6 +77,7 @@ def command(
     load: Path | None,
     time_limit: float | None,
     listed: bool,
+    write: Path | None,
     out: Path | None,
     html: Path | None,
     export: Path | None,
@@ -78,9 +85,13 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Find the best placement of a job that fits.
+    """Find the best placement of a job that fits, or what to change in the job that you have.
+
+    JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe. After --, give a
+    script's arguments, or a command in place of JOB.
 
     \b
+    mw plan train.sh --write faster.sh
     mw plan --model llama-3-70b --flow ppo --device h100 --gpus 128
     mw plan --model qwen3-8b --engine megatron --gpus 8,16,32 --price 2.5
     mw plan --model llama-3-8b --batch 1024 --tokens 1T --deadline 30d
@@ -88,13 +99,33 @@ def command(
     """
     # Collecting the objects that numba's import makes would slow this short process's exit.
     atexit.register(gc.freeze)
-    check_outputs([out, html], [table, flags["recipe"], flags["profile"]])
+    check_outputs([out, html, write], [table, flags["recipe"], flags["profile"]])
     check_outputs([html], [load, out])
+    check_outputs([write], [out, html])
     if out:
         check_destination(out, "plan")
     budget = take_budget(flags, price, deadline_s)
     costs: CostTable | None = None
-    request: Request | None = None
+    first = gpus[0] if gpus else None
+    request, user_job = (None, None) if table or load else _read(flags, first, len(gpus) > 1)
+    if request is None and not (table or load):
+        from meshwright.cli.plan_advice import AdviceOutputs, advised_sizes, show_advice
+
+        remedy = "To change the job's own settings, give --write."
+        refuse_flags("a job that is not a recipe", remedy, export=export, candidates=listed or None)
+        if user_job:
+            remedy = "Give the sizes to compare, as in --gpus 64,128,256."
+            refuse_flags("one size of this job", remedy, deadline=deadline_s)
+            show_advice(user_job, flags, first, budget, AdviceOutputs(write, out, html, as_json))
+        else:
+            refuse_flags("several counts of GPUs", out=out, write=write)
+            _compare(advised_sizes(flags, gpus, price, budget), deadline_s, html, as_json)
+        return
+    refuse_flags(
+        "a plan that is not of a script or a config", "Give --export or --out.", write=write
+    )
+    if (table or load) and not flags["recipe"] and names_a_job(flags):
+        raise InputError("a command has no meaning with --table or --load")
     if table:
         refuse_flags(
             "--table", **flags, gpus=gpus or None, load=load, export=export, deadline=deadline_s
@@ -106,8 +137,7 @@ def command(
             "--load", **flags, gpus=gpus or None, candidates=listed or None, deadline=deadline_s
         )
         plan = with_default_margin(load_plan(load))
-    else:
-        request = read_request(flags, gpus[0] if gpus else None)
+    elif request:
         limit = request.time_limit_s if time_limit is None else time_limit
         request = replace(request, time_limit_s=limit, use_cache=not no_cache)
         if len(gpus) > 1:
@@ -117,7 +147,7 @@ def command(
             _compare(compare_sizes(request, gpus, price, budget), deadline_s, html, as_json)
             return
         if budget and deadline_s:
-            plan = _plan_in_time(request, budget, deadline_s, gpus[0] if gpus else None)
+            plan = _plan_in_time(request, budget, deadline_s, first)
             request = request.with_gpus(plan.gpus)
         else:
             plan = request.plan()
@@ -125,7 +155,29 @@ def command(
     outlook = outlook_for(plan, request, price, budget, deadline_s)
     if out:
         save_plan(outlook.plan, out)
-    _show(outlook, request, costs if listed else None, html, export, as_json)
+    _show(outlook, request, costs if listed else None, html, export, as_json, bool(flags["recipe"]))
+
+
+def _read(
+    flags: dict[str, Any], gpus: int | None, several: bool
+) -> "tuple[Request | None, UserJob | None]":
+    """Return what is to be planned, or else the job to advise on unless it has `several` sizes."""
+    user_job = read_job_argument(flags, gpus)
+    if user_job is None or _is_recipe_with_a_model(user_job, flags):
+        return read_request(flags, gpus), None
+    if type(user_job.request) is Request:
+        return user_job.request, None
+    return None, None if several else user_job
+
+
+def _is_recipe_with_a_model(user_job: "UserJob", flags: dict[str, Any]) -> bool:
+    """Return whether a job is the command of a recipe that also describes a job to plan."""
+    reading = user_job.sheet.entry.reading if user_job.sheet else None
+    if not (reading and reading.path is None and flags["recipe"] and flags["recipe"].is_file()):
+        return False
+    from meshwright.recipe.load import load_recipe
+
+    return bool(load_recipe(flags["recipe"], flags["overrides"]).recipe.model)
 
 
 def _plan_in_time(request: Request, budget: Budget, deadline_s: float, most: int | None) -> Plan:
@@ -148,6 +200,7 @@ def _show(
     html: Path | None,
     folder: Path | None,
     as_json: bool,
+    is_recipe: bool,
 ) -> None:
     plan = outlook.plan
     settings = export_plan(plan, request, folder or Path())
@@ -166,6 +219,9 @@ def _show(
         notice(f"Wrote {html}")
     if as_json:
         document = outlook.as_json()
+        # Its layout is ours to choose, so there is nothing to change.
+        current = {"iteration_s": plan.iteration_s, "verdict": plan.verdict}
+        document |= {"current": current, "changes": []} if is_recipe else {}
         if settings:
             document["export"] = settings.as_json()
         if costs:

@@ -1,7 +1,8 @@
 """`mw report`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,7 +12,11 @@ from meshwright.cli.log_options import log_options
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.measure.work import Work
 from meshwright.report.load import Report, load_report, require_content
+from meshwright.report.printed_settings import prints_settings
 from meshwright.views import run_text
+
+if TYPE_CHECKING:
+    from meshwright.experiments.advice.job_advice import JobAdvice
 
 _COUNT = click.IntRange(1, 10**9)
 
@@ -60,10 +65,11 @@ def command(
     reports = [load_report(source, work=work, **options) for source in sources or (None,)]
     for report in reports:
         require_content(report)
+    advice = _advice(reports[0], job) if len(reports) == 1 else None
+    if advice:
+        reports = [replace(reports[0], plan=advice.predicted)]
     if html:
-        from meshwright.views.run_page import report_page
-
-        write_output(html, report_page(reports))
+        write_output(html, _page(reports, advice))
     if csv:
         write_output(csv, run_text.summaries_csv(reports))
     if steps_csv:
@@ -74,12 +80,35 @@ def command(
         _track(report, track)
     one = reports[0] if len(reports) == 1 else None
     if as_json and one:
-        print_json(one.as_json())
+        print_json(one.as_json() | ({"advice": advice.summary_json()} if advice else {}))
     elif as_json:
         runs = [report.as_json() for report in reports]
         print_json({"runs": runs, "differences": run_text.differences(reports)})
     elif "-" not in map(str, (html, csv, steps_csv)):
         click.echo(run_text.report_text(one) if one else run_text.comparison_text(reports))
+        if advice:
+            from meshwright.views.advice_text import advice_text
+
+            click.echo(f"\n{advice_text(advice)}")
+
+
+def _advice(report: Report, job: dict[str, Any]) -> "JobAdvice | None":
+    """Return the advice for a bare log, if it prints its job's settings."""
+    if report.run or not prints_settings(report.log, Path(report.name)):
+        return None
+    from meshwright.experiments.advice.advising import advise_on_report
+
+    return advise_on_report(report, **job)
+
+
+def _page(reports: list[Report], advice: "JobAdvice | None") -> str:
+    from meshwright.views.run_page import report_page
+
+    if advice is None:
+        return report_page(reports)
+    from meshwright.views.advice_page import advice_sections
+
+    return report_page(reports, advice_sections(advice))
 
 
 def _work(model: str | None, device: str | None, **counts: Any) -> Work:

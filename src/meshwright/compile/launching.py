@@ -100,7 +100,7 @@ def starter_role(command: Sequence[str], folder: Path) -> StarterRole:
         masks = [] if present.vendor == "cpu" else [rank_mask(present.vendor)]
         note = f"{reason}, so it runs once and takes no device here. With cluster.backend, mw "
         note += "submits and follows the job itself."
-        return StarterRole(_unsetting(command, [*_RANK_VARIABLES, *masks]), "job", 0, note=note)
+        return StarterRole(unsetting(command, [*_RANK_VARIABLES, *masks]), "job", 0, note=note)
     count = launcher.processes
     # One that picks its own devices may use any, so the run has to hold them all.
     fits = count and count <= present.count and not found.picks_devices
@@ -108,7 +108,7 @@ def starter_role(command: Sequence[str], folder: Path) -> StarterRole:
     if launcher.reach == "job":
         # Many programs read these before they ask MPI, and would each run as the only rank.
         note = f"{reason}, so it runs once."
-        return StarterRole(_unsetting(command, _RANK_VARIABLES), "job", gpus, note=note)
+        return StarterRole(unsetting(command, _RANK_VARIABLES), "job", gpus, note=note)
     note = f"{reason}, so it runs once on each node."
     if not _TORCHRUN.fullmatch(launcher.name):
         return StarterRole(command, "node", gpus, note=note)
@@ -130,7 +130,8 @@ def _present() -> LocalDevices:
         return LocalDevices("cpu", (), "")
 
 
-def _unsetting(command: Sequence[str], variables: Sequence[str]) -> list[str]:
+def unsetting(command: Sequence[str], variables: Sequence[str]) -> list[str]:
+    """Return a command that starts without these variables."""
     return ["env", *(word for name in variables for word in ("-u", name)), *command]
 
 

@@ -111,6 +111,18 @@ class Summary:
     slowdown: Mapping[str, float] = field(default_factory=dict)
 
 
+def timed_phases(summary: Summary) -> dict[tuple[str, ...], float]:
+    """Return the seconds of each of an RL log's timers, by the phases of our estimate in it."""
+    times = {name: seconds for name, seconds in summary.phases.items() if seconds}
+    if times.get("generate_s") == times.get("wait_s"):
+        times.pop("generate_s", None)  # The trainer's wait says nothing of the rollout's own time.
+    also = {
+        "generate_s": ("sync_s",) if summary.generate_includes_sync else (),
+        "logprob_s": ("reference_s",) if summary.logprob_includes_reference else (),
+    }
+    return {(name, *also.get(name, ())): seconds for name, seconds in times.items()}
+
+
 def used_rows(records: Records, which: Steps) -> NDArray[np.bool_]:
     steps = records.columns
     used = np.ones(len(steps), bool)

@@ -47,6 +47,20 @@ class StarterRole:
     env: Mapping[str, str] = field(default_factory=dict)
     note: str = ""
     """Why the command does not run once for each GPU."""
+    cluster: Mapping[str, object] = field(default_factory=dict)
+    """Keys of the recipe's `cluster`, besides `nodes`."""
+    dialect: str = ""
+    ray: bool = False
+
+    def recipe_keys(self) -> str:
+        """Return the lines that the role needs in the recipe's other sections."""
+        cluster = {**({"nodes": self.nodes} if self.nodes > 1 else {}), **self.cluster}
+        values = {key: escape(json.dumps(v, ensure_ascii=False)) for key, v in cluster.items()}
+        lines = (
+            [f"cluster: {{{', '.join(f'{k}: {v}' for k, v in values.items())}}}"] if values else []
+        )
+        lines += [f"log: {{dialect: {self.dialect}}}"] if self.dialect else []
+        return "".join(f"{line}\n" for line in lines)
 
     def yaml(self) -> str:
         gpus = f"gpus: {'all' if self.gpus is None else self.gpus}"
@@ -56,7 +70,7 @@ class StarterRole:
         else:
             note = "".join(each if each.isprintable() else " " for each in self.note)
             lines += textwrap.wrap(note, 100, initial_indent="    # ", subsequent_indent="    # ")
-            lines.append(f"    per: {self.per}")
+            lines += [f"    per: {self.per}", *(["    ray: true"] if self.ray else [])]
         words = [escape(word) for word in self.command] or _GREETING
         lines.append(f"    run: {json.dumps(words, ensure_ascii=False)}")
         if self.env:
@@ -73,7 +87,7 @@ def write_starter(path: Path, role: StarterRole) -> list[Path]:
     text = _TEMPLATE.format(
         schema=schema_path.name,
         file=" ".join(path.name.split()),
-        cluster=f"cluster: {{nodes: {role.nodes}}}\n" if role.nodes > 1 else "",
+        cluster=role.recipe_keys(),
         role=role.yaml(),
     )
     write_new(path, text)

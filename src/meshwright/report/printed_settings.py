@@ -10,6 +10,13 @@ import numpy as np
 from meshwright.base.errors import InputError
 from meshwright.measure.log import Log
 
+_MARKS = {
+    "torchtitan": b" device mesh with ",
+    "maxtext": b"Config param ",
+    "hf-trainer": b"Instantaneous batch size per device",
+}
+_MARKED_BYTES = 1 << 20
+
 
 def with_printed_settings(log: Log, path: Path) -> Log:
     """Return the log with its settings, for comparisons, and with the batch that they give."""
@@ -28,6 +35,17 @@ def with_printed_settings(log: Log, path: Path) -> Log:
         ones = np.ones(len(steps))
         steps = steps.filled(global_batch=batch * ones, tokens=batch * length, gpus=gpus * ones)
     return replace(log, records=replace(log.records, columns=steps), settings=values)
+
+
+def prints_settings(log: Log, path: Path) -> bool:
+    """Return whether a log's file is likely to hold its job's settings. Only its start is read."""
+    if not (log.dialect and path.is_file()):
+        return False
+    if log.settings or log.dialect.name == "areal":
+        return True
+    mark = _MARKS.get(log.dialect.name)
+    with path.open("rb") as file:
+        return mark is not None and mark in file.read(_MARKED_BYTES)
 
 
 def _product(values: dict[str, str], first: str, second: str) -> float:

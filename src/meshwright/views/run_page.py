@@ -20,7 +20,7 @@ from meshwright.views.table import Table
 _RANKS_SHOWN = 16
 
 
-def report_page(reports: Sequence[Report]) -> str:
+def report_page(reports: Sequence[Report], advice: Sequence[PageSection] = ()) -> str:
     alone = reports[0] if len(reports) == 1 else None
     sections = [
         section
@@ -39,7 +39,7 @@ def report_page(reports: Sequence[Report]) -> str:
         )
     sections += search_sections(alone.run) if alone.run else []
     sections += [*phase_sections(reports), *_charts(reports), *length_sections(alone)]
-    sections += [*_time_spent(alone), *_against_plan(alone), *_ranks(alone)]
+    sections += [*_time_spent(alone), *_against_plan(alone), *advice, *_ranks(alone)]
     if figures := text.figures(alone.summary):
         sections.append(PageSection("Figures", [Table(("", ""), figures), *text.notes(alone)]))
     headlines = list(text.formatted(alone.summary, text.HEADLINES).items())

@@ -13,7 +13,7 @@ from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.advice import remedy_for
 from meshwright.measure.clock import describe_jumps
 from meshwright.measure.failure import Diagnosis
-from meshwright.measure.metrics import Summary
+from meshwright.measure.metrics import Summary, timed_phases
 from meshwright.measure.text import plain
 from meshwright.report.load import Report
 from meshwright.views import goodput_text, phases_text
@@ -277,12 +277,29 @@ def predicted_table(report: Report) -> Table:
         for each in report.memory
     ]
     if plan:
+        rows += [
+            _ratio_row(name, predicted, measured, format_seconds)
+            for name, predicted, measured in _phase_pairs(plan, s)
+        ]
         letters = dict(zip(plan.order, ascii_letters, strict=False))
         for name, call in sorted(_call_figures(report).items(), key=lambda x: letters[x[0]]):
             times = plan.calls[name].time_us / 1e6, call["end_s"] - call["start_s"]
             rows.append(_ratio_row(f"{letters[name]} {name}", *times, format_seconds))
     how = "calibrated" if plan and plan.calibrated else "uncalibrated"
     return Table(("", f"predicted ({how})", "measured", "measured/predicted"), rows)
+
+
+def _phase_pairs(plan: Plan, summary: Summary) -> list[tuple[str, float, float]]:
+    """Return the predicted and the measured time of each phase that an RL log times."""
+    return [
+        (
+            " and ".join(name.removesuffix("_s").replace("_", " ") for name in names),
+            sum(plan.phases[name] for name in names),
+            seconds,
+        )
+        for names, seconds in timed_phases(summary).items()
+        if all(name in plan.phases for name in names)
+    ]
 
 
 def _ratio_row(

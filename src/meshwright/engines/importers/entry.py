@@ -55,6 +55,15 @@ class JobEntry:
         return self.command.program if self.command else ""
 
     @property
+    def is_logged(self) -> bool:
+        """Whether it is read from a log, whose echoed command is no file that could be edited."""
+        reading = self.reading
+        is_echoed = (
+            reading and reading.path and reading.source not in reading.files.sources.values()
+        )
+        return bool(self.printed or is_echoed)
+
+    @property
     def words(self) -> list[str]:
         """The program's arguments that are no settings, such as `train` and a file's name."""
         return [word.text for word in self.command.positional] if self.command else []

@@ -18,7 +18,7 @@ _SHARD = "parallelism.data_parallel_shard_degree"
 _REPLICATE = "parallelism.data_parallel_replicate_degree"
 _PIPELINE = "parallelism.pipeline_parallel"
 _LOCAL_BATCH = "training.local_batch_size"
-_OLDER_NAMES = {
+OLDER_NAMES = {
     _LOCAL_BATCH: ("training.batch_size",),
     _SHARD: ("training.data_parallel_shard_degree", "training.data_parallel_degree"),
     _REPLICATE: ("training.data_parallel_replicate_degree",),
@@ -85,7 +85,7 @@ class TorchtitanImporter(Importer):
         return resolve_model(listed)
 
     def translate(self, sheet: SettingSheet, job: Job) -> None:
-        for name, older_names in _OLDER_NAMES.items():
+        for name, older_names in OLDER_NAMES.items():
             sheet.rename(name, *older_names)
         if sheet.get("training.data_parallel_type") == "ddp":
             sheet.derive(_REPLICATE, lambda _: job.cluster.gpus, "training.data_parallel_type")

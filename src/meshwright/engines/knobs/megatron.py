@@ -1,0 +1,261 @@
+"""The knobs of Megatron-LM and its forks, some of which slime's trainer shares."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from meshwright.cost.layouts import Layouts
+from meshwright.engines.external import megatron
+from meshwright.engines.knobs.base import (
+    Alternative,
+    EngineKnobs,
+    Knob,
+    constant,
+    divisors,
+    holds,
+    last_resort,
+)
+from meshwright.engines.shared import megatron_options, rules
+from meshwright.engines.shared.syntax import Values
+from meshwright.engines.shared.table import PlannedCall
+from meshwright.spec.rules import Rule
+
+DEGREES = {
+    "tp": "tensor-model-parallel-size",
+    "pp": "pipeline-model-parallel-size",
+    "cp": "context-parallel-size",
+    "ep": "expert-model-parallel-size",
+}
+ETP = "expert-tensor-parallel-size"
+_CHUNKS, _CHUNK_LAYERS = (
+    "num-virtual-stages-per-pipeline-rank",
+    "num-layers-per-virtual-pipeline-stage",
+)
+_OWN_STAGES = (
+    *("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers", "num-layer-list"),
+    *("pipeline-model-parallel-layout", "pp-partition-method", "standalone-embedding-stage"),
+    *("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split"),
+    *("hybrid-layer-pattern", "hybrid-override-pattern", "noop-layers", "no-pipeline-parallel"),
+)
+_BEFORE_2024 = (
+    *("deepspeed", "checkpoint-activations", "activations-checkpoint-method", "DDP-impl"),
+    *("model-parallel-size", "data-impl", "fp8-hybrid", "use-legacy-models"),
+)
+_SINCE_MEGATRON_CORE = (
+    *("use-mcore-models", "ckpt-format", "attention-backend", "tp-comm-overlap", "fp8-format"),
+    *("transformer-impl", "cross-entropy-loss-fusion", "manual-gc", "moe-grouped-gemm"),
+    *(DEGREES["cp"], ETP),
+)
+_OFFLOADING = {"optimizer-cpu-offload": True, "use-precision-aware-optimizer": True}
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+RULES = (
+    *megatron.RULES,
+    megatron.BIASED_EXPERTS_WHOLE,
+    rules.TP_DIVIDES_KV_HEADS,
+    rules.SEQUENCE_DIVIDES,
+)
+
+
+class MegatronTrainerKnobs(EngineKnobs):
+    """The knobs that every program with Megatron's flags has."""
+
+    @property
+    def has_own_stages(self) -> bool:
+        """Whether the job divides its layers by hand, for the pipeline that it has."""
+        return any(map(self.value, _OWN_STAGES)) or bool(self.model.layers % self.layout.pp)
+
+    def degrees(self, *keys: str) -> Iterator[Knob]:
+        for key in keys:
+            if key != "pp" or not self.has_own_stages:
+                yield self.degree(key, DEGREES[key])
+
+    def recompute(self, modes: Sequence[str], partly: bool) -> Knob:
+        choices = [{"recompute": mode, "recompute_layers": 0} for mode in modes]
+        if partly:
+            chunk = self.model.layers // (self.layout.pp * self.layout.vpp)
+            counts = sorted({chunk * eighths // 8 for eighths in range(1, 8)} - {0})
+            choices += [{"recompute": "full", "recompute_layers": count} for count in counts]
+        calls = (name for name in self.trainers if self.flow.call(name).kind == "train")
+        return Knob("recompute", choices, self._write_recompute, tuple(calls))
+
+    def _write_recompute(self, new: PlannedCall) -> Values:
+        mode, layers = new.layout.recompute, new.layout.recompute_layers
+        if self.value("checkpoint-activations") or self.value("deepspeed"):
+            return {
+                "checkpoint-activations": mode == "full",
+                "deepspeed-activation-checkpointing": False,
+            }
+        if self.value("activations-checkpoint-method"):
+            return {"activations-checkpoint-method": None}
+        granularity: Values = {"recompute-granularity": None if mode == "none" else mode}
+        if self.value("recompute-activations"):  # It stands for the granularity `selective`.
+            granularity["recompute-activations"] = False
+        is_full = mode == "full"
+        return granularity | {
+            "recompute-method": ("block" if layers else "uniform") if is_full else None,
+            "recompute-num-layers": (layers or 1) if is_full else None,
+        }
+
+    def optimizer_offload(self, is_offered: bool) -> Iterator[Knob]:
+        if self.actor.offload:
+            names = ("optimizer-cpu-offload", "overlap-cpu-optimizer-d2h-h2d")
+            yield self.switch("offload_optimizer", dict.fromkeys(names, False), to=False)
+        elif is_offered and self.actor.optimizer == "adamw":
+            yield last_resort(self.switch("offload_optimizer", _OFFLOADING))
+
+    def chunk_settings(self, new: PlannedCall) -> Values:
+        found: Values = {}
+        if self.changed(new, "pp", "vpp") and (new.layout.vpp > 1 or self.layout.vpp > 1):
+            is_interleaved = new.layout.vpp > 1
+            if self.value(_CHUNKS) and not self.value(_CHUNK_LAYERS):
+                found[_CHUNKS] = new.layout.vpp if is_interleaved else None
+            else:
+                found[_CHUNK_LAYERS] = new.layers_per_chunk if is_interleaved else None
+        return found
+
+
+class MegatronKnobs(MegatronTrainerKnobs):
+    @cached_property
+    def is_old(self) -> bool:
+        """Whether the job has flags that Megatron dropped by 2024, or a log lacks later ones."""
+        if self.sheet.entry.printed:
+            return bool(self.value("deepspeed")) or not self.stated("overlap-param-gather")
+        return any(map(self.value, _BEFORE_2024))
+
+    @cached_property
+    def has_transformer_engine(self) -> bool:
+        is_local = self.value("transformer-impl") == "local" or self.sheet.entry.runs("mindspeed")
+        on_nvidia = self.cluster.device.vendor == "nvidia"
+        return on_nvidia and not (self.is_old or is_local) and self.stated(*_SINCE_MEGATRON_CORE)
+
+    @property
+    def may_split_layers(self) -> bool:
+        """Whether tp and cp may exceed 1, for which Megatron insists on one CUDA connection."""
+        is_split = self.layout.tp * self.layout.cp > 1
+        return (
+            is_split
+            or self.variable(_CONNECTIONS) == "1"
+            or self.cluster.device.chip == "blackwell"
+        )
+
+    def knobs(self) -> Iterator[Knob]:
+        x, is_deepspeed = self.layout, bool(self.value("deepspeed"))
+        splitting = ["tp"] if x.zero < 3 else []
+        if self.has_transformer_engine or (self.stated(DEGREES["cp"]) and not self.is_old):
+            splitting += ["cp"] if not self.value("reset-attention-mask") and x.zero < 3 else []
+        needs = f"Export {_CONNECTIONS}=1, without which Megatron does not start with tp or cp."
+        for knob in self.degrees(*splitting):
+            yield knob if self.may_split_layers else last_resort(knob, needs)
+        if x.zero < 2:
+            yield from self.degrees("pp")
+        if self.model.experts and not is_deepspeed:
+            yield from self.degrees("ep")
+        if not self.actor.token_budget:
+            yield self.knob("micro_batch", self.micro_batches(), "micro-batch-size")
+        yield from self._recompute()
+        if not (self.has_own_stages or is_deepspeed or x.zero > 1):
+            yield self.knob("vpp", divisors(self.model.layers, 8), write=self.chunk_settings)
+        if not is_deepspeed and (not self.is_old or self.stated("use-distributed-optimizer")):
+            yield from self._newer_knobs()
+
+    def _recompute(self) -> Iterator[Knob]:
+        older = ("deepspeed", "checkpoint-activations", "activations-checkpoint-method")
+        if any(map(self.value, older)):
+            yield self.recompute(("none", "full"), partly=False)
+        elif not (self.actor.training_graphs or self.value("distribute-saved-activations")):
+            # With a fused attention kernel, recomputing the attention alone saves nothing.
+            yield self.recompute(("none", "full"), partly=not self.actor.ep_overlap)
+
+    def _newer_knobs(self) -> Iterator[Knob]:
+        actor = self.actor
+        if self.layout.zero == 0 and actor.optimizer == "adamw":
+            yield self.knob("zero", [1], "use-distributed-optimizer")
+        if self.layout.tp > 1 and not self.value("sequence-parallel"):
+            yield self.switch("sequence_parallel", {"sequence-parallel": True})
+        if not (self.is_old or actor.dp_overlap):
+            yield self.knob("dp_overlap", [True], write=self._write_dp_overlap)
+        has_fixed_shapes = not (
+            self.flow.name == "sft" or actor.token_budget or self.value("decoder-seq-length")
+        )
+        may_overlap = self.has_transformer_engine and has_fixed_shapes and actor.dtype != "fp32"
+        if may_overlap and not actor.tp_overlap and not self.model.experts:
+            settings = {"tp-comm-overlap": True, "sequence-parallel": True}
+            also = {"sequence_parallel": True}
+            yield self.knob("tp_overlap", [True], write=constant(settings), also=also)
+        yield from self.optimizer_offload(self.stated("optimizer-cpu-offload", "attention-backend"))
+
+    def _write_dp_overlap(self, new: PlannedCall) -> Values:
+        return {"overlap-grad-reduce": True, "overlap-param-gather": new.layout.zero > 0}
+
+    def switches(self, x: Layouts) -> Mapping[str, Any]:
+        found: dict[str, Any] = {}
+        if self.layout.tp == 1 and not self.is_old:
+            found["sequence_parallel"] = 1
+        if self.model.experts and not self.value(ETP):
+            found["etp"] = x.tp
+        return found
+
+    def following(self, new: PlannedCall) -> Values:
+        x, found = new.layout, self.chunk_settings(new)
+        if self.layout.tp == 1 < x.tp and not self.is_old:
+            found["sequence-parallel"] = True
+        if x.tp == 1 < self.layout.tp and self.value("tp-comm-overlap"):
+            found["tp-comm-overlap"] = False
+        if self.changed(new, "dp", "micro_batch"):
+            found["global-batch-size"] = new.step_batch
+            deepspeed = "deepspeed-config.train_micro_batch_size_per_gpu"
+            found |= {deepspeed: x.micro_batch} if self.stated(deepspeed) else {}
+            passes = "deepspeed-config.gradient_accumulation_steps"
+            found |= {passes: new.micro_batches} if self.stated(passes) else {}
+        return found
+
+    def rules(self) -> Sequence[Rule]:
+        found = [*RULES, *megatron_options.RULES]
+        if self.model.experts:
+            etp = self.value(ETP)
+            found.append(holds(lambda x: (x.gpus // x.pp) % (x.ep * (etp or x.tp)) == 0))
+        if self.value("deepspeed") and not self.stated(
+            "deepspeed-config.train_micro_batch_size_per_gpu"
+        ):
+            # DeepSpeed's config repeats the micro-batch, and is not here to be changed.
+            found.append(rules.only("this job", "micro_batch", self.layout.micro_batch))
+        if ramp := self.value("rampup-batch-size"):
+            sizes = [size for size in _numbers(ramp)[:2] if size]
+            found += [holds(lambda x, n=size: n % (x.dp * x.micro_batch) == 0) for size in sizes]
+        if self.is_old or self.value("no-overlap-p2p-communication"):
+            found.append(holds(lambda x: (x.vpp == 1) | (x.pp > 2)))
+        return found
+
+    def alternatives(self) -> Iterator[Alternative]:
+        actor, chip = self.actor, self.cluster.device.chip
+        if self.is_old:
+            return
+        if actor.dtype == "bf16" and self.cluster.device.fp8_tflops:
+            how = "--fp8-format hybrid"
+            yield Alternative(how, "trains in fp8", {"dtype": "fp8", "fp8_recipe": "delayed"})
+        if actor.dtype in ("bf16", "fp8") and actor.grad_dtype != "bf16":
+            yield Alternative(
+                "--grad-reduce-in-bf16", "sums gradients in bf16", {"grad_dtype": "bf16"}
+            )
+        if actor.optimizer == "adamw" and actor.optimizer_dtype == "fp32":
+            how = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
+            yield Alternative(how, "narrows Adam's moments", {"optimizer_dtype": "bf16"})
+        if actor.dispatcher == "alltoall" and chip in ("hopper", "blackwell"):
+            how = "--moe-token-dispatcher-type flex --moe-enable-deepep"
+            yield Alternative(how, "needs the package deep_ep", {"dispatcher": "deepep"})
+
+    def warnings(self, new: PlannedCall) -> Iterator[str]:
+        if not (self.stated("load", "save", "pretrained-checkpoint")):
+            return
+        usual = "torch" if self.is_old else None
+        stored = self.value("ckpt-format", "torch_dist" if self.value("use-dist-ckpt") else usual)
+        if self.changed(new, "tp", "pp", "vpp", "ep") and stored != "torch_dist":
+            unless = "" if stored else ", unless they are in the torch_dist format"
+            yield f"Convert checkpoints to the new tp, pp and ep before you load them{unless}."
+        if self.changed(new, "zero"):
+            yield "Earlier checkpoints hold another optimizer's state: resume with --no-load-optim."
+
+
+def _numbers(value: Any) -> list[int]:
+    words = value if isinstance(value, list) else str(value).split()
+    return [int(word) for word in map(str, words) if word.isdecimal()]

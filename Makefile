@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 
+.PHONY: check-apptainer check-ssh
 .PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame check-recovery
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
@@ -87,3 +88,22 @@ check-recovery: .venv/.ready
 # Fifty gloo jobs of four to eight ranks, each with one faulty rank that has to be named.
 check-blame: .venv/.ready
 	MESHWRIGHT_BLAME_TRIALS=50 $(BIN)/pytest tests/agent/test_blame.py
+
+.venv-apptainer/.ready:
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge apptainer=1.4.5
+	touch $@
+
+# A two-node Slurm job inside a real image. It needs root; see .ci/run.
+check-apptainer: .venv/.ready .venv-apptainer/.ready
+	MESHWRIGHT_REQUIRE_BEDS=1 PATH=$$PATH:$(CURDIR)/.venv-apptainer/bin \
+		$(BIN)/pytest tests/backends/check_apptainer.py
+
+.venv-far/.ready:
+	micromamba create -qy -p $(CURDIR)/$(@D)/old -c conda-forge python=3.6
+	micromamba create -qy -p $(CURDIR)/$(@D)/new -c conda-forge python=3.13
+	touch $@
+
+# Installing meshwright on far sides that have no internet, no package and other Pythons.
+check-ssh: .venv/.ready .venv-far/.ready
+	MESHWRIGHT_REQUIRE_BEDS=1 MESHWRIGHT_FAR_PYTHONS=$(CURDIR)/.venv-far \
+		$(BIN)/pytest tests/remote/check_installation.py

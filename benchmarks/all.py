@@ -46,6 +46,7 @@ def commands(options):
         "blame": ["blame.py"],
         "file-operations": ["file_operations.py"],
         "schedulers": ["schedulers.py"],
+        "ssh": ["over_ssh.py"],
         "assets": ["assets.py"],
         "logs": ["logs.py", *(["--logs", data / "logs"] if data else [])],
         "sweeps": ["sweeps.py"],

@@ -1,4 +1,7 @@
-"""What every backend must do, on two nodes: this machine, real Slurm, real Ray, PBS's stand-ins."""
+"""What every backend must do, on two nodes: this machine, real Slurm, real Ray, PBS's stand-ins.
+
+`ssh` is Slurm again, from a laptop through a real sshd.
+"""
 
 import json
 import shutil
@@ -8,6 +11,7 @@ from pathlib import Path
 import pytest
 from beds.bed import wait_until
 from beds.jobs import LINGER, Project, python, shell
+from beds.ssh import RemoteProject
 
 from meshwright.backends import BUILT_IN
 
@@ -17,9 +21,10 @@ AWKWARD += ["a\nb", "\n#SBATCH --hold\n#PBS -h\n"]
 
 
 # Kubernetes is too heavy for every test run, so check_kubernetes.py runs these tests on it.
-@pytest.fixture(params=[name for name in BUILT_IN if name != "kubernetes"])
+@pytest.fixture(params=[*(name for name in BUILT_IN if name != "kubernetes"), "ssh"])
 def project(request, tmp_path):
-    return Project(request.getfixturevalue(request.param), tmp_path)
+    kind = RemoteProject if request.param == "ssh" else Project
+    return kind(request.getfixturevalue(request.param), tmp_path)
 
 
 def two_nodes(size=1, **more):

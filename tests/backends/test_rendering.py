@@ -169,6 +169,40 @@ def test_the_agent_starts_inside_the_container(runtime, wanted, tmp_path):
     assert set(wanted) <= set(argv[: argv.index("python3")])
 
 
+def container_command(run, runtime, vendor="nvidia", **keys):
+    target = Target("slurm", container=Container(runtime, "image", **keys))
+    launch = replace(LAUNCH, target=target, vendor=vendor)
+    return " ".join(find_backend("slurm").launchers(launch, run.attempt(1), None)[0])
+
+
+@pytest.mark.parametrize(
+    ("runtime", "uid", "wanted"),
+    [
+        ("docker", 1000, "--ulimit=memlock=-1"),
+        ("podman", 0, "--ulimit=memlock=-1"),
+        ("podman", 1000, "--ulimit=memlock=4096"),
+    ],
+)
+def test_a_container_gets_rdma(runtime, uid, wanted, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.getuid", lambda: uid)
+    monkeypatch.setattr("resource.getrlimit", lambda _: (64, 4096))
+    command = container_command(RunDir(tmp_path / "dry"), runtime)
+    assert f"--device=/dev/infiniband {wanted}" in command
+    assert ("keep-id" in command) == (runtime == "podman" and uid != 0)
+    monkeypatch.setattr("meshwright.backends.containers._RDMA_DEVICES", str(tmp_path / "rdma"))
+    assert "memlock" not in container_command(RunDir(tmp_path), runtime)
+    (tmp_path / "rdma").mkdir()
+    assert wanted in container_command(RunDir(tmp_path), runtime)
+
+
+@pytest.mark.parametrize("runtime", ["docker", "podman", "apptainer", "pyxis"])
+def test_a_container_gets_ascends_driver_once(runtime, tmp_path):
+    mounts = ("/opt/hccn.conf:/etc/hccn.conf",)
+    command = container_command(RunDir(tmp_path / "dry"), runtime, "ascend", mounts=mounts)
+    assert "/usr/local/Ascend/driver:/usr/local/Ascend/driver:ro" in command
+    assert command.count("/etc/hccn.conf") == 1
+
+
 def test_a_container_gets_secrets_by_name_only(local, tmp_path):
     docker = tmp_path / "bin" / "docker"
     docker.parent.mkdir()

@@ -12,6 +12,7 @@ from beds.cached_slurm import CachedSlurmBed
 from beds.pbs import PbsBed
 from beds.ray import RayBed
 from beds.slurm import SlurmBed, WideSlurmBed
+from beds.ssh import SshBed
 
 
 @contextmanager
@@ -44,9 +45,16 @@ ray = _fixture("ray", RayBed, "module")
 cached_slurm = _fixture("cached_slurm", CachedSlurmBed, "module")
 wide_slurm = _fixture("wide_slurm", WideSlurmBed, "module")
 slurm_servers = _fixture("slurm_servers", SlurmBed, "session")
+ssh_servers = _fixture("ssh_servers", SshBed, "session")
 
 
 @pytest.fixture
 def slurm(slurm_servers):
     yield slurm_servers
     slurm_servers.clear()
+
+
+@pytest.fixture
+def ssh(ssh_servers):
+    yield ssh_servers
+    ssh_servers.clear()

@@ -17,6 +17,7 @@ class SlurmBed(NamespaceBed):
 
     cluster = {"backend": "slurm"}  # noqa: RUF012
     nodes = 2
+    user = "root"
     node_setup = "true"
     """Shell for each node to run, in its own mount namespace, before its slurmd."""
 
@@ -96,7 +97,7 @@ class SlurmBed(NamespaceBed):
     def clear(self):
         """Cancel what a test left."""
         if self.run("squeue", "-h").stdout:
-            self.run("scancel", "--user=root")
+            self.run("scancel", f"--user={self.user}")
             wait_until(lambda: not self.run("squeue", "-h").stdout)
 
 

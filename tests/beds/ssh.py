@@ -35,6 +35,7 @@ class SshBed(SlurmBed):
     """
 
     cluster = {"backend": "slurm", "ssh": "box"}  # noqa: RUF012
+    user = USER
 
     def __init__(self, folder):
         if not all(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in _TOOLS):
@@ -179,7 +180,6 @@ class SshBed(SlurmBed):
         return log.read_text() if log.exists() else ""
 
     def clear(self):
-        self.run("scancel", f"--user={USER}")
         super().clear()
         self.export({})
 

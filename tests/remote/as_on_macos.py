@@ -1,4 +1,4 @@
-"""Run a Python program without what macOS lacks: Linux's own calls, /proc and a long socket path."""
+"""Run a Python program without what macOS lacks: Linux's own calls, /proc and long sockets."""
 
 import ctypes
 import fcntl

@@ -1,6 +1,7 @@
 """The command of a node's agent, inside the site's container if it has one."""
 
 import os
+import resource
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from meshwright.base.rundir import Attempt
 from meshwright.base.secrets import secrets_in
 from meshwright.base.vendors import VENDORS
 
+_RDMA_DEVICES = "/dev/infiniband"
+
 
 def agent_on_node(
     launch: Launch, attempt: Attempt, private: Path | None, index_sources: Sequence[str]
@@ -23,7 +26,9 @@ def agent_on_node(
     if container is None:
         return agent_command(sys.executable, *arguments)
     ours = [attempt.run.path, launch.cwd, Path(meshwright.__file__).parent, private]
-    mounts = list(dict.fromkeys([*(f"{p}:{p}" for p in ours if p), *container.mounts]))
+    driver = _to_pass_in(VENDORS[launch.vendor].driver_paths, container, attempt)
+    mounts = [*(f"{p}:{p}" for p in ours if p), *(f"{p}:{p}:ro" for p in driver)]
+    mounts = list(dict.fromkeys([*mounts, *container.mounts]))
     if container.runtime == "pyxis":
         wrapper = [
             f"--container-image={container.image}",
@@ -40,8 +45,33 @@ def agent_on_node(
             names += [LEASE, SLOTS]
         if not private:
             names += sorted(secrets_in(os.environ, launch.secrets))
-        wrapper = _docker(container, launch, mounts, names)
+        wrapper = _docker(container, launch, attempt, mounts, names)
     return [*wrapper, *agent_command(container.python, *arguments)]
+
+
+def _to_pass_in(paths: Sequence[str], container: Container, attempt: Attempt) -> list[str]:
+    """Return those of a host's paths that the recipe does not pass in itself.
+
+    A runtime refuses a path that is missing, so a job leaves out what its first node lacks. A dry
+    run has no node to look at, and shows them all.
+    """
+    stated = " ".join([*container.mounts, *container.options])
+    is_dry_run = not attempt.run.path.exists()
+    return [path for path in paths if path not in stated and (is_dry_run or Path(path).exists())]
+
+
+def _rdma_flags(container: Container, attempt: Attempt) -> list[str]:
+    """Without these NCCL falls back to TCP. Apptainer and Pyxis keep the host's devices anyway."""
+    if not _to_pass_in([_RDMA_DEVICES], container, attempt):
+        return []
+    # RDMA pins its buffers. Rootless Podman fails if it is asked to pass the user's own limit.
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] if _is_rootless(container) else -1
+    own_limit = any("memlock" in option for option in container.options)
+    return [f"--device={_RDMA_DEVICES}", *([] if own_limit else [f"--ulimit=memlock={limit}"])]
+
+
+def _is_rootless(container: Container) -> bool:
+    return container.runtime == "podman" and os.getuid() != 0
 
 
 def _device_flags(launch: Launch, runtime: str) -> list[str]:
@@ -52,15 +82,17 @@ def _device_flags(launch: Launch, runtime: str) -> list[str]:
     ]
 
 
-def _docker(container: Container, launch: Launch, mounts: list[str], names: list[str]) -> list[str]:
+def _docker(
+    container: Container, launch: Launch, attempt: Attempt, mounts: list[str], names: list[str]
+) -> list[str]:
     """Return Docker's or Podman's command. `--env NAME` keeps the value out of its arguments."""
-    podman = container.runtime == "podman"
     # The run directory and the private folder are the user's, so the agent must be that user.
-    user = ["--userns=keep-id"] if podman else [f"--user={os.getuid()}:{os.getgid()}"]
+    user = "--userns=keep-id" if _is_rootless(container) else f"--user={os.getuid()}:{os.getgid()}"
     return [
         *(container.runtime, "run", "--rm", "--network=host", "--ipc=host", "--entrypoint="),
-        *user,
+        user,
         *_device_flags(launch, container.runtime),
+        *_rdma_flags(container, attempt),
         *(f"--volume={mount}" for mount in mounts),
         *(f"--env={name}" for name in names),
         *container.options,

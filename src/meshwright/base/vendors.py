@@ -18,6 +18,8 @@ class Vendor(NamedTuple):
     """Patterns for what a process opens in /dev to use a device."""
     container_flags: Mapping[str, tuple[str, ...]] = {}
     """By runtime. A flag with `{index}` is given once for each device."""
+    driver_paths: tuple[str, ...] = ()
+    """The parts of the driver that a container needs from its host, if no runtime brings them."""
     ray_resource: str = "GPU"
 
 
@@ -60,6 +62,10 @@ VENDORS = {
         query=("npu-smi", "info"),
         device_files=("davinci*", "devmm_svm", "hisi_hdc"),
         container_flags={"docker": _ASCEND_FLAGS, "podman": _ASCEND_FLAGS},
+        driver_paths=(
+            *("/usr/local/Ascend/driver", "/usr/local/dcmi", "/usr/local/bin/npu-smi"),
+            *("/etc/ascend_install.info", "/etc/hccn.conf"),
+        ),
         ray_resource="NPU",
     ),
     "cpu": Vendor(torch_device="cpu", collectives="gloo"),

@@ -152,3 +152,74 @@ def test_areals_sft_trainer_under_its_earlier_name():
         train_dataset: {batch_size: 64, type: sft}
     """
     assert_reads(job_of("job.yaml", text), dp=4, zero=3, token_budget=4096)
+
+
+VERL = "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=Qwen/Qwen3-4B"
+
+
+def test_an_agent_fork_counts_its_samples_by_environment():
+    command = f"{VERL} algorithm.adv_estimator=grpo data.train_batch_size=256"
+    grouped = f"{command} env.rollout.n=8 actor_rollout_ref.actor.ppo_mini_batch_size=512"
+    assert_reads(job_of("job.sh", grouped), samples_per_prompt=8, minibatches=4)
+    assert_reads(job_of("job.sh", f"{command} env.rollout.n=-1"), samples_per_prompt=1)
+    more = "actor_rollout_ref.actor.use_ref=True actor_rollout_ref.rollout.response_length=96"
+    assert_reads(job_of("job.sh", f"{command} {more}"), has_reference=True, response_len=96)
+
+
+def test_remaxs_reference_is_reported_as_unpriced():
+    job = job_of("job.sh", f"{VERL} algorithm.adv_estimator=remax algorithm.use_kl_in_reward=True")
+    assert job.read["has_reference"]
+    assert "not priced" in job.assumed["algorithm.use_kl_in_reward"]
+
+
+def test_a_forks_uneven_stages_can_start():
+    command = f"{MEGATRON} --num-layers 5 --pipeline-model-parallel-size 2"
+    assert job_of("job.sh", command).fault
+    assert not job_of("job.sh", f"{command} --pipeline-model-parallel-blocks 3,2").fault
+
+
+def test_a_sequence_is_its_source_and_its_target():
+    command = (
+        "python tune.py --model_name_or_path /<yours>/Qwen3-4B --per_device_train_batch_size 1 "
+        "--max_source_length 64 --max_target_length 512"
+    )
+    assert_reads(job_of("job.sh", command), seq_len=576, layers=36)
+
+
+def test_axolotls_expert_ranks_come_on_top_of_its_shards():
+    text = """\
+        base_model: Qwen/Qwen3-30B-A3B
+        sequence_len: 1024
+        micro_batch_size: 1
+        fsdp_version: 2
+        expert_parallel_size: 4
+        dp_shard_size: 2
+    """
+    assert_reads(job_of("job.yaml", text), gpus=8, dp=8, ep=4)
+
+
+@pytest.mark.parametrize(
+    ("option", "device"), [("--partition=gpuA40x4", "a40"), ("--gpus-per-node=mi250:8", "mi250x")]
+)
+def test_sites_names_for_devices(option, device):
+    assert_reads(job_of("job.sh", f"#SBATCH {option}\n{MEGATRON}"), device=device)
+
+
+def test_a_device_that_we_lack_is_named():
+    job = job_of("job.sh", f"#SBATCH --gres=gpu:p100:8\n{MEGATRON}")
+    assert "asks for p100" in job.assumed["device"]
+    job = job_of("job.sh", f"#SBATCH --gres=gpu:8\n{MEGATRON}")
+    assert "names no device" in job.assumed["device"]
+
+
+def test_errors_name_the_likely_slip():
+    with pytest.raises(InputError, match="does the line before lack"):
+        job_of("job.sh", "python train.py --actor-num-nodes 1\n --hf-checkpoint /Qwen3-4B")
+    with pytest.raises(InputError, match="inside a Python program"):
+        job_of("train.py", "def main():\n    pass\n")
+
+
+def test_a_secret_that_a_config_refers_to_is_not_shown(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "q7Zp0123456789abcdef")
+    with pytest.raises(InputError, match=r"the model \W*redacted"):
+        job_of("job.yaml", "policy: {model_name: '${oc.env:MY_API_KEY}'}")

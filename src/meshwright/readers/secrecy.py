@@ -41,9 +41,9 @@ def concealed_words(words: Iterable[Word]) -> tuple[Word, ...]:
     return tuple(result)
 
 
-def masked(text: str) -> str:
-    """Return a script's own text, such as a comment, without the secrets in it."""
-    return shown(concealed(literal(text)))
+def masked(text: str, name: str = "") -> str:
+    """Return a text, such as a comment or the value of the variable `name`, without its secrets."""
+    return shown(concealed(literal(text), name))
 
 
 def _holds_secret(label: str, text: str, *, is_variable: bool) -> bool:

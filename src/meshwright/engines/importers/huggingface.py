@@ -94,6 +94,11 @@ class TrainerImporter(Importer):
             remedy = "SFT, DPO and GRPO can. If it is one of those, give --engine trl and --flow."
             raise sheet.entry.error(f"{method} is a method that cannot be estimated", remedy)
         sheet.state("call.seq_len", _positive, sheet.first(*_LENGTHS))
+        source, target = (
+            sheet.first(f"max_{part}_length", f"{part}_max_len") for part in ("source", "target")
+        )
+        if "call.seq_len" not in sheet.facts and source in sheet and target in sheet:
+            sheet.state("call.seq_len", lambda *lengths: sum(lengths), source, target)
         switch, kind = sheet.first(*_LORA_SWITCHES), sheet.first(*_LORA_KINDS)
 
         def rank(on: Any, kind: Any, rank: Any) -> int:
@@ -242,6 +247,9 @@ class AxolotlImporter(TrainerImporter):
         if any(name.startswith("fsdp_config.") for name in sheet.values):
             sheet.default("fsdp_version", 2)
         mesh = ("dp_shard_size", "dp_replicate_size", "context_parallel_size")
+        if sheet.get("expert_parallel_size", 1) != 1 and sheet.get(mesh[0], -1) != -1:
+            # Its expert-parallel ranks are not among those of `dp_shard_size`.
+            sheet.derive(mesh[0], lambda ranks, ep: ranks * ep, mesh[0], "expert_parallel_size")
         accelerate_files.state_mesh(sheet, *mesh)
         if sheet.get("unfrozen_parameters"):
             sheet.ignore("unfrozen_parameters", "is priced as training every parameter.")
@@ -269,6 +277,12 @@ class LlamaFactoryImporter(TrainerImporter):
         if sheet.get("stage") == "pt":
             sheet.default("packing", True)
             sheet.put("stage", "sft", "stage")
+        # The Trainer's own switch turns it on again.
+        sheet.derive(
+            "disable_gradient_checkpointing",
+            lambda on: False if on else None,
+            "gradient_checkpointing",
+        )
         sheet.derive("bf16", lambda on: on or None, "pure_bf16")
         sheet.derive("neat_packing", lambda on: on or None, "packing")
         sheet.state("layout.cp", lambda size: size, "sequence_parallel_size")

@@ -10,6 +10,7 @@ from meshwright.base.errors import InputError
 from meshwright.engines.importers.sheet import SettingSheet, SettingSource
 from meshwright.engines.reading.arguments import typed_value
 from meshwright.readers.configs import Config
+from meshwright.readers.secrecy import masked
 from meshwright.readers.values import Unknown
 
 MOST_PARENTS = 32
@@ -116,8 +117,9 @@ def _referred(sheet: SettingSheet, holder: str, text: str, origins: list[str]) -
     if resolver == "oc.env" and colon:
         command = sheet.entry.command
         variables = {k: v.value for k, v in command.env.items()} if command else os.environ
-        value = variables.get(arguments[0])
-        return typed_value(arguments[1] if value is None else str(value))
+        if (value := variables.get(arguments[0])) is None:
+            return typed_value(arguments[1])
+        return typed_value(masked(str(value), arguments[0]))
     if colon and resolver != "oc.select":
         raise KeyError(resolver)
     path = arguments[0] if colon else text

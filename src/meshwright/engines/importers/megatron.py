@@ -15,11 +15,11 @@ from meshwright.spec.model import Model
 _PP = "pipeline-model-parallel-size"
 _VPP = "num-virtual-stages-per-pipeline-rank"
 _ENDS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
-_UNEVEN = (
-    *("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers", "num-layer-list"),
-    *("pipeline-model-parallel-layout", "pp-partition-method", "standalone-embedding-stage"),
-    *("hybrid-layer-pattern", "noop-layers", "deepspeed"),
+_UNEVEN = re.compile(
+    r"(pipeline|pp).*-(num-layers|layout|blocks|partition)|layer-list|standalone-embedding-stage"
+    r"|hybrid-layer-pattern|noop-layers|^deepspeed$"
 )
+"""The flags with which Megatron and its forks allow stages of different depths."""
 _SHARDED_BY_STRATEGY = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _DEEPSPEED_ZERO = "deepspeed-config-zero-optimization"
 _TORCH_DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
@@ -71,7 +71,9 @@ class MegatronImporter(Importer):
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
         layers = job.model.layers + sum(bool(sheet.get(name)) for name in _ENDS)
         pp = job.pins["train"].pp or 1
-        if layers % pp and not any(map(sheet.get, _UNEVEN)):
+        if layers % pp and not any(
+            _UNEVEN.search(name) and sheet.get(name) for name in sheet.sources
+        ):
             message = f"pp {pp} does not divide the {layers} layers"
             remedy = "Give the last stage fewer with --decoder-last-pipeline-num-layers."
             sheet.faults.append(sheet.error(_PP, message, remedy))

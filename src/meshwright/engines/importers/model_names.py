@@ -29,6 +29,7 @@ _SAME_SHAPE = {
     "llama-4-17bx128e": "llama-4-maverick",
     "llama-4-scout-17b": "llama-4-scout",
     "llama-4-maverick-17b": "llama-4-maverick",
+    "fsfairx-llama3-rm": "llama-3-8b",
     "qwq-32b": "qwen2.5-32b",
     "deepscaler-1.5b": "qwen2.5-1.5b",
     "qwen3-480b-a35b": "qwen3-coder-480b-a35b",

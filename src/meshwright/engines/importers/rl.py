@@ -4,11 +4,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from meshwright.engines.external.verl.reading import KL_IN_LOSS, KL_IN_REWARD
 from meshwright.engines.importers.importer import Importer, external_engine
 from meshwright.engines.importers.inheritance import load_inherited, resolve_references
 from meshwright.engines.importers.megatron import load_flags, translate_trainer
 from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
-from meshwright.engines.importers.rl_dialects import restate_easy_r1, restate_first_areal
+from meshwright.engines.importers.rl_dialects import (
+    restate_agent_forks,
+    restate_easy_r1,
+    restate_first_areal,
+)
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.rl_exporter import RLExporter
 from meshwright.spec.job import Job
@@ -65,8 +70,14 @@ class VerlImporter(RLImporter):
         if not entry.printed:
             _load_forks_defaults(sheet, name if name in _VERL_CONFIGS else _VERL_CONFIGS[0])
         resolve_references(sheet)
-        # PRIME and its forks repeat each prompt as they load the data.
-        sheet.rename("actor_rollout_ref.rollout.n_agent", "data.n_samples")
+        restate_agent_forks(sheet)
+
+    def finish(self, sheet: SettingSheet, job: Job) -> Job:
+        switch = next(filter(sheet.get, (KL_IN_REWARD, KL_IN_LOSS)), "")
+        if job.flow == "remax" and switch:
+            sheet.reported["has_reference"] = True
+            sheet.ignore(switch, "adds a reference, whose pass and memory are not priced in ReMax.")
+        return super().finish(sheet, job)
 
     def _own_config(self, sheet: SettingSheet, name: str) -> Path | None:
         """Return the file of `--config-name`. Hydra looks for it beside the program."""

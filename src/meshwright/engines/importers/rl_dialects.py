@@ -1,5 +1,7 @@
 """Forks and early releases of RL engines whose settings have other names throughout."""
 
+from math import gcd
+
 from meshwright.engines.importers.sheet import SettingSheet
 
 _ACTOR, _MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
@@ -57,6 +59,26 @@ def _restate(sheet: SettingSheet, name: str, other_name: str, default: object) -
     sheet.derive(name, lambda value: value, other_name)
     if default is not None:
         sheet.default(name, default)
+
+
+def restate_agent_forks(sheet: SettingSheet) -> None:
+    """Restate what forks such as PRIME, verl-agent and RAGEN keep outside verl's own settings."""
+    prompts, minibatch = "data.train_batch_size", f"{_ACTOR}.ppo_mini_batch_size"
+    sheet.rename(prompts, "es_manager.train.env_groups")
+    group = sheet.first("data.n_samples", "env.rollout.n", "es_manager.train.group_size")
+    if sheet.count(group, "its value, as NAME=N", 1) > 1:
+        sheet.rename(f"{_ROLLOUT}.n_agent", group)
+        # Their minibatches count samples, of which an agent makes one in each turn.
+        sheet.derive(
+            minibatch,
+            lambda samples, each, most: (
+                gcd(samples // each or 1, most) if samples and most else None
+            ),
+            *(minibatch, group, prompts),
+        )
+    sheet.rename("data.max_response_length", f"{_ROLLOUT}.response_length")
+    switch = sheet.first(f"{_ACTOR}.use_ref", "actor_rollout_ref.ref.use_ref")
+    sheet.derive("algorithm.use_kl_in_reward", bool, switch)
 
 
 def restate_easy_r1(sheet: SettingSheet) -> None:

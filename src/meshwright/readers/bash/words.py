@@ -166,7 +166,7 @@ class WordScanner:
             parts.append(Substitution(script, self.passage.span(position, end), True))
             return end
         is_assigned = _ASSIGNED.fullmatch(text, start, position)
-        if not (is_assigned or position == start):
+        if not (is_assigned or position == start or text[position - 1] in "/="):
             return None
         if blank := (_PLACEHOLDER if is_assigned else PLACEHOLDER_WORD).match(text, position):
             name = text[start : position - 1] if is_assigned else blank[0]

@@ -63,6 +63,9 @@ def no_job(reading: Reading, entries: Sequence[JobEntry]) -> InputError:
                 return InputError(f"this is {what}, only a part of a job", file=path, remedy=remedy)
         remedy = f"{_ENGINES} If it is one of theirs, name it with --engine."
         return InputError("this is no recipe, and no engine's config", file=path, remedy=remedy)
+    if path and path.suffix in (".py", ".ipynb"):
+        remedy = "Give the script that starts it, or its command, as `mw estimate -- COMMAND`."
+        return InputError("settings inside a Python program are not read", file=path, remedy=remedy)
     for entry in entries:
         if name := unsupported_engine(entry):
             return entry.error(f"this is a job for {name}, whose settings are not read", _ENGINES)

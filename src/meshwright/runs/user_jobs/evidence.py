@@ -19,7 +19,8 @@ from meshwright.runs.user_jobs.user_job import UserJob, has_only_limits
 
 _MAY_MATTER = re.compile(
     r"offload|recomput|remat|(gradient|activation).checkpoint|parallel|zero|shard|lora|quant|fp[48]|int[48]|micro.?batch"
-    r"|pack|expert|moe|layers|cuda.?graph|freeze|frozen|accumulation.steps|seq.?len|speculat|cpu"
+    r"|pack|expert|moe|layers|cuda.?graph|freeze|frozen|accumulation.steps|seq.?len|speculat|cpu(?!s.per)"
+    r"|kv.heads|head.type|multi.?query|hidden.size|step.in.backward"
 )
 _HARMLESS = re.compile(
     r"eval|val(id|_)|test|log(?!_prob)|save|load|ckpt|wandb|profil|dropout|alpha|coef|target|data(set|_)"
@@ -56,6 +57,14 @@ _LENGTH_FLAGS = {
 def opaque_words(entry: JobEntry) -> list[Unknown]:
     """Return the unknown words of a command that could hold any flags."""
     return [each for each in entry.command.opaque if not each.unset] if entry.command else []
+
+
+def cut_off_arguments(entry: JobEntry) -> Iterator[str]:
+    """Yield a question for each line that starts with an argument, as after a lost backslash."""
+    for command in entry.reading.commands if entry.reading else ():
+        if command.program.startswith("--"):
+            place = f"{command.file}:{command.line}"
+            yield f"{place}: {command.program} begins a command; does the line before lack its \\?"
 
 
 def with_evidence(
@@ -137,10 +146,7 @@ def _unread_parts(sheet: SettingSheet, trace: ReadingTrace) -> Iterator[str]:
         yield f"{gap}, which could set any variable"
     for word in opaque_words(entry):
         yield f"{word}, which could add any arguments"
-    for command in entry.reading.commands if entry.reading else ():
-        if command.program.startswith("--"):
-            place = f"{command.file}:{command.line}"
-            yield f"{place}: {command.program} begins a command; does the line before lack its \\?"
+    yield from cut_off_arguments(entry)
     for names in trace.disagreeing:
         if len(sources := sheet.sources_of(names)) > 1:
             first, *others = sources

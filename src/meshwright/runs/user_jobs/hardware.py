@@ -17,6 +17,9 @@ from meshwright.spec.job import MAX_PLANNED_GPUS
 
 _NAMING_A_DEVICE = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "constraint", "partition")
 _DEVICE_WORD = re.compile(r"(?<![a-z])([a-z]{1,3}\d{1,4}[sgx]?)(?![a-z\d])(?:[-_](\d{2,3})g)?")
+_AROUND_A_DEVICE = re.compile(r"gpu|[dh]gx|nvidia|tesla|(?<=\d)x\d+")
+"""What a partition's name may join to its device, as in `gpuA40x4`."""
+_TYPED_GPUS = re.compile(r"(?:^|gpu:)(?!gpu)([a-z][\w.-]*):\d", re.IGNORECASE)
 
 
 class JobHardware(NamedTuple):
@@ -60,11 +63,21 @@ def _device(sheet: SettingSheet, flags: JobFlags) -> tuple[Device, tuple[Setting
     settings += [s for wrapper in (command.wrappers if command else ()) for s in wrapper.settings]
     for setting in settings:
         text = setting.text.lower() if setting.key in _NAMING_A_DEVICE else ""
-        for product, size in _DEVICE_WORD.findall(text):
-            if device := match_device(f"{product} {size}gb" if size else product):
-                return device, (SettingSource(setting),)
+        for product, size in _DEVICE_WORD.findall(_AROUND_A_DEVICE.sub(" ", text)):
+            # Sites call their MI250X and MI300X without the last letter.
+            names = (product, f"{product}x") if product.startswith("mi") else (product,)
+            for name in names:
+                if device := match_device(f"{name} {size}gb" if size else name):
+                    return device, (SettingSource(setting),)
+    named = (
+        _TYPED_GPUS.search(setting.text) for setting in settings if setting.key in _NAMING_A_DEVICE
+    )
+    lack = next(
+        (f"asks for {found[1]}, which is not in the catalogue" for found in named if found),
+        "names no device",
+    )
     sheet.assumed["device"] = (
-        f"The job names no device, so it is estimated on {DEFAULT_DEVICE}. Give --device."
+        f"The job {lack}, so it is estimated on {DEFAULT_DEVICE}. Give --device."
     )
     return find_device(DEFAULT_DEVICE), ()
 

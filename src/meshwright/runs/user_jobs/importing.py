@@ -89,6 +89,7 @@ class _Import:
         entry, remedy = self.sheet.entry, "Give --model MODEL."
         gaps = [*(entry.reading.gaps if entry.reading else ()), *evidence.opaque_words(entry)]
         cause = f", perhaps because of {gaps[0]}" if gaps else ""
+        remedy = next(evidence.cut_off_arguments(entry), remedy)
         return entry.error(f"the job's settings name no model{cause}", remedy)
 
     def _read(self) -> tuple[Job, ReadingTrace]:

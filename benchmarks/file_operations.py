@@ -19,10 +19,20 @@ from pathlib import Path
 from meshwright.agent.arrivals import sampling_period_s
 from meshwright.agent.doorbell import backstop_interval_s
 
-RANK = 'touch "$UP/$RANK"; until [ -e "$UP/fail" -a $RANK = 3 ]; do sleep 0.5; done; exit 1'
+# In place of torch, which would be slow to start so often, it answers the agent's samples itself.
+RANK = """
+import json, os, select, socket, time
+link, rank, up = socket.socket(socket.AF_UNIX), os.environ["RANK"], os.environ["UP"]
+link.connect(chr(0) + os.environ["MESHWRIGHT_INSPECTOR"].split()[0])
+link.sendall((rank + " work\\n" + json.dumps({"world": "all"}) + "\\n").encode())
+open(up + "/" + rank, "w").close()
+while not (rank == "3" and os.path.exists(up + "/fail")):
+    if select.select([link], [], [], 0.5)[0] and link.recv(1):
+        groups = {"0": {"size": 2, "calls": [[1, time.time_ns() // 1000]]}}
+        link.sendall(json.dumps({"arrivals": {"groups": groups}}).encode() + b"\\n")
+raise SystemExit(1)
+"""
 APPTAINER = '#!/bin/sh\nuntil [ "$1" = image ]; do shift; done; shift; exec "$@"\n'
-SAMPLE_OPERATIONS = 8
-"""Of storing one node's arrival times, which only ranks with a process group cause."""
 
 
 def count(folder: Path, nodes: int, quiet_s: float) -> tuple[Counter[str], float]:
@@ -34,7 +44,7 @@ def count(folder: Path, nodes: int, quiet_s: float) -> tuple[Counter[str], float
     container = {"runtime": "apptainer", "image": "image", "python": sys.executable}
     recipe = {
         "cluster": {"device": "cpu", "nodes": nodes, "gpus_per_node": 1, "container": container},
-        "roles": {"work": {"gpus": nodes, "run": ["sh", "-c", RANK]}},
+        "roles": {"work": {"gpus": nodes, "run": [sys.executable, "-S", "-c", RANK]}},
     }
     (folder / "job.yaml").write_text(json.dumps(recipe))
     calls = "%file,read,write,fstat,getdents64"
@@ -55,7 +65,10 @@ def count(folder: Path, nodes: int, quiet_s: float) -> tuple[Counter[str], float
     for line in trace.read_text().splitlines():
         line = re.sub("AT_FDCWD<[^>]*>", "", line)
         if f"{folder}/runs/" in line and start <= float(line.split()[1]) < start + quiet_s:
-            counts["journals" if ".jsonl" in line else "other"] += 1
+            if "/arrivals" in line or re.search(r'/attempts/1"', line):
+                counts.update(["arrivals", *(["samples"] if " rename" in line else [])])
+            else:
+                counts["journals" if ".jsonl" in line else "other"] += 1
     return counts, json.loads(result.read_text())["ended"] - failed
 
 
@@ -74,7 +87,7 @@ def main() -> None:
             f"and look), {other:.1f} on the rest; a failure ended the job in {stop_s:.1f} s"
         )
         looks = 2000 * per_look / backstop_interval_s(2000)
-        samples = 2000 * SAMPLE_OPERATIONS / sampling_period_s(2000, 0)
+        samples = 2000 * counts["arrivals"] / counts["samples"] / sampling_period_s(2000, 0)
         print(
             f"  derived for 2,000 nodes: {looks:.0f} + {other:.0f} + {samples:.0f} for stragglers "
             f"= {looks + other + samples:.0f} a second"

@@ -18,7 +18,7 @@ from meshwright.base.rundir import Attempt
 
 FORMAT = "arrivals/1"
 _SHORTEST_PERIOD_S, _USUAL_PERIOD_S = 8, 128
-_NODES_PER_S = 8
+_NODES_PER_S = 4
 """In a large job the period grows, so that this many nodes write a file each second."""
 _ANSWER_S = 1
 _CALLS_IN_JOB, _FEWEST_CALLS = 1 << 19, 32

@@ -15,7 +15,7 @@ from meshwright.agent.journal import JournalEntry, JournalReader
 
 MOST_POLLING_NODES = 4
 """A job of up to this many nodes only polls, and opens no port."""
-_CONNECT_S = 3
+_CONNECT_S = 4
 _MAX_LINE_BYTES = 128
 _SPARE_CONNECTIONS = 64
 
@@ -161,5 +161,6 @@ class BellServer:
             bell.link.close()
 
     def close(self) -> None:
-        for each in (self._listener, self._poller, *(bell.link for bell in self._bells.values())):
-            each.close()
+        self._poller.close()
+        for link in (self._listener, *(bell.link for bell in self._bells.values())):
+            link.close()

@@ -111,11 +111,12 @@ def without_bad_nodes(launch: Launch, first: Sequence[str] = ()) -> tuple[Launch
         return launch, [f"the list of bad nodes is not applied: {error.message}"]
     if usable is None:
         said = f"this job cannot be kept off the bad nodes {names_text(names)} when it is queued"
-        return launch, [f"{said}; `cluster.spares` would let it do without them"]
+        return launch, [f"{said}; it does without one only if it has `cluster.spares`"]
+    down = [name for name in first if name not in usable]
     names = [name for name in names if name in usable]
     room = max(len(usable) - launch.nodes_requested, 0)
     notices = []
-    if excluded := names[:room]:
+    if excluded := [*down, *names[:room]]:
         notices.append(f"leaving out the bad nodes {names_text(excluded)}; `mw nodes` says why")
     if kept := names[room:]:
         notices.append(

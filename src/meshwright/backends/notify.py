@@ -113,7 +113,8 @@ def _post(address: str, event: dict[str, Any], timeout_s: float) -> str:
     """Post once, and return what went wrong. No message quotes the address."""
     # Slack and Mattermost show `text`, and Discord `content`. A log's text must mention nobody.
     text = event["text"].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    body = event | {"text": text, "content": event["text"], "allowed_mentions": {"parse": []}}
+    body: dict[str, Any] = event | {"text": text, "content": event["text"]}
+    body["allowed_mentions"] = {"parse": []}
     headers = {"Content-Type": "application/json", "User-Agent": "meshwright"}
     outcome = [f"did not answer within {timeout_s:g} s"]
 

@@ -173,7 +173,8 @@ class Recovery:
             if step is None or can_move:
                 self._leave_out(faults.bad)
         has_found = len(self._bad) > bad_before
-        if step is not None and not has_found:
+        # A resume starts afresh, since its user may have mended the cause.
+        if step is not None and not has_found and attempt.number > self._first_attempt:
             self.repeated = True
             self._warn(f"the same error came after step {step} twice, so it is not retried")
         checks = self._launch.node_check in ("after_failure", "always")
@@ -192,7 +193,7 @@ class Recovery:
                 self._warn(f"{name} is cleared, since its rank has failed on another node too")
 
     def _earlier_results(self, attempt: Attempt) -> list[Result]:
-        results = []
+        results: list[Result] = []
         for number in range(1, attempt.number):
             with suppress(MeshwrightError):
                 results += filter(None, [load_result(self._run.attempt(number).result)])
@@ -202,7 +203,7 @@ class Recovery:
         self, failure: Failure, attempt: Attempt, earlier: list[Result]
     ) -> int | None:
         before = earlier[-1] if earlier else None
-        if not (before and before.failure and (before.attempt or 0) >= self._first_attempt):
+        if not (before and before.failure):
             return None
         if failure.at_fault != "program" and (failure.at_fault or failure.rank is None):
             return None

@@ -108,4 +108,4 @@ def _late_members(group: str, members: Sequence[RankArrivals]) -> dict[int, floa
     for part in np.array_split(np.arange(len(gaps)), _PARTS):
         steady &= waits[:, part].sum(axis=1) > LEAST_SHARE * gaps[part].sum()
     shares = np.minimum(waits.sum(axis=1) / gaps.sum(), 1)
-    return {members[index].rank: float(shares[index]) for index in np.flatnonzero(steady)}
+    return {members[index].rank: float(shares[index]) for index in np.flatnonzero(steady).tolist()}

@@ -113,7 +113,7 @@ def test_primes_samples_are_counted_with_its_data():
     assert_reads(job_of("job.sh", command), samples_per_prompt=4)
 
 
-def later_easy_r1():
+def test_easy_r1():
     Path("base.yaml").write_text(
         "data: {rollout_batch_size: 64, max_prompt_length: 256, max_response_length: 512}\n"
         "worker:\n  actor: {global_batch_size: 16, micro_batch_size_per_device_for_update: 2}\n"
@@ -223,3 +223,44 @@ def test_a_secret_that_a_config_refers_to_is_not_shown(monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "q7Zp0123456789abcdef")
     with pytest.raises(InputError, match=r"the model \W*redacted"):
         job_of("job.yaml", "policy: {model_name: '${oc.env:MY_API_KEY}'}")
+
+
+TRAINER = "tune.py --model_name_or_path Qwen/Qwen3-4B --per_device_train_batch_size 2"
+TRL = "trl sft --model_name_or_path Qwen/Qwen3-4B --dataset_name mine"
+
+
+@pytest.mark.parametrize(
+    ("command", "facts"),
+    [
+        (f"deepspeed --include a:0,1@b:2,3 {TRAINER}", {"gpus": 4, "gpus_per_node": 2}),
+        (f"deepspeed --include a@b@c {TRAINER}", {"gpus": 24}),
+        (f"accelerate launch --gpu_ids 0,3 {TRAINER}", {"gpus": 2}),
+        (f"torchrun --nproc 2 {TRAINER} --gradient_accumulation 4", {"global_batch": 16}),
+        (f"python {TRAINER} --bf16 yes --fp16 no", {"dtype": "bf16"}),
+        (f"python {TRAINER} --full_finetune --lora_r 8", {"lora_rank": 0}),
+        (f"{TRL} --no_gradient_checkpointing", {"recompute": "none"}),
+        (f"{TRL} --accelerate_config zero3 --num_processes 4", {"gpus": 4, "zero": 3}),
+        (f"{TRL} --accelerate_config mine.yaml", {"gpus": 6, "zero": 1}),
+        (
+            "CUDA_VISIBLE_DEVICES=0,1 NNODES=3 lmf train --model_name_or_path qwen3-4b",
+            {"gpus": 6},
+        ),
+    ],
+)
+def test_the_launchers_and_parsers_around_the_trainer(command, facts):
+    Path("mine.yaml").write_text(
+        "distributed_type: DEEPSPEED\nnum_processes: 6\ndeepspeed_config: {zero_stage: 1}"
+    )
+    assert_reads(job_of("job.sh", command), **facts)
+
+
+def test_torchtitan_accumulates_over_runs_of_its_pipeline():
+    text = """\
+        model = {name = "llama3", flavor = "8B"}
+        training = {local_batch_size = 4, global_batch_size = 128, dtype = "bfloat16"}
+        parallelism = {pipeline_parallel_degree = 2}
+    """
+    job = job_of("job.toml", text, gpus=8)
+    assert_reads(job, dp=4, pp=2, global_batch=128, micro_batch=1)
+    assert not job.fault
+    assert {"training.global_batch_size", "training.dtype"} <= set(job.assumed)

@@ -155,8 +155,16 @@ class Command:
         return None
 
     @property
+    def _included(self) -> Setting | None:
+        """DeepSpeed's list of hosts and their GPUs, such as `a:0,1@b:0,1`."""
+        launchers = (each for each in self.wrappers if each.name == "deepspeed")
+        return next((each.get("--include", "-i") for each in launchers), None)
+
+    @property
     def nodes(self) -> Setting | None:
         torchrun = next((each for each in self.wrappers if each.name == "torchrun"), None)
+        if (included := self._included) and "@" in included.text:
+            return _length(included, included.text.replace(",", "").replace("@", ","))
         asked = self._asked(_NODES)
         if torchrun and not torchrun.get(*_NODES["torchrun"], ""):
             if "PET_NNODES" in self.env:
@@ -175,10 +183,8 @@ class Command:
 
     @property
     def processes_per_node(self) -> Setting | None:
-        for wrapper in self.wrappers:
-            included = wrapper.get("--include", "-i") if wrapper.name == "deepspeed" else None
-            if included and (included.unknown or ":" in included.text):
-                return _length(included, included.text.split("@")[0].rpartition(":")[2])
+        if (included := self._included) and (included.unknown or ":" in included.text):
+            return _length(included, included.text.split("@")[0].rpartition(":")[2])
         asked = self._asked(_PER_NODE)
         if asked is None and any(wrapper.name == "torchrun" for wrapper in self.wrappers):
             asked = self.env.get("PET_NPROC_PER_NODE")
@@ -203,6 +209,9 @@ class Command:
     @property
     def gpus_per_node(self) -> Setting | None:
         """The GPUs that the script's own device mask, or else the scheduler, gives each node."""
+        for wrapper in self.wrappers:
+            if (listed := wrapper.get("--gpu_ids")) and listed.text != "all":
+                return _length(listed, listed.text)
         for vendor in _MASKS:
             mask = self.env.get(f"{vendor}_VISIBLE_DEVICES")
             if mask and mask.line and mask.value:

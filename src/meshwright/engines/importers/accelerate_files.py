@@ -18,6 +18,8 @@ _VARIABLES = re.compile(
     r"ACCELERATE_(USE_FSDP|USE_DEEPSPEED|MIXED_PRECISION|DEEPSPEED_CONFIG_FILE)"
     r"|(PARALLELISM_CONFIG_\w+_SIZE)"
 )
+_SHIPPED_WITH_TRL = re.compile(r"zero[123]|fsdp[12]|multi_gpu")
+"""The configs that `--accelerate_config` takes by name. Each starts eight processes."""
 _SECTIONS = ("deepspeed_config.", "fsdp_config.", "parallelism_config.")
 _REPEATED_IN_DEEPSPEED = {
     "deepspeed.train_micro_batch_size_per_gpu": ("per_device_train_batch_size", "micro_batch_size"),
@@ -50,12 +52,27 @@ def _gather_accelerate(sheet: SettingSheet) -> None:
             sheet.load_config(config, "accelerate.")
             sheet.load(wrapper, wrapper.settings, "accelerate.")
             sheet.drop("accelerate.config_file")
+    if sheet.entry.program == "trl" or "accelerate_config" in sheet:
+        _gather_trls_launch(sheet)
     # Its file has sections, where its flags have the same names without them.
     for name in list(sheet.values):
         for section in _SECTIONS:
             if name.startswith(f"accelerate.{section}"):
                 prefix = "fsdp_" if section == "fsdp_config." else ""
                 sheet.rename(name.replace(section, prefix), name)
+
+
+def _gather_trls_launch(sheet: SettingSheet) -> None:
+    """Load the settings that the `trl` command hands on to `accelerate launch`."""
+    name = sheet.first("accelerate_config", "config_file")
+    if config := sheet.named_config(name):
+        sheet.load_config(config, "accelerate.")
+    elif name in sheet:
+        sheet.rename("accelerate.config_file", name)
+        if _SHIPPED_WITH_TRL.fullmatch(sheet.text(name)):
+            sheet.put("accelerate.num_processes", 8, name)
+    for flag in ("num_processes", "num_machines", "mixed_precision"):
+        sheet.derive(f"accelerate.{flag}", lambda value: value, flag)
 
 
 def translate_sharding(sheet: SettingSheet, cluster: Cluster) -> None:

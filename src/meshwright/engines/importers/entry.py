@@ -15,7 +15,7 @@ from meshwright.readers.settings import Setting, setting_of
 
 HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
-_CONFIG_FLAGS = ("--config", "--job.config_file", "--job.config-file", "--config_file")
+_CONFIG_FLAGS = ("--config", "--job.config_file", "--job.config-file", "--config_file", "config")
 _NOT_TRAINING = re.compile(
     r"conver|infer|generat(?!ive)|(?<![a-z])eval|preprocess|export|quantiz|merge|server|serve\b"
     r"|hf2|2hf|2mcore|2megatron|tokeniz|download|train_compile"
@@ -163,7 +163,7 @@ def _is_trl(entry: JobEntry) -> bool:
 # The first test that holds decides, since later engines' settings also occur in earlier ones.
 _SIGNS: dict[str, Callable[[JobEntry], bool]] = {
     "verl-sft": lambda e: e.runs(r"verl.*sft_trainer") or e.has("model.partial_pretrain"),
-    "verl": lambda e: e.has("actor_rollout_ref.") or e.runs(r"verl.*main_ppo"),
+    "verl": lambda e: e.has("actor_rollout_ref.", "worker.actor.") or e.runs(r"verl.*main_ppo"),
     "slime": lambda e: e.has("rollout_batch_size", "actor_num_nodes", "actor_num_gpus_per_node"),
     "areal": lambda e: e.has("allocation_mode", "gconfig.", "actor.backend", "cluster.fileroot"),
     "nemo-rl": lambda e: (

@@ -46,6 +46,13 @@ _FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantization", "u
 _ONLY_IN_OLDER_TRL = ("max_seq_length", "evaluation_strategy", "dataset_mixer", "max_prompt_length")
 _ACCELERATE_COUNTS = ("accelerate.num_processes", "accelerate.num_machines")
 _NO_REFERENCE = ("orpo", "simpo", "cpo")
+_SWITCHES = ("bf16", "fp16", "gradient_checkpointing", "packing", "use_vllm", *_LORA_SWITCHES)
+_TRUTH_WORDS = dict.fromkeys(("yes", "y", "t"), True) | dict.fromkeys(("no", "n", "f"), False)
+_SHORTENED = {
+    "per_device_train_batch_size": "per_device_train",
+    "gradient_accumulation_steps": "gradient_acc",
+}
+"""The flags that users shorten, each with the shortest form that is read."""
 _ONLY_WITHOUT_REFERENCE = ("simpo_gamma", "gamma_beta_ratio", "cpo_alpha")
 _OTHER_METHODS = re.compile(
     r"(?<![a-z])(ppo|kto|rloo|reward|rm|prm|online_dpo|gkd|xpo|nash|bco)(?![a-z])"
@@ -60,6 +67,7 @@ class TrainerImporter(Importer):
 
     def gather(self, sheet: SettingSheet) -> None:
         super().gather(sheet)
+        _restate_parser_forms(sheet)
         accelerate_files.gather_files(sheet)
 
     def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
@@ -99,6 +107,7 @@ class TrainerImporter(Importer):
         )
         if "call.seq_len" not in sheet.facts and source in sheet and target in sheet:
             sheet.state("call.seq_len", lambda *lengths: sum(lengths), source, target)
+        sheet.derive("use_lora", lambda whole: False if whole else None, "full_finetune")
         switch, kind = sheet.first(*_LORA_SWITCHES), sheet.first(*_LORA_KINDS)
 
         def rank(on: Any, kind: Any, rank: Any) -> int:
@@ -131,6 +140,18 @@ class TrainerImporter(Importer):
         if not generator:
             return name
         return f"{name}+{'vllm' if generator.rollout == 'vllm' else 'transformers'}"
+
+
+def _restate_parser_forms(sheet: SettingSheet) -> None:
+    """Restate what HfArgumentParser also takes: `--bf16 yes`, `--no_bf16`, and shortened flags."""
+    if not sheet.entry.command:
+        return
+    for name in _SWITCHES:
+        sheet.derive(name, lambda on: False if on is True else None, f"no_{name}")
+        if (word := sheet.text(name).lower()) in _TRUTH_WORDS:
+            sheet.put(name, _TRUTH_WORDS[word], name)
+    for name, shortest in _SHORTENED.items():
+        sheet.rename(name, *(name[:end] for end in range(len(shortest), len(name))))
 
 
 def _positive(value: Any) -> Any:
@@ -263,6 +284,11 @@ class LlamaFactoryImporter(TrainerImporter):
         if command and not command.processes:
             names = ("NNODES", "NPROC_PER_NODE")
             sheet.load(None, [command.env[name] for name in names if name in command.env])
+        if "NPROC_PER_NODE" not in sheet and sheet.get("NNODES", 1) != 1 and command:
+            visible = command.gpus_per_node
+            if not (visible and visible.value):
+                sheet.assumed["gpus_per_node"] = "A node is taken to have 8 GPUs. See --gpus."
+            sheet.put("NPROC_PER_NODE", (visible and visible.value) or 8)
         if "NPROC_PER_NODE" not in sheet:
             return super().gpus(sheet)
         each = sheet.count("NPROC_PER_NODE", "--gpus N")

@@ -39,6 +39,7 @@ OLDER_NAMES = {
         for name in (f"{degree}_parallel_degree" for degree in _DEGREES)
     },
 }
+_SAVE_MEMORY = {"training.dtype": "bfloat16", "optimizer.early_step_in_backward": True}
 _ONE_STAGE_PER_RANK = ("1f1b", "gpipe")
 _FP8_SWITCHES = (
     "float8.enable_float8_linear",
@@ -100,6 +101,10 @@ class TorchtitanImporter(Importer):
         _translate_recompute(sheet)
         _translate_tokens(sheet)
         _translate_pipeline(sheet)
+        _translate_accumulation(sheet, job)
+        for name, value in _SAVE_MEMORY.items():
+            if sheet.get(name) == value:
+                sheet.ignore(name, "is not priced, so the job needs less memory.")
         _state_sharding_group(sheet, job)
 
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
@@ -169,6 +174,24 @@ def _translate_pipeline(sheet: SettingSheet) -> None:
         lambda s: "1F1B" if s.lower() in _ONE_STAGE_PER_RANK else "Interleaved1F1B",
         schedule,
     )
+
+
+def _translate_accumulation(sheet: SettingSheet, job: Job) -> None:
+    """Restate a step that runs the pipeline several times as one longer run."""
+    total = "training.global_batch_size"
+    if sheet.get(f"{_PIPELINE}_degree", 1) == 1 or total not in sheet:
+        return
+    degrees = [f"parallelism.{degree}_parallel_degree" for degree in _DEGREES[:3]]
+
+    def share(local: int | None, batch: int, *sizes: int | None) -> int | None:
+        dp = max(job.cluster.gpus // prod(size or 1 for size in sizes), 1)
+        runs, rest = divmod(batch, dp * (local or 8))
+        return batch // dp if runs > 1 and not rest else None
+
+    before = sheet.get(_LOCAL_BATCH)
+    sheet.derive(_LOCAL_BATCH, share, _LOCAL_BATCH, total, *degrees)
+    if sheet.get(_LOCAL_BATCH) != before:
+        sheet.ignore(total, "fills the pipeline several times in a step, and one bubble is priced.")
 
 
 def _state_sharding_group(sheet: SettingSheet, job: Job) -> None:

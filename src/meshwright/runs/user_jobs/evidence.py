@@ -20,7 +20,7 @@ from meshwright.runs.user_jobs.user_job import UserJob, has_only_limits
 _MAY_MATTER = re.compile(
     r"offload|recomput|remat|(gradient|activation).checkpoint|parallel|zero|shard|lora|quant|fp[48]|int[48]|micro.?batch"
     r"|pack|expert|moe|layers|cuda.?graph|freeze|frozen|accumulation.steps|seq.?len|speculat|cpu(?!s.per)"
-    r"|kv.heads|head.type|multi.?query|hidden.size|step.in.backward"
+    r"|kv.heads|head.type|multi.?query|hidden.size"
 )
 _HARMLESS = re.compile(
     r"eval|val(id|_)|test|log(?!_prob)|save|load|ckpt|wandb|profil|dropout|alpha|coef|target|data(set|_)"

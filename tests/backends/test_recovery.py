@@ -89,6 +89,14 @@ def test_the_list_never_takes_the_nodes_that_a_job_needs(project):
     assert "may run on the bad nodes n2, n1: without them" in done.stderr
 
 
+def test_pbs_uses_a_spare_too(pbs, tmp_path):
+    project = Project(pbs, tmp_path)
+    project.write(role(ECC, "[ $MESHWRIGHT_NODE = x0 ]"), cluster=TWO | {"spares": 1})
+    status = project.succeed(env={"PBS_CONF_FILE": "absent"})
+    assert [project.events("node", node, 2)[0]["name"] for node in range(2)] == ["x1", "x2"]
+    assert len(pbs.jobs()) == 1 and "x0 is a bad node" in status["warnings"][0]
+
+
 @pytest.mark.parametrize(("step", "attempts"), [("7", 2), ("$MESHWRIGHT_ATTEMPT", 3)])
 def test_only_an_error_at_the_same_step_ends_the_restarts(local, tmp_path, step, attempts):
     run = shell(f"echo step {step}; echo 'KeyError: 3'; exit 1")

@@ -157,8 +157,13 @@ def mpiexec(*arguments):
     hosts = set(Path(os.environ["PBS_NODEFILE"]).read_text().split())
     if int(options["n"]) > len(hosts) * int(options["ppn"]):
         sys.exit("mpiexec: cannot place all ranks on the node list")
+    names = options["hosts"].split(",") if "hosts" in options else sorted(hosts)
     running = {
-        subprocess.Popen(words, env=os.environ | {"PALS_RANKID": str(n), "PMI_RANK": str(n)})
+        subprocess.Popen(
+            words,
+            env=os.environ
+            | {"PALS_RANKID": str(n), "PMI_RANK": str(n), "MESHWRIGHT_NODE": names[n % len(names)]},
+        )
         for n in range(int(options["n"]))
     }
     signal.signal(signal.SIGTERM, lambda *_: [rank.terminate() for rank in running])

@@ -81,9 +81,9 @@ check-maxtext: .venv/.ready .venv-maxtext/.ready
 check-triton: .venv-triton/.ready
 	PYTHONPATH=$(CURDIR)/.venv-triton $(BIN)/pytest tests/evolve -k triton
 
-# The built-in trainer on real Slurm with a bad node, and the node check's test in pairs. It needs root.
+# Real torch jobs with a bad node under Slurm, a slow node and a straggler. It needs root.
 check-recovery: .venv/.ready
-	MESHWRIGHT_REQUIRE_BEDS=1 $(BIN)/pytest tests/backends/check_recovery.py
+	MESHWRIGHT_REQUIRE_BEDS=1 $(BIN)/pytest tests/backends/check_recovery.py tests/measure/check_stragglers.py
 
 # Fifty gloo jobs of four to eight ranks, each with one faulty rank that has to be named.
 check-blame: .venv/.ready

@@ -51,7 +51,7 @@ def select_code(
 
     A sweep's `point` also gets small ignored paths that its recipe names, since it may write there.
     """
-    selected = CodeFiles(root or _root(resolved))
+    selected = CodeFiles(root or code_root(resolved))
     root, exclude = selected.root, resolved.recipe.code.exclude
     privacy = Privacy(root, resolved.source.path)
     settings = privacy.home_settings()
@@ -85,7 +85,7 @@ def select_code(
 
 def select_working_folder(resolved: Resolved, runs: Path, *, root: Path | None = None) -> CodeFiles:
     """Select a local sweep point's working folder: its recipe's surroundings, copied or linked."""
-    inner = _root(resolved)
+    inner = code_root(resolved)
     named = [inner, *(path for _, path, _ in named_paths(resolved))]
     selected = CodeFiles(root or Path(os.path.commonpath(named)), live=True)
     small, folder = _SmallFiles(selected, resolved, runs), resolved.folder.resolve()
@@ -194,7 +194,8 @@ def _refuse_too_much(selected: CodeFiles, resolved: Resolved) -> None:
         )
 
 
-def _root(resolved: Resolved) -> Path:
+def code_root(resolved: Resolved) -> Path:
+    """Return the folder that a run's frozen code is a copy of."""
     folder = resolved.folder.resolve()
     if resolved.recipe.code.root:
         root = resolved.path(resolved.recipe.code.root, "code", "root").resolve()

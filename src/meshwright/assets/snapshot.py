@@ -215,6 +215,12 @@ def link_named_paths(
         inside = live.relative_to(root)
         for part in (*reversed(inside.parents), inside):
             if not os.path.lexists(snapshot.path / part):
+                pods = resolved.recipe.cluster.target().kubernetes
+                if pods and not (pods.mounted_here and live.is_relative_to(pods.mount)):
+                    raise origin.error(
+                        f"{part} is left out of the frozen code, so pods would not find it",
+                        "Make it a `path` asset, which is copied, or name a place on the volume.",
+                    )
                 (snapshot.path / part).symlink_to(root / part)
                 notice(f"{part} is left out of the frozen code, so the job uses it where it lies.")
                 break

@@ -22,7 +22,10 @@ _OF_THIS_JOB = re.compile(r"(PMI|PMIX|PALS|OMPI_COMM|HYDRA)_\w+")
 
 
 def call(
-    argv: Sequence[str], env: Mapping[str, str] | None = None, cwd: Path | None = None
+    argv: Sequence[str],
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: str = "",
 ) -> "subprocess.CompletedProcess[str]":
     """Run one of the scheduler's commands. Raises Outage if it cannot be run or never ends."""
     try:
@@ -30,7 +33,7 @@ def call(
             argv,
             env=env,
             cwd=cwd,
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             text=True,
             errors="replace",

@@ -197,7 +197,8 @@ class Driver:
         may_go_on = has_restarts or result.replaced_by_spare
         if is_check:
             may_go_on = self._spent("check") <= _RESUBMISSIONS_AFTER_CHECKS
-        if may_go_on and self._tracker.batch and not self._recovery.has_enough_nodes():
+        can_resubmit = isinstance(self._tracker, Scheduler) and self._tracker.submits_from_inside
+        if may_go_on and can_resubmit and not self._recovery.has_enough_nodes():
             say(f"{failure.message}; no spare node is left")
             if self._recovery.resubmit():
                 return False

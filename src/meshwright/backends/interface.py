@@ -1,6 +1,6 @@
 """What a backend provides: a way to start one agent per node and, optionally, to track jobs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -100,6 +100,13 @@ class JobTracker(Backend):
     def cancel(self, job_id: str) -> None:
         raise NotImplementedError
 
+    def cancel_submission(self, job_id: str, place: SubmissionDir) -> None:
+        """Cancel a job. Override this where the id alone does not say which cluster has it."""
+        self.cancel(job_id)
+
+    def synchronise(self, place: SubmissionDir) -> None:
+        """If the job writes elsewhere, copy its files here and a cancel request there."""
+
     def own_job_id(self) -> str:
         """Return the id of the job that this process is part of."""
         raise NotImplementedError
@@ -119,6 +126,10 @@ class Scheduler(JobTracker):
     """A batch system."""
 
     batch = True
+    submits_from_inside = True
+    """Whether a job can submit another, as it does to get away from a bad node."""
+    carries_secrets = False
+    """Whether the scheduler keeps a job's secrets itself. It then gets `send_with_secrets`."""
 
     def environment(self, launch: Launch, env: Mapping[str, str]) -> tuple[Env, Env]:
         """Return the variables to pass to `send`, and those that the job script must source."""
@@ -127,6 +138,17 @@ class Scheduler(JobTracker):
     def send(self, submission: Submission, env: Mapping[str, str]) -> str:
         """Submit, and return the job's id. Raises QueueFull, Refused or Outage."""
         raise NotImplementedError
+
+    def send_with_secrets(
+        self, submission: Submission, secrets: Mapping[str, str], carried: Mapping[str, str]
+    ) -> str:
+        """Like `send`, given the agents' secrets and the variables for the script to source."""
+        raise NotImplementedError
+
+    def find_jobs(self, places: Iterable[SubmissionDir]) -> dict[SubmissionDir, str]:
+        """Return the jobs of submissions whose ids were never recorded. Raises Outage."""
+        by_name = {name: job_id for job_id, name in self.own_jobs().items()}
+        return {place: by_name[place.job_name] for place in places if place.job_name in by_name}
 
     def own_jobs(self, queue: str = "") -> dict[str, str]:
         """Return the names, by id, of this user's jobs that have not ended."""

@@ -34,19 +34,31 @@ def job_script(
     private: Path | None,
     *,
     sources_environment: bool = False,
+    first_lines: Sequence[str] = (),
+    python: str = sys.executable,
+    module: str = "meshwright.backends.driver",
 ) -> str:
+    """Return job.sh. After the site's set-up, it has `python` run `module` on the submission."""
     target = launch.target
-    lines = ["#!/bin/bash", *directives, "", f"exec >>{quote(place.run.job_log)} 2>&1"]
+    lines = [
+        "#!/bin/bash",
+        *directives,
+        "",
+        f"exec >>{quote(place.run.job_log)} 2>&1",
+        *first_lines,
+    ]
     # Set-up lines may need a proxy's or an index's password, and may print it.
     redacted = bool((target.modules or target.setup) and with_credentials(os.environ))
     if target.modules:
         lines.append("type module >/dev/null 2>&1 || . /etc/profile")
     if target.modules or target.setup:
-        lines += _on_early_end(launch, place, private, queued=bool(directives), redacted=redacted)
+        lines += _on_early_end(
+            launch, place, private, python, queued=bool(directives), redacted=redacted
+        )
     if private and sources_environment:
         lines.append(f". {quote(private / ENVIRONMENT)}")
     if redacted:
-        lines += _redact_output()
+        lines += _redact_output(python)
     lines += [f"module load {quote_words(name.split())} || exit" for name in target.modules]
     if target.setup:
         setup = [f"cd {quote(launch.cwd)}", "set -e", *target.setup]
@@ -56,13 +68,13 @@ def job_script(
         lines += setup
     if redacted:
         lines.append("mw_end_redaction")
-    driver = [sys.executable, "-P", "-m", "meshwright.backends.driver", place.path]
+    driver = [python, "-P", "-m", module, place.path]
     return "\n".join([*lines, f"exec {quote_words(driver)}", ""])
 
 
-def _redact_output() -> list[str]:
+def _redact_output(python: str) -> list[str]:
     """Return the lines that pass the script's output through a filter until `mw_end_redaction`."""
-    redact = quote_words(agent_command(sys.executable, "redact"))
+    redact = quote_words(agent_command(python, "redact"))
     return [
         f"coproc mw_filter {{ trap '' TERM INT HUP; exec 3>&1 >&2; {redact} || cat; }}",
         "disown  # So that a set-up line's `wait` does not wait for it.",
@@ -73,7 +85,13 @@ def _redact_output() -> list[str]:
 
 
 def _on_early_end(
-    launch: Launch, place: SubmissionDir, private: Path | None, *, queued: bool, redacted: bool
+    launch: Launch,
+    place: SubmissionDir,
+    private: Path | None,
+    python: str,
+    *,
+    queued: bool,
+    redacted: bool,
 ) -> list[str]:
     """Return the traps that store an outcome if the script ends before the driver starts."""
     failure = {"kind": "error", "message": "a module or a set-up line failed"}
@@ -87,9 +105,7 @@ def _on_early_end(
     if redacted:
         body.insert(0, "mw_end_redaction")
     if launch.notify:
-        body.append(
-            quote_words([sys.executable, "-P", "-m", "meshwright.backends.end_notice", place.path])
-        )
+        body.append(quote_words([python, "-P", "-m", "meshwright.backends.end_notice", place.path]))
     if private:
         body.append(f'cd {quote(private)} && rm -f {" ".join(FILES)} && rmdir "$PWD"')
     # A scheduler's signal may mean a requeue, so there it is for the scheduler to tell.

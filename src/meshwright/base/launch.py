@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from meshwright.base.files import load_document, write_document
 
@@ -130,11 +130,35 @@ class Queue:
 class Container:
     """The container in which each node's agent and ranks run."""
 
-    runtime: Literal["apptainer", "pyxis", "docker", "podman"]
+    runtime: Literal["apptainer", "pyxis", "docker", "podman", "kubernetes"]
     image: str
     mounts: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     python: str = "python3"
+
+
+@dataclass(frozen=True)
+class Kubernetes:
+    """What a launch asks of a Kubernetes cluster. `recipe.kubernetes` describes most fields."""
+
+    volume: str
+    namespace: str = ""
+    context: str = ""
+    mount: str = "/volume"
+    mounted_here: bool = False
+    gpu_resource: str = ""
+    rdma: Mapping[str, int] = field(default_factory=dict)
+    shared_memory_bytes: int | None = None
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: tuple[Mapping[str, Any], ...] = ()
+    start_timeout_s: float = 900
+    patch: Mapping[str, Any] = field(default_factory=dict)
+    owner: tuple[int, int] | None = None
+    """The user and the group that pods run as, if not the image's."""
+    checkout: str = ""
+    """The folder of which the run has a frozen copy. Pods see that copy in its place too."""
+    assets: tuple[str, ...] = ()
+    """The paths of the staged assets, which pods must see at the same paths."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +181,7 @@ class Target:
     select: str = ""
     """What follows the node count in PBS's `select`, such as `system=polaris`."""
     resources: Mapping[str, str] = field(default_factory=dict)
-    """PBS's other `-l` resources."""
+    """PBS's other `-l` resources, or a pod's."""
     options: tuple[str, ...] = ()
     """Further options of sbatch or qsub, one directive each."""
     launcher: tuple[str, ...] = ()
@@ -168,6 +192,7 @@ class Target:
     setup: tuple[str, ...] = ()
     """Shell lines, run on each node before its agent."""
     container: Container | None = None
+    kubernetes: Kubernetes | None = None
     ray: bool = False
     """Under Slurm or PBS: start Ray across the allocation, and the agents through it."""
     ray_address: str = ""

@@ -13,7 +13,13 @@ from typing import TypedDict
 
 from meshwright.base import shared_fs
 from meshwright.base.errors import InputError, MeshwrightError
-from meshwright.base.files import read_document, user_state, write_atomic, write_document
+from meshwright.base.files import (
+    document_text,
+    read_document,
+    user_state,
+    write_atomic,
+    write_document,
+)
 
 FORMAT = "secrets/1"
 SECRETS, ENVIRONMENT, OWNER = "secrets.json", "environment.sh", "owner.json"
@@ -53,14 +59,19 @@ def write_private(
         )
     record = {"path": str(owner), "host": os.uname().nodename}
     write_document(folder / OWNER, _OWNER_FORMAT, record, 0o600)
+    for name, text in private_texts(secrets, env).items():
+        write_atomic(folder / name, text, 0o600)
+
+
+def private_texts(secrets: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    """Return the files that carry secrets and variables to a job, by name."""
     exports = [
         f"export {name}={shlex.quote(value)}\n"
         for name, value in env.items()
         if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)
     ]
-    if exports:
-        write_atomic(folder / ENVIRONMENT, "# format: environment/1\n" + "".join(exports), 0o600)
-    write_document(folder / SECRETS, FORMAT, {"values": dict(secrets)}, 0o600)
+    texts = {ENVIRONMENT: "# format: environment/1\n" + "".join(exports)} if exports else {}
+    return texts | {SECRETS: document_text(FORMAT, {"values": dict(secrets)})}
 
 
 def read_secrets(folder: Path | str | None) -> dict[str, str]:

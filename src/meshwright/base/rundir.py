@@ -113,6 +113,10 @@ class SubmissionDir(_NumberedFolder):
     """Written by a reader that has watched the heartbeat and found it stopped."""
     devices = _Entry("devices.json")
     """Written by a job on this machine: whose devices it waits for, or which it has taken."""
+    address = _Entry("address.json")
+    """Written by the submitter if the job writes to a volume, which this folder may only mirror."""
+    pods = _Entry("pods")
+    """The folder of the journals through which a Kubernetes job's pods find each other."""
     cancel = _Entry("cancel.json")
     outcome = _Entry("outcome.json")
     """Written by the job when it will make no further attempt."""

@@ -21,6 +21,8 @@ class Vendor(NamedTuple):
     driver_paths: tuple[str, ...] = ()
     """The parts of the driver that a container needs from its host, if no runtime brings them."""
     ray_resource: str = "GPU"
+    kubernetes_resource: str = ""
+    """The name under which the vendor's device plugin offers its devices."""
 
 
 _AMD_FLAGS = ("--device=/dev/kfd", "--device=/dev/dri")
@@ -34,6 +36,7 @@ VENDORS = {
         collectives="nccl",
         masks=("CUDA_VISIBLE_DEVICES",),
         driver_file="dev/nvidiactl",
+        kubernetes_resource="nvidia.com/gpu",
         query=("nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"),
         device_files=("nvidia*", "dxg"),
         container_flags={
@@ -47,6 +50,7 @@ VENDORS = {
         collectives="nccl",  # RCCL answers to NCCL's name.
         masks=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
         driver_file="dev/kfd",
+        kubernetes_resource="amd.com/gpu",
         device_files=("kfd", "dri"),
         container_flags={
             "apptainer": ("--rocm",),
@@ -67,6 +71,7 @@ VENDORS = {
             *("/etc/ascend_install.info", "/etc/hccn.conf"),
         ),
         ray_resource="NPU",
+        kubernetes_resource="huawei.com/Ascend910",
     ),
     "cpu": Vendor(torch_device="cpu", collectives="gloo"),
 }

@@ -12,7 +12,7 @@ from meshwright.remote.mirror import fetch_run
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
 @json_option
 def command(run: str | None, paths: tuple[str, ...], as_json: bool) -> None:
-    """Copy the files of RUN, by default the latest, from the machine that ran it over ssh.
+    """Copy the files of RUN, by default the latest, from its ssh host or Kubernetes volume.
 
     PATH is a file, folder or pattern inside the run, as in `mw fetch latest checkpoints`. Without
     one, all but the run's copy of the code is fetched. Only what has changed is copied.

@@ -32,9 +32,10 @@ def command(
 ) -> None:
     """Print the ranks' logs of RUN, by default the latest. Ctrl-C leaves the job running."""
     found = find_run(run)
-    if mirrored := found.remote.exists():
+    mirrored = found.remote.exists()
+    if mirrored or any(place.address.exists() for place in found.submissions()[-1:]):
         known = read_status(found)
-        if known.unreachable and not following:
+        if (known.unreachable if mirrored else known.state == "unknown") and not following:
             notice(f"warning: these logs may be incomplete: {known.detail}")
     last = max((each.number for each in found.attempts()), default=1)
     if attempt and attempt > last:

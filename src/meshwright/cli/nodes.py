@@ -111,7 +111,7 @@ def _check_here(as_json: bool) -> None:
 
 
 def _this_site() -> str:
-    for program, name in (("sbatch", "slurm"), ("qsub", "pbs")):
+    for program, name in (("sbatch", "slurm"), ("qsub", "pbs"), ("kubectl", "kubernetes")):
         if shutil.which(program) and isinstance(scheduler := find_backend(name), Scheduler):
             return scheduler.site_name()
-    raise InputError("found neither Slurm nor PBS here", remedy="Name the site with --cluster.")
+    raise InputError("found no Slurm, PBS or kubectl here", remedy="Name the site with --cluster.")

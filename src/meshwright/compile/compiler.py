@@ -107,6 +107,10 @@ def compile_recipe(
     check_launch(resolved, launch, findings, here=split.here, rehearsal=rehearsal)
     launch = with_stages(launch, resolved, run, assets or {}, files, findings)
     launch = with_measuring(launch, resolved, run, findings, rehearsal=rehearsal)
+    if launch.target.kubernetes:
+        from meshwright.compile.pods import for_pods
+
+        launch = for_pods(launch, launch.target.kubernetes, resolved, assets or {}, findings)
     if also:
         with findings.at():
             also(resolved, launch, findings)

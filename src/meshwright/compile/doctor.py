@@ -26,6 +26,7 @@ _EXTRAS = {
 _PROGRAMS = {
     "Slurm": (("sbatch", "srun", "squeue", "scancel"), "Jobs can be dry-run, but not submitted."),
     "PBS": (("qsub", "qstat", "qdel"), "Jobs can be dry-run, but not submitted."),
+    "Kubernetes": (("kubectl",), "Jobs can be dry-run, but not submitted."),
     "git": (("git",), "Git assets will fail, and runs record no commit."),
 }
 _CONTAINERS = ("apptainer", "enroot", "docker", "podman")

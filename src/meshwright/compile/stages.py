@@ -57,7 +57,7 @@ def with_asset_paths(launch: Launch, resolved: Resolved, assets: Mapping[str, St
         if section.importable:
             folders.append(path)
             programs += [f"{path}/bin"] if section.pip else []
-    if container := launch.target.container:
+    if (container := launch.target.container) and not launch.target.kubernetes:
         # An asset that the job builds is published from beside its place in the cache.
         paths = [a.pending["cache"] if a.pending else a.path for a in assets.values()]
         mounts = (*container.mounts, *dict.fromkeys(f"{path}:{path}" for path in paths))

@@ -15,6 +15,7 @@ from pydantic import (
 
 from meshwright.base.launch import Container, Queue, Target
 from meshwright.recipe.fields import Argv, Count, Duration, Many, RecipeSection, Size, Wait, Word
+from meshwright.recipe.kubernetes import KubernetesSection, ObjectName
 from meshwright.recipe.tree import is_null
 
 
@@ -90,8 +91,8 @@ class QueueSection(RecipeSection):
 
 
 class ContainerSection(RecipeSection):
-    runtime: Literal["apptainer", "pyxis", "docker", "podman"]
-    """The container runtime that runs the image."""
+    runtime: Literal["apptainer", "pyxis", "docker", "podman"] | None = None
+    """The container runtime that runs the image. Every backend but `kubernetes` needs one."""
     image: Annotated[OneLine, Field(min_length=1)]
     """The image's name or path, in the form that the runtime expects."""
     mounts: Many[Word] = ()
@@ -113,7 +114,7 @@ class RemoteSection(RecipeSection):
 
 class ClusterSection(RecipeSection):
     backend: Annotated[str, AfterValidator(str.lower)] = "local"
-    """The backend that starts the job: `local`, `slurm`, `pbs` or `ray`."""
+    """The backend that starts the job: `local`, `slurm`, `pbs`, `ray` or `kubernetes`."""
     ssh: Annotated[Word, AfterValidator(_host)] = ""
     """A host of your ssh configuration from which to submit, in place of [this machine](ssh.md)."""
     remote: RemoteSection = Field(default_factory=RemoteSection)
@@ -138,7 +139,7 @@ class ClusterSection(RecipeSection):
     account: OneLine = ""
     """The account or project to charge."""
     queue: OneLine = ""
-    """The queue or partition. By default the first of `queues` whose limits the job meets."""
+    """The queue, partition or Kueue queue. By default the first of `queues` that takes the job."""
     queues: tuple[QueueSection, ...] = ()
     """The site's queues and their limits, in order of preference."""
     walltime: Duration | None = None
@@ -153,7 +154,7 @@ class ClusterSection(RecipeSection):
     select: OneLine = ""
     """The part of PBS's `select` statement after the node count. By default `ncpus` and `ngpus`."""
     resources: dict[OneLine, OneLine] = Field(default_factory=dict)
-    """Other resources to request from PBS with `-l`, such as `filesystems`."""
+    """Other resources to request: from PBS, such as `filesystems`; for a pod, such as `memory`."""
     options: Many[Annotated[OneLine, AfterValidator(_option)]] = ()
     """Extra options for sbatch or qsub. Each becomes one directive of the job script."""
     launcher: Argv = ()
@@ -166,6 +167,12 @@ class ClusterSection(RecipeSection):
     """Lines of bash to run once when the job starts. Ranks inherit their exported variables."""
     container: ContainerSection | None = None
     """Run each node's agent, and so its ranks, in a container."""
+    namespace: ObjectName = ""
+    """The Kubernetes namespace. By default that of kubectl's context."""
+    volume: ObjectName = ""
+    """The ReadWriteMany volume claim that holds the run directory under Kubernetes."""
+    kubernetes: KubernetesSection | None = None
+    """Further settings of the [`kubernetes` backend](kubernetes.md)."""
     ray: bool = False
     """Under Slurm or PBS, start Ray on the job's nodes and launch the agents through it."""
     ray_address: OneLine = ""
@@ -190,12 +197,35 @@ class ClusterSection(RecipeSection):
             raise ValueError("Ray's actors start no `container`; run Ray itself in the image")
         if self.spares and self.backend not in ("slurm", "pbs"):
             raise ValueError("`spares` needs the backend `slurm` or `pbs`")
+        if self.backend == "kubernetes":
+            self._check_for_kubernetes()
+        elif self.container and not self.container.runtime:
+            raise ValueError("`container` needs a `runtime`: apptainer, pyxis, docker or podman")
         if self.ray_address and self.backend != "ray":
             raise ValueError("`ray_address` needs the backend `ray`")
         return self
 
+    def _check_for_kubernetes(self) -> None:
+        if not (self.volume and self.container):
+            raise ValueError("the backend `kubernetes` needs `volume` and `container.image`")
+        unused = {
+            "container.options": self.container.options,
+            "options": self.options,
+            "launcher": self.launcher,
+            "account": self.account,
+        }
+        for key in (key for key, value in unused.items() if value):
+            raise ValueError(f"Kubernetes has no use for `{key}`; see `kubernetes.patch`")
+        if any(queue.max_jobs for queue in self.queues):
+            raise ValueError("Kubernetes has no use for `max_jobs`; a Kueue quota limits jobs")
+
     def target(self) -> Target:
         """Return the section as a launch stores it. A key passes to the field of its name."""
+        container, kubernetes = self.container and dict(self.container), None
+        if container and self.backend == "kubernetes":
+            container["runtime"] = "kubernetes"
+            section = self.kubernetes or KubernetesSection()
+            kubernetes = section.settings(self.namespace, self.volume)
         keys: dict[str, Any] = dict(self) | {
             "backend": "ray" if self.ray and self.backend == "local" else self.backend,
             "walltime_s": self.walltime,
@@ -203,7 +233,8 @@ class ClusterSection(RecipeSection):
             "bad_node_s": self.bad_node_time,
             "segment": self.segment or 0,
             "queues": tuple(section.queue() for section in self.queues),
-            "container": self.container and Container(**dict(self.container)),
+            "container": container and Container(**container),
+            "kubernetes": kubernetes,
         }
         return Target(
             **{each.name: keys[each.name] for each in fields(Target) if each.name in keys}

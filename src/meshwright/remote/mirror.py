@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -168,21 +168,31 @@ def fetch_run(run: RunDir, paths: Sequence[str] = ()) -> list[Path]:
 
     Without `paths`, all but its copy of the code is fetched. A path may be a pattern.
     """
-    if not run.remote.exists():
-        raise InputError(f"{run.id} ran on this machine, so all its files are in {run.path}")
     patterns = [str(Path(path)) for path in paths]
     for pattern in patterns:
         if Path(pattern).is_absolute() or ".." in Path(pattern).parts or pattern == ".":
             raise InputError(f"{pattern} is not a path inside the run", remedy="Try `checkpoints`.")
-    original = Original.of(run)
-    skip = ["remote*.json", *([] if paths else ["code"])]
-    with original.host.session() as far:
-        if not pull(far, original.path, run.path, only=patterns, skip=skip):
-            raise Unreachable(f"{original.host.name}:{original.path} does not exist")
+    session, folder, skip = _way_to_original(run)
+    with session as far:
+        if not pull(far, folder, run.path, only=patterns, skip=skip if paths else [*skip, "code"]):
+            raise Unreachable(f"{far.name}:{folder} does not exist")
     found = {pattern: sorted(run.path.glob(pattern)) for pattern in patterns}
     if absent := [pattern for pattern, places in found.items() if not places]:
-        raise InputError(f"{run.id} has no {', '.join(absent)} on {original.host.name}")
+        raise InputError(f"{run.id} has no {', '.join(absent)} on {far.name}")
     return [place for places in found.values() for place in places] or [run.path]
+
+
+def _way_to_original(run: RunDir) -> tuple[AbstractContextManager[FarSession], str, list[str]]:
+    """Return a session with a run's original, its path there, and the files never to copy."""
+    from meshwright.backends.kubernetes.volume import load_address
+
+    if run.remote.exists():
+        original = Original.of(run)
+        return original.host.session(), original.path, ["remote*.json"]
+    for address in map(load_address, reversed(run.submissions())):
+        if address and address.run_folder:
+            return address.access_pod().session(), address.access_path, ["submissions"]
+    raise InputError(f"{run.id} ran on this machine, so all its files are in {run.path}")
 
 
 def _final(run: RunDir) -> dict[str, Any] | None:

@@ -57,11 +57,13 @@ def cancel(run: RunDir, *, wait_s: float = 0) -> Status:
     first_request = status.state == "running" and not place.cancel.exists()
     try:
         write_document(place.cancel, "cancel/1", {"time": time.time()})
+        if isinstance(keeper, JobTracker):
+            keeper.synchronise(place)
         if first_request and isinstance(keeper, JobTracker) and keeper.batch:
-            left_to_job = _stops_by_itself(run)
+            left_to_job = _stops_by_itself(run, keeper)
     finally:  # The job must be cancelled even if the disk is full.
         if isinstance(keeper, JobTracker) and not left_to_job:
-            keeper.cancel(status.job_id)
+            keeper.cancel_submission(status.job_id, place)
     remove_private(record.private)
     # A job that has not started has no ranks to wait for, and would now end as it starts.
     deadline = time.monotonic() + (wait_s if place.claim.exists() else min(wait_s, _UNSTARTED_S))
@@ -73,7 +75,7 @@ def cancel(run: RunDir, *, wait_s: float = 0) -> Status:
     return status
 
 
-def _stops_by_itself(run: RunDir) -> bool:
+def _stops_by_itself(run: RunDir, keeper: JobTracker) -> bool:
     """Wait for a batch job to act on the cancel request, and return whether it did.
 
     Only a job whose ranks may need long to save is waited for. Its scheduler would kill them.
@@ -91,6 +93,7 @@ def _stops_by_itself(run: RunDir) -> bool:
         if any(order["kind"] == "stop" for order in orders.read()):
             return True
         time.sleep(0.2)
+        keeper.synchronise(run.submissions()[-1])
     return False
 
 

@@ -214,7 +214,9 @@ class _Watcher:
             self._files_seen, self._next_query, self._query_pause_s = files_seen, 0, 0.5
         if self._batch and time.monotonic() < self._next_query:
             return None
-        self._query_pause_s = min(self._query_pause_s * 1.25, 30)
+        # Where the logs here are copies, it is the query that updates them.
+        longest_s = 4 if self._place.address.exists() else 30
+        self._query_pause_s = min(self._query_pause_s * 1.25, longest_s)
         self._next_query = time.monotonic() + self._query_pause_s
         return self._status()
 

@@ -196,12 +196,10 @@ def _ask(keeper_name: str, submissions: list[_Unfinished]) -> list[Status]:
         keeper = find_backend(keeper_name)
         if not isinstance(keeper, JobTracker):
             return [_never_seen(each) for each in submissions]
-        if isinstance(keeper, Scheduler) and any(not s.status.job_id for s in submissions):
-            by_name = {name: job_id for job_id, name in keeper.own_jobs().items()}
-        else:
-            by_name = {}
+        unnamed = [each.place for each in submissions if not each.status.job_id]
+        found = keeper.find_jobs(unnamed) if unnamed and isinstance(keeper, Scheduler) else {}
         ids = [
-            each.status.job_id or by_name.get(each.place.job_name) or claimant(each.place)
+            each.status.job_id or found.get(each.place) or claimant(each.place)
             for each in submissions
         ]
         jobs = {job_id: s.place for job_id, s in zip(ids, submissions, strict=True) if job_id}

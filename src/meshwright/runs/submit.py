@@ -90,7 +90,7 @@ def submit(
     """
     if run.remote.exists():
         raise MeshwrightError(f"{run.id} mirrors a run on another machine", remedy="Use `resume`.")
-    if sys.platform != "linux":
+    if sys.platform != "linux" and not launch.target.kubernetes:
         raise MeshwrightError(
             "jobs run on Linux only",
             remedy="Set cluster.ssh to a Linux machine. Plans and dry runs work anywhere.",
@@ -181,7 +181,9 @@ def hand_over(
     try:
         if private:
             write_private(private, place.path, secrets, carried)
-        if isinstance(keeper, Scheduler):
+        if isinstance(keeper, Scheduler) and keeper.carries_secrets:
+            job_id = keeper.send_with_secrets(submission, secrets, carried)
+        elif isinstance(keeper, Scheduler):
             job_id = keeper.send(submission, plain)
         else:
             driver = start_here(submission, plain, {} if private else secrets, detach)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from meshwright.backends.script import quote_words
+from meshwright.base.errors import InputError
 from meshwright.base.launch import Launch
 from meshwright.base.rundir import RunDir
 from meshwright.base.units import format_bytes, format_seconds
@@ -56,6 +57,11 @@ def run_searches(
 
 def _search_launch(launch: Launch, run: RunDir, search: SearchState) -> Launch:
     """Return a launch that asks for the same allocation, and runs the search job in it."""
+    if launch.target.kubernetes:
+        raise InputError(
+            "a search runs its trials inside one allocation, which Kubernetes does not give",
+            remedy="Run it inside a pod with cluster.backend=local, or use a plain `mw sweep`.",
+        )
     search.save(run)
     start = quote_words([sys.executable, "-P", "-m", "meshwright.experiments.search_job", run.path])
     setup = (*launch.target.setup, f"exec {start}")

@@ -20,6 +20,12 @@ from meshwright.spec.job import Batch, Job, Pin
 from meshwright.spec.plan_file import load_plan, save_plan
 
 ENGINES = ("verl", "slime", "areal", "nemo-rl")
+PLACED_BY_SOLVER = {
+    "": {"flow": "ppo"},
+    "rl": {},
+    "trl": {"sharding": "fsdp"},
+    "realhf": {"flow": "ppo", "without": ()},
+}
 FLAGS = ("--model", "qwen3-8b", "--flow", "grpo", "--gpus", "16", "--batch", "128")
 FLAGS += ("--response-len", "8192", "--mean-response-len", "2000")
 
@@ -48,6 +54,9 @@ def random_job(engine, rng):
         samples_per_prompt=rng.choice((4, 8, 16)),
         minibatches=rng.choice((1, 4)),
     )
+    if engine in PLACED_BY_SOLVER:
+        model, gpus = rng.choice(("qwen3-1.7b", "llama-3-8b")), rng.choice((8, 16))
+        return job(model, gpus, batch=batch, **PLACED_BY_SOLVER[engine])
     return job(
         rng.choice(("qwen3-1.7b", "llama-3-8b", "qwen3-32b", "qwen3-30b-a3b")),
         rng.choice((8, 16, 32, 64)),
@@ -62,6 +71,7 @@ def random_pins(asked, rng):
         "actor_train": {
             **dict.fromkeys(("tp", "pp", "cp", "ep", "vpp"), (1, 2, 4, 8)),
             "zero": (0, 1, 3),
+            "fsdp_group": (2, 8, 16),
             "micro_batch": (1, 2, 3, 8, 32),
             "recompute": ("none", "selective", "full"),
             "gpus": range(4, asked.cluster.gpus + 1, 4),
@@ -98,9 +108,10 @@ def assert_no_pin_wins(engine, seed, tries):
     return compared
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [*ENGINES, *PLACED_BY_SOLVER])
 def test_no_pin_beats_the_free_plan(engine):
-    assert sum(assert_no_pin_wins(engine, seed, tries=5) for seed in range(4)) >= 4
+    seeds = range(2 if engine in PLACED_BY_SOLVER else 4)
+    assert sum(assert_no_pin_wins(engine, seed, tries=5) for seed in seeds) >= len(seeds)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -119,6 +130,36 @@ def test_a_plan_in_each_regime_is_its_own_estimate_and_can_be_exported(engine):
         read = own.read((*own.program(plan.flow), *export.args), export.files, job())
         again = estimate_rl_job(read, own.space(plan.flow, plan.cluster))
         assert again.iteration_s == pytest.approx(plan.iteration_s, rel=1e-3), regime
+
+
+@pytest.mark.parametrize(
+    ("pin", "setting"),
+    [
+        (Pin(pp=2, vpp=3), "megatron.virtual_pipeline_model_parallel_size=3"),
+        (Pin(zero=3, fsdp_group=8), "fsdp_config.fsdp_size=8"),
+    ],
+)
+def test_verl_is_given_an_interleaved_pipeline_or_hybrid_sharding(pin, setting):
+    plan = planned(job(pins={"actor_train": pin}))
+    assert f"actor_rollout_ref.actor.{setting}" in find_engine("verl").export(plan).args
+
+
+def test_a_trainer_that_the_rollout_hides_is_still_a_fast_one():
+    asked = job(regime="one-step-off", rollout_gpus=8, lora_rank=16)
+    usual = replace(asked, pins={"actor_train": Pin(tp=1, pp=1, cp=1)})
+    assert planned(asked).phases["train_s"] < 1.1 * planned(usual).phases["train_s"]
+
+
+def test_an_engine_whose_usual_flow_is_asynchronous_takes_a_synchronous_regime():
+    flags = ("plan", "--model", "qwen3-8b", "--gpus", "16", "--engine", "areal", "--regime")
+    assert "Split and synchronous" in invoke(*flags, "split").stdout
+    assert "areal has no colocated regime" in invoke(*flags, "colocated").output
+
+
+def test_candidates_are_priced_at_the_token_budget_of_the_plan():
+    result = invoke("plan", *FLAGS, "--engine", "verl", "--candidates", "--json")
+    document = json.loads(result.stdout)
+    assert {row["micro_batch"] for row in document["candidates"]["actor_train"]} == {1}
 
 
 def dapo_step_s(gpus, cap, mean, samples, rollout_tp, **options):

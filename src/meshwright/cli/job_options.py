@@ -186,6 +186,7 @@ def job_flags(flags: dict[str, Any], gpus: int | None = None) -> "JobFlags":
 def read_request(flags: dict[str, Any], gpus: int | None = None) -> "Request":
     """Return what the recipe, if any, and the flags on top of it ask for."""
     from meshwright.runs.planning import Request
+    from meshwright.spec.regimes import usual_flow
 
     on_top = job_flags(flags, gpus)
     if flags["recipe"]:
@@ -196,7 +197,8 @@ def read_request(flags: dict[str, Any], gpus: int | None = None) -> "Request":
     device = on_top.stated_device() or find_device(DEFAULT_DEVICE)
     node = on_top.gpus_per_node or device.gpus_per_node
     flows = find_engine(on_top.engine).flows if on_top.engine else ()
-    job = Job(model, Cluster(device, node, node), next(iter(flows), "train"))
+    flow = usual_flow(flows, on_top.options.get("regime"), on_top.options.get("staleness"))
+    job = Job(model, Cluster(device, node, node), flow)
     others = {role: value for role, value in on_top.models.items() if role != "actor"}
     return replace(on_top, models=others, device=device).on_request(Request(job))
 

@@ -15,6 +15,7 @@ from meshwright.recipe.tree import Map, find
 from meshwright.spec.declaration import JobError, values_of
 from meshwright.spec.job import Job, Pin
 from meshwright.spec.options import JobOptions
+from meshwright.spec.regimes import usual_flow
 
 if TYPE_CHECKING:
     from meshwright.spec.model import Model
@@ -107,7 +108,7 @@ def role_job(resolved: Resolved, split: DeviceSplit, name: str | None, engine: E
         cluster=split.cluster(
             _devices_of(split, name), recipe.cluster.network_gbps, recipe.cluster.host_memory
         ),
-        flow=recipe.flow or next(iter(engine.flows), "train"),
+        flow=recipe.flow or usual_flow(engine.flows, recipe.plan.regime, recipe.plan.staleness),
         models={key: recipe_model(resolved, "models", key) for key in recipe.models},
         batch=recipe.batch,
         pins=pins,

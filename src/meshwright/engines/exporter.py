@@ -157,6 +157,8 @@ class Exporter(Engine):
         pretraining = [call.kind for call in flow.calls] == ["train"] and "train" in self.flows
         if flow.name not in self.flows and not (pretraining and flow.name == "custom"):
             what = "a flow of your own" if flow.name == "custom" else f"the {flow.name} flow"
+            if flow.asynchronous:
+                what += f", as the {flow.regime} regime needs"
             raise cannot(self.name, f"run {what}", f"It runs {', '.join(self.flows)}.")
         for call in flow.calls:
             if call.dtype not in self.dtypes:
@@ -186,7 +188,8 @@ class Exporter(Engine):
         return replace(space, engine=self.name, framework=framework, regimes=self.regimes)
 
     def _check_family(self, model: Model) -> None:
-        remedy = "Choose an engine that builds the model from its config.json, such as deepspeed."
+        other = "verl" if self.regimes else "deepspeed"
+        remedy = f"Choose an engine that builds the model from its config.json, such as {other}."
         if model.vision:
             raise cannot(self.name, f"train {model.name}'s vision tower", remedy)
         if model.pattern and model.family in self.families:

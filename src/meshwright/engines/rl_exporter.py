@@ -33,7 +33,7 @@ class RLExporter(Exporter):
     """An engine with one group of training processes, and inference servers that generate."""
 
     per = "job"
-    # Their tables read it from users' jobs, and no export has it.
+    # A table may only read it from users' jobs, so an engine that exports it says so.
     hybrid_sharding = False
     read_only_options: tuple[str, ...] = ()
     """The options that its table reads from a user's job, and that an export cannot apply."""

@@ -15,7 +15,7 @@ MOST_UNPIPELINED, MOST_OTHERS = 1024, 128
 
 
 def hybrid_layouts(rows: Rows, memory_bytes: int, gpus_per_node: int) -> Layouts:
-    """Return the promising ones of `rows`, each with groups of 2^n ranks and of 2^n nodes."""
+    """Return the promising ones of `rows`, each with every usual size of group."""
     x = rows.layouts
     fitting = np.flatnonzero((rows.peak_bytes <= memory_bytes) & (x.zero > 0))
     order = fitting[np.argsort(rows.time_us[fitting], kind="stable")]
@@ -24,9 +24,14 @@ def hybrid_layouts(rows: Rows, memory_bytes: int, gpus_per_node: int) -> Layouts
     plain = order[moves_often]
     plain = plain[np.argsort(-x.gpus[plain], kind="stable")][:MOST_UNPIPELINED]
     chosen = np.concatenate([plain, order[~moves_often][:MOST_OTHERS]])
-    replicas = (x.dp * x.cp)[chosen, None]
+    return with_fsdp_groups(x.take(chosen), gpus_per_node)
+
+
+def with_fsdp_groups(x: Layouts, gpus_per_node: int) -> Layouts:
+    """Return each layout with groups of 2^n ranks and of 2^n nodes."""
+    replicas = (x.dp * x.cp)[:, None]
     doubling = 2 ** np.arange(int(replicas.max(initial=1)).bit_length())
     # np.unique would import numpy.ma, which takes longer than all of this.
     groups = np.array(sorted({*(2 * doubling), *(gpus_per_node * doubling)}))
     row, group = np.nonzero((replicas % groups == 0) & (groups < replicas) & (groups > 1))
-    return replace(x.take(chosen[row]), fsdp_group=groups[group])
+    return replace(x.take(row), fsdp_group=groups[group])

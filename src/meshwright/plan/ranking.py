@@ -14,6 +14,7 @@ from meshwright.plan.table import MAX_BYTES, CostTable, Rows
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.job import Job
+from meshwright.spec.layout import DEGREE_KEYS
 from meshwright.spec.memory_limit import MemoryLimit
 from meshwright.spec.placement import Placement, RunnerUp
 from meshwright.spec.profile import Profile
@@ -64,11 +65,18 @@ def best_layouts(
 
 
 def candidates(table: CostTable, count: int | None = None) -> dict[str, list[Placement]]:
-    """Return each call's fastest layouts among those that would fit if it had its GPUs alone."""
-    return {
-        call.name: call.rows.take(by_time(call.rows)[:count]).placements()
-        for call in table.fitting.calls
-    }
+    """Return each call's fastest layouts among those that would fit if it had its GPUs alone.
+
+    A list that is cut to `count` has each server only with the smallest of its fastest caches.
+    """
+    found = {}
+    for call in table.fitting.calls:
+        rows = call.rows.take(by_time(call.rows))
+        if count and rows.layouts.memory_percent.any():
+            degrees = np.stack([getattr(rows.layouts, key) for key in DEGREE_KEYS])
+            rows = rows.take(np.sort(np.unique(degrees, axis=1, return_index=True)[1]))
+        found[call.name] = rows.take(np.arange(len(rows))[:count]).placements()
+    return found
 
 
 def runners_up(

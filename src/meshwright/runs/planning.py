@@ -60,7 +60,10 @@ class Request:
     def table(self, plan: Plan | None = None) -> CostTable:
         """Return every layout's costs. Given a tight plan, tight layouts count as feasible."""
         tight = plan.memory_limit.most_tight_bytes if plan and plan.verdict == "tight" else None
-        return table_for_job(*self.prepared(), self.profile, thin=False, ceiling_bytes=tight)
+        # An RL plan has settled the regime, the token budget and whether the trainer sleeps.
+        flow = plan.flow if plan and plan.phases else None
+        job, space = self.prepared()
+        return table_for_job(job, space, self.profile, flow=flow, thin=False, ceiling_bytes=tight)
 
     def plan(self) -> Plan:
         return self.plan_in(*self.prepared())

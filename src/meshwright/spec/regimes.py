@@ -22,6 +22,13 @@ def stated_regime(options: CallOptions, asynchronous_flow: bool) -> Regime | Non
     return "split" if options.rollout_gpus else None
 
 
+def usual_flow(flows: Sequence[str], regime: str | None, staleness: float | None) -> str:
+    """Return the first of an engine's flows that suits the regime which a job asks for."""
+    is_synchronous = regime in SYNCHRONOUS or (regime is None and staleness == 0)
+    suited = (flow for flow in flows if not (is_synchronous and flow.startswith("async-")))
+    return next(suited, "train")
+
+
 def check_regime(options: CallOptions, flow: str, gpus: int) -> None:
     """Raise JobError for options of a regime that contradict each other or the flow."""
     asynchronous_flow = flow.startswith("async-")
@@ -58,4 +65,6 @@ def refuse_rl_options(options: RLOptions, flow: str) -> None:
 def lacking_regime(engine: str, regime: Regime, regimes: Sequence[Regime]) -> InputError:
     """Return the error for a regime that an engine cannot run."""
     remedy = f"It runs {', '.join(regimes)}." if regimes else "Leave the regime out."
+    if regime == "split":
+        remedy += " Unless you name a regime, rollout_gpus means split."
     return JobError(("plan", "regime"), f"{engine} has no {regime} regime", remedy=remedy)

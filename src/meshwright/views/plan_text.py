@@ -26,6 +26,7 @@ from meshwright.views.widths_text import width_lines
 TIMELINE_WIDTH = 72
 SHOWN_ITERATIONS = 2
 SHOWN_CANDIDATES = 20
+_LEAST_SHOWN = 0.0001
 NOTABLE_GAIN = 0.0005
 """A smaller share of the time would be printed as 0.0%."""
 
@@ -178,27 +179,7 @@ def time_sentences(outlook: Outlook) -> list[str]:
 
 def verdicts(outlook: Outlook) -> list[str]:
     """Return a sentence each on the proof, the gain, the memory and what the estimate assumes."""
-    plan, unrestricted, lines = outlook.plan, outlook.unrestricted, []
-    if plan.optimal and plan.traded_us:
-        longer = plan.traded_us / (plan.makespan_us - plan.traded_us)
-        lines.append(
-            f"Proved optimal to within 1%: it takes {longer:.2%} longer than the fastest plan, "
-            "and needs less memory."
-        )
-    elif plan.optimal and plan.is_one_step:
-        lines.append("Proved optimal: no other layout that fits is faster.")
-    elif plan.optimal and plan.phases:
-        lines.append(
-            "Proved optimal: no other layouts or split of the GPUs make this regime faster."
-        )
-    elif plan.optimal:
-        lines.append("Proved optimal: the gap to the lower bound is 0%.")
-    else:
-        bound = format_seconds(plan.lower_bound_us / plan.iterations / 1e6)
-        lines.append(
-            f"Not proved optimal: no plan takes under {bound}, a gap of {plan.gap:.2%}. "
-            "A longer --time-limit may close it."
-        )
+    plan, unrestricted, lines = outlook.plan, outlook.unrestricted, [_proof_sentence(outlook.plan)]
     everywhere = "a layout" if plan.is_one_step else "every call"
     if plan.all_gpus_us is None:
         # An RL plan's other regimes say what sharing all GPUs would cost.
@@ -222,6 +203,31 @@ def verdicts(outlook: Outlook) -> list[str]:
         state = "calibrated" if plan.calibrated else "not calibrated; see `mw calibrate`"
         lines.append(f"The estimates are {state}.")
     return lines
+
+
+def _proof_sentence(plan: Plan) -> str:
+    """Say what the search has proved, and over what."""
+    if not plan.optimal:
+        bound = format_seconds(plan.lower_bound_us / plan.iterations / 1e6)
+        return (
+            f"Not proved optimal: no plan takes under {bound}, a gap of {plan.gap:.2%}. "
+            "A longer --time-limit may close it."
+        )
+    if plan.traded_us:
+        longer = plan.traded_us / (plan.makespan_us - plan.traded_us)
+        share = f"{longer:.2%}" if longer >= _LEAST_SHOWN else f"under {_LEAST_SHOWN:.2%}"
+        gain = "is simpler or needs less memory" if plan.phases else "needs less memory"
+        return (
+            f"Proved optimal to within 1%: it takes {share} longer than the fastest plan "
+            f"searched, and {gain}."
+        )
+    if plan.is_one_step:
+        return "Proved optimal: no other searched layout that fits is faster."
+    if plan.phases:
+        return "Proved optimal: no other searched layouts or split make this regime faster."
+    if plan.flow:
+        return "Proved optimal: no other placement of the searched layouts is faster."
+    return "Proved optimal: the gap to the lower bound is 0%."
 
 
 def _untraded_s(plan: Plan) -> float:
@@ -250,8 +256,11 @@ def candidates_text(plan: Plan, table: CostTable) -> str:
     shown = [at for at, name in enumerate(header) if name != "held idle" or not plan.is_one_step]
     parts = []
     for name, placements in candidates(table, SHOWN_CANDIDATES).items():
+        budget = plan.flow.call(name).token_budget if plan.flow else 0
         rows = [[str(each.layout.gpus), *_costs(plan, each)] for each in placements]
         listing = Table([header[at] for at in shown], [[row[at] for at in shown] for row in rows])
         count = f"the fastest {len(rows)} of {totals[name]:,} layouts that {which}"
+        if budget:
+            count += f", with micro-batches of up to {budget:,} tokens per GPU"
         parts.append(f"{plain(name)}: {count}\n{listing.text()}")
     return "\n\n".join(parts)

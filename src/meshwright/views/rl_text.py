@@ -1,7 +1,6 @@
 """An RL step as text: its regime, its phases, and what the other regimes would gain."""
 
 from collections.abc import Sequence
-from textwrap import shorten
 
 from meshwright.base.units import format_seconds
 from meshwright.cost.rl.engines import RL_ENGINES
@@ -24,7 +23,6 @@ _PHASES = {
     "sync_s": "weight sync",
     "other_s": "advantages and metrics",
 }
-_REFUSAL_WIDTH = 70
 _REGIMES = {
     "colocated": "Colocated and synchronous",
     "split": "Split and synchronous",
@@ -95,13 +93,15 @@ def regimes_table(others: Sequence[OtherRegime]) -> Table:
     rows = []
     for other in others:
         if not (other.plan and other.speedup):
-            rows.append(
-                [f"--regime {other.regime}", "", "", "", shorten(other.refusal, _REFUSAL_WIDTH)]
-            )
+            reason = other.refusal.partition(": ")[0]
+            rows.append([f"--regime {other.regime}", "", "", "", reason])
             continue
         own = regime_as_json(other.plan)
         shared = other.regime == "colocated"
         split = "shared" if shared else f"{own['trainer_gpus']} + {own['rollout_gpus']}"
+        used = len({gpu for placed in other.plan.calls.values() for gpu in placed.span})
+        if not shared and (scoring := used - own["trainer_gpus"] - own["rollout_gpus"]) > 0:
+            split += f" (+ {scoring} for rewards)"
         gain = f"{other.speedup:.2f}x"
         note = "the same algorithm"
         if other.changes_algorithm:

@@ -64,10 +64,19 @@ class RLCalls:
         trainer_rules: Sequence[Rule],
         server_rules: Sequence[Rule] = (),
         node_rule: Rule = rules.EQUAL_NODES,
+        *,
+        interleaves: bool = False,
     ) -> Space:
-        """Return the space with the engine's own rules, and those that all RL engines have."""
+        """Return the space with the engine's own rules, and those that all RL engines have.
+
+        `interleaves` says whether its export can give a training call a vpp.
+        """
         server_rules = (*_server_rules(self.engine), *server_rules)
-        trainer_rules = (rules.only(self.engine, "vpp", 1), *trainer_rules)
+        no_vpp = rules.when(
+            lambda call, _: not interleaves or call.kind != "train",
+            rules.only(self.engine, "vpp", 1),
+        )
+        trainer_rules = (*no_vpp, *trainer_rules)
         if self.actor.dispatcher == "deepep":
             megatron_only = rules.only(f"{self.engine} with DeepEP", "zero", 0, 1)
             trainer_rules += rules.for_kind("train", megatron_only, *megatron_options.RULES)

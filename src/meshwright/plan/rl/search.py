@@ -16,10 +16,13 @@ from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
 from meshwright.spec.placement import Placement
 from meshwright.spec.profile import Profile
+from meshwright.spec.regimes import ASYNCHRONOUS
 from meshwright.spec.space import Group, Space
 
 TOLERANCE = 0.005
 """So much of a step's time is given up for a trainer that is simpler or needs less memory."""
+_HIDDEN_TOLERANCE = 0.05
+"""So much of its own time, if it runs beside the rollout."""
 _FIRST_ROUND, _GROWTH = 24, 8
 """The shardings that are tried first, and the factor by which each later round tries more."""
 
@@ -29,6 +32,7 @@ class Candidate:
     """One way to run the step."""
 
     step_s: float
+    trainer_s: float
     trainer_bytes: float
     flow: Flow
     token_budget: int
@@ -121,6 +125,10 @@ class RLSearch:
         close = [each for each in found if each.step_s <= fastest_s * (1 + TOLERANCE)]
         if not close:
             return None
+        if close[0].flow.regime in ASYNCHRONOUS:
+            # A rollout may be shorter than estimated, and then a trainer that it hid sets the pace.
+            most_s = min(each.trainer_s for each in close) * (1 + _HIDDEN_TOLERANCE)
+            close = [each for each in close if each.trainer_s <= most_s]
         taken = min(close, key=_preference)
         return replace(
             taken, flow=taken.flow.with_options(token_budget=taken.token_budget)
@@ -167,7 +175,7 @@ def _with_servers(
         return None
     placed = {name: Placement(0, own) for name, own in x.layouts(row).items()} | served.calls
     peak_bytes, budget = float(x.peak_bytes[row]), int(x.token_budget[row])
-    return Candidate(step_s(served.seconds), peak_bytes, flow, budget, placed)
+    return Candidate(step_s(served.seconds), x.seconds[row], peak_bytes, flow, budget, placed)
 
 
 def _preference(way: Candidate) -> tuple[bool, int, float, float]:

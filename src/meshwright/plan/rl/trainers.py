@@ -13,6 +13,7 @@ from meshwright.cost.host_memory import on_fullest_node, usable_host_bytes
 from meshwright.cost.layouts import Ints, Layouts, Mask, allowed, as_columns
 from meshwright.cost.results import Estimates
 from meshwright.plan.candidates import Candidates
+from meshwright.plan.hybrid_sharding import with_fsdp_groups
 from meshwright.plan.layout_search import NO_EMPTY_STAGE, LayoutSearch, Settings
 from meshwright.plan.rl.spans import group_sizes, stays_in_nodes
 from meshwright.spec.flow import Call
@@ -24,6 +25,7 @@ from meshwright.spec.space import Space
 TOKEN_BUDGETS = (2048, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536, 131072)
 _MOST_MICRO_BATCH_TOKENS = 2**20
 _MOST_CP = 64
+_OF_SHARDING = ("zero", "fsdp_group")
 _SHRINK_WITH_SMALLER_PASSES = ("bubble", "pipeline_sends", "imbalance")
 _BOUND_SLACK = 0.98
 """Interleaving also hides a little more of the gradients' traffic, which the bound leaves in."""
@@ -66,8 +68,8 @@ class TrainerChoices:
 class TrainerGroup:
     """The calls in the training processes, the actor's training first.
 
-    A sharding is a combination of degrees with a ZeRO stage. Each has a lower bound on its time,
-    so that only the promising ones need to be tried with all of their settings.
+    A sharding is a combination of degrees with a ZeRO stage and an FSDP group. Each has a lower
+    bound on its time, so that only the promising ones are tried with all of their settings.
     """
 
     def __init__(
@@ -131,7 +133,17 @@ class TrainerGroup:
             has_stage_1 |= valid & (stage == 1)
         if not sum(map(len, parts)):
             raise self._refusal()
-        return Layouts.joined(parts)
+        return self._with_hybrid_sharding(Layouts.joined(parts))
+
+    def _with_hybrid_sharding(self, shardings: Layouts) -> Layouts:
+        """Give FSDP its pinned group or, where the engine has them, add every possible one."""
+        search = self.searches[0]
+        if search.pin.fsdp_group is not None:
+            return replace(shardings, fsdp_group=np.full(len(shardings), search.pin.fsdp_group))
+        if not self.space.hybrid_sharding:
+            return shardings
+        x = with_fsdp_groups(shardings.take(shardings.zero == 3), search.cluster.gpus_per_node)
+        return Layouts.joined([shardings, x])
 
     def _refusal(self) -> InputError:
         for search in self.searches:
@@ -281,7 +293,7 @@ def _shared_pin(calls: Sequence[Call], pins: Sequence[Pin]) -> Pin:
 def _applied(search: LayoutSearch, shardings: Layouts, settings: Sequence[Settings]) -> Layouts:
     """Return all shardings with each of a call's settings in turn."""
     x = shardings.take(np.tile(np.arange(len(shardings)), len(settings)))
-    keys = [key for key in settings[0] if key != "zero" or search.pin.zero is not None]
+    keys = [key for key in settings[0] if key not in _OF_SHARDING or key in search.pin.given]
     columns = {key: v.repeat(len(shardings)) for key, v in as_columns(settings, keys).items()}
     if search.call.kind != "train":
         columns.setdefault("zero", 3 * (x.zero == 3))

@@ -38,7 +38,17 @@ _TRAINER_RULES = (
             lambda call, _, x: f"the batch of {call.global_batch} is no multiple of {x.gpus} GPUs",
         ),
     ),
-    *rules.when(lambda _, x: x.zero < 3, *megatron.RULES),
+    *rules.when(
+        lambda _, x: x.zero < 3, *megatron.RULES, rules.only("verl's Megatron", "fsdp_group", 0)
+    ),
+    Rule(
+        lambda _, __, x: (x.fsdp_group != 1) & (x.fsdp_group < x.gpus),
+        lambda _, __, x: f"verl's fsdp_group must be above 1 and below the {x.gpus} GPUs",
+    ),
+    # The scoring passes inherit vpp, and only a token budget gives them a multiple of pp passes.
+    *rules.when(
+        lambda call, _: not call.token_budget, rules.only("verl without a token budget", "vpp", 1)
+    ),
     *rules.offload_needs_zero("verl", 1, 3),
     *rules.when(
         lambda call, _: call.offload_activations,
@@ -80,6 +90,7 @@ class Verl(RLExporter):
     flows = ("grpo", "ppo", "remax", "async-grpo", "async-ppo")
     regimes = ("colocated", "one-step-off", "async")
     table = rows.TABLE
+    hybrid_sharding = True
     engine_defaults: ClassVar = reading.DEFAULTS
     unpriced_switches: ClassVar = reading.UNPRICED_SWITCHES
     unpriced_counts: ClassVar = reading.UNPRICED_COUNTS
@@ -130,12 +141,14 @@ class Verl(RLExporter):
         calls = RLCalls(self.name, flow)
         trainers, generators, scorers = calls.trainers, calls.generators, calls.scorers
         servers = [rules.only("verl's inference server", "pp", 1), rl.VLLM_PASS_HOLDS_SEQUENCES]
+        # Actor and critic would need the same vpp, since they share Megatron's parallel state.
+        interleaves = calls.critic is None
         if flow.asynchronous:
             node_rule = rules.EQUAL_NODES if scorers else _EVEN_NODES
             apart = [(trainers, generators, scorers)]
-            return calls.space(apart, _TRAINER_RULES, servers, node_rule)
+            return calls.space(apart, _TRAINER_RULES, servers, node_rule, interleaves=interleaves)
         shared = [(trainers + generators + scorers, (), ()), (trainers + generators, scorers, ())]
-        return calls.space(shared, _TRAINER_RULES, servers)
+        return calls.space(shared, _TRAINER_RULES, servers, interleaves=interleaves)
 
     def total_gpus(self, values: Values) -> tuple[int, int]:
         each = self.count(values, "trainer.n_gpus_per_node")

@@ -184,8 +184,8 @@ def _ulysses(section: str, fsdp: str, c: PlannedCall) -> Any:
     return max(sizes) if sizes else None
 
 
-def _fsdp_group(c: PlannedCall) -> int:
-    size = c.setting(f"{ACTOR}.fsdp_config.fsdp_size") or -1
+def _fsdp_group(section: str, c: PlannedCall) -> int:
+    size = c.setting(f"{section}.fsdp_size") or -1
     return 0 if size <= 1 or size >= c.layout.gpus else int(size)
 
 
@@ -315,6 +315,7 @@ def _trainer(section: str, fsdp: str, micro_batch: str) -> table.SettingsTable:
     return (
         reads("layout.zero", _zero),
         reads("layout.cp", partial(_ulysses, section, fsdp)),
+        reads("layout.fsdp_group", partial(_fsdp_group, f"{section}.{fsdp}"), when="fsdp"),
         reads("layout.micro_batch", partial(_micro_batch, f"{section}.{micro_batch}")),
     )
 
@@ -347,8 +348,6 @@ ROWS = (
     ),
     *_trainer(ACTOR, "fsdp_config", "ppo_micro_batch_size"),
     reads("layout.recompute", _actor_recompute, when="fsdp"),
-    reads("layout.fsdp_group", _fsdp_group, when="fsdp"),
-    read_as(f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size", "layout.vpp"),
     *table.of_call(REFERENCE, *_trainer(REF, "fsdp_config", "log_prob_micro_batch_size")),
     *table.of_call(CRITIC, *_trainer("critic", "fsdp", "ppo_micro_batch_size")),
     *table.of_call(

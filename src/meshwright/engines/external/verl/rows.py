@@ -33,7 +33,7 @@ def _fsdp(section: str) -> table.SettingsTable:
     ulysses = fixed("ulysses_sequence_parallel_size", lambda c: c.layout.cp)
     own = (
         strategy,
-        fixed("fsdp_size", -1),
+        fixed("fsdp_size", lambda c: c.layout.fsdp_group or -1),
         ulysses,
         maps("dtype", "call.dtype", rl.DTYPES),
         maps("offload_policy", "call.offload", when="trains"),
@@ -63,6 +63,7 @@ _MEGATRON = table.where(
         "megatron",
         maps("tensor_model_parallel_size", "layout.tp"),
         maps("pipeline_model_parallel_size", "layout.pp"),
+        maps("virtual_pipeline_model_parallel_size", "layout.vpp", unset_at=1, when="trains"),
         maps("context_parallel_size", "layout.cp"),
         maps("expert_model_parallel_size", "layout.ep"),
         maps("expert_tensor_parallel_size", "expert_tp", when="model.experts"),

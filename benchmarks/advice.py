@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from estimates import SCRIPTS
 
-RUNS = 5
+RUNS = 3
 
 
 def measure(arguments, folder):

@@ -22,6 +22,9 @@ from meshwright.engines.evolve.tasks import load_task as load_task
 from meshwright.engines.exporter import Exporter as Exporter
 from meshwright.engines.interface import Command as Command
 from meshwright.engines.interface import Export as Export
+from meshwright.experiments.advice.advising import advise_job as advise_job
+from meshwright.experiments.advice.advising import advise_on_report as advise_on_report
+from meshwright.experiments.advice.job_advice import JobAdvice as JobAdvice
 from meshwright.experiments.best import plan_best as plan_best
 from meshwright.experiments.best import run_best as run_best
 from meshwright.experiments.calibrating import calibrate_from as calibrate_from
@@ -63,6 +66,7 @@ from meshwright.runs.state import read_statuses as read_statuses
 from meshwright.runs.submit import submit as submit
 from meshwright.runs.tuning import numerics_options as numerics_options
 from meshwright.runs.user_jobs.reading import read_job as read_job
+from meshwright.runs.user_jobs.recipe_writing import write_recipe_for as write_recipe_for
 from meshwright.runs.user_jobs.user_job import UserJob as UserJob
 from meshwright.spec.catalogue import resolve_model as resolve_model
 from meshwright.spec.cluster import Cluster as Cluster

@@ -9,9 +9,8 @@ from textwrap import dedent
 import pytest
 from click.testing import CliRunner
 
-from meshwright import InputError, MeshwrightError, read_job
+from meshwright import InputError, MeshwrightError, advise_job, read_job
 from meshwright.cli import main
-from meshwright.experiments.advice.advising import advise_job
 from meshwright.experiments.advice.plans import plan_of_job
 
 LLAMA_8B = (
@@ -282,6 +281,8 @@ def test_a_pin_becomes_a_change():
     advice = advise_job(store(megatron()), tp=4)
     assert settings(advice)["--tensor-model-parallel-size"] == 4
     assert advice.current.calls["train"].layout.tp == 8
+    layout = advise_job("train.sh", dp=4).plan.calls["train"].layout
+    assert (layout.dp, layout.gpus) == (4, 16)
 
 
 def test_a_job_that_does_not_fit_gets_the_least_change():

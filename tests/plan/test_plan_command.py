@@ -102,7 +102,7 @@ def planned(*flags):
         (("--price", "nan", "--gpus", "8,16"), "not a number"),
         (("--model", "qwen3-8b"), "both llama-3-8b and qwen3-8b are given as the actor"),
         (("--offload",), "Did you mean --offload-optimizer?"),
-        (("cluster.nodes=2",), "KEY=VALUE after a recipe"),
+        (("cluster.nodes=2",), "KEY=VALUE after a job"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_is_refused(flags, message):

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from meshwright import InputError, read_job
+from meshwright import InputError, read_job, write_recipe_for
 from meshwright.cli import main
 from meshwright.recipe.load import load_recipe
-from meshwright.runs.user_jobs.recipe_writing import write_recipe_for
 
 TRAINER = "train.py --model_name_or_path Qwen/Qwen3-4B --per_device_train_batch_size 2"
 VERL = "python3 -m verl.trainer.main_ppo actor_rollout_ref.model.path=Qwen/Qwen3-4B"

@@ -57,6 +57,8 @@ def show_advice(
         write_atomic(to.html, advice_page(advice, budget))
     for path in filter(None, [*written, to.html]):
         notice(f"Wrote {path}")
+    if written and (flagged := [k for k in advice.job.flagged if k not in ("model", "device")]):
+        notice(f"The advice is for your {', '.join(flagged)}, which the copy does not set.")
     if advice.outcome == "nothing_fits":
         remedy = "Try more GPUs, as in --gpus {0},{1},{2}, or another --device."
         counts = (factor * advice.plan.gpus for factor in (2, 4, 8))

@@ -62,7 +62,7 @@ def find_launchers(
 
 def _is_plain_python(argv: Sequence[str], folder: Path) -> bool:
     """Return whether a command is Python that starts no process, which needs no bash reader."""
-    if not PYTHON.fullmatch(argv[0].rpartition("/")[2]) or launcher_of(argv):
+    if not (argv and PYTHON.fullmatch(argv[0].rpartition("/")[2])) or launcher_of(argv):
         return False
     kind, words = python_target(argv)
     if not words:

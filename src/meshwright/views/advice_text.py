@@ -85,8 +85,8 @@ def advice_sentences(advice: JobAdvice) -> list[str]:
         if gain < 0.01 or gain > advice.error:
             return ["Leave it as it is: no change that we can advise makes it faster."]
         return [
-            f"Leave it as it is: the best changes gain {gain:.0%}, which is within our error of "
-            f"{advice.error:.0%}."
+            f"Leave it as it is: the best changes gain {gain:.1%}, which is within our error of "
+            f"{advice.error:.1%}."
         ]
     step = format_seconds(plan.iteration_s)
     if advice.outcome == "made_to_fit":
@@ -160,14 +160,10 @@ def run_sentence(advice: JobAdvice, budget: Budget) -> str:
 def assumptions(advice: JobAdvice) -> list[str]:
     """Return what the advice rests on that the job does not state."""
     job, notes = advice.job, list(advice.job.assumed.values())
-    generators = [call for call in job.flow.calls if call.kind == "generate"]
-    if (
-        generators
-        and generators[0].response_lengths.all_equal
-        and "response_len" not in job.assumed
-    ):
+    generator = next((call for call in job.flow.calls if call.kind == "generate"), None)
+    if generator and generator.assumes_responses:
         notes.append(
-            f"Every response has the full {generators[0].response_len:,} tokens. For the real "
+            f"Responses have a mean of {generator.response_lengths.mean:,.0f} tokens. For the real "
             "lengths, plan from the job's log, or give --lengths-from LOG."
         )
     if advice.anchor.step_s:

@@ -298,7 +298,7 @@ def _phase_pairs(plan: Plan, summary: Summary) -> list[tuple[str, float, float]]
             seconds,
         )
         for names, seconds in timed_phases(summary).items()
-        if all(name in plan.phases for name in names)
+        if plan.phases.get(names[0])
     ]
 
 

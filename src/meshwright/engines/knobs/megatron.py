@@ -1,6 +1,7 @@
 """The knobs of Megatron-LM and its forks, some of which slime's trainer shares."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +49,13 @@ _SINCE_MEGATRON_CORE = (
 )
 _OFFLOADING = {"optimizer-cpu-offload": True, "use-precision-aware-optimizer": True}
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_CONNECT = f"Export {_CONNECTIONS}=1, without which Megatron does not start with tp or cp."
+_NEEDING_INTERLEAVING = ("overlap-param-gather-with-optimizer-step", "delay-wgrad-compute")
+_FIXING_RECOMPUTE = (
+    "distribute-saved-activations",
+    "moe-layer-recompute",
+    "cpu-offloading-num-layers",
+)
 RULES = (
     *megatron.RULES,
     megatron.BIASED_EXPERTS_WHOLE,
@@ -66,8 +74,21 @@ class MegatronTrainerKnobs(EngineKnobs):
 
     def degrees(self, *keys: str) -> Iterator[Knob]:
         for key in keys:
-            if key != "pp" or not self.has_own_stages:
-                yield self.degree(key, DEGREES[key])
+            knob = self.degree(key, DEGREES[key])
+            if key in ("tp", "cp") and not self._has_one_connection:
+                # A log does not show the variable, which nearly every job sets.
+                yield replace(knob, last_resort=not self.sheet.entry.is_logged, needs=_CONNECT)
+            elif key != "pp" or not self.has_own_stages:
+                yield knob
+
+    @cached_property
+    def _has_one_connection(self) -> bool:
+        """Whether the job has the variable on which Megatron insists for tp and cp."""
+        if self.layout.tp * self.layout.cp > 1 or self.cluster.device.chip == "blackwell":
+            return True
+        command = self.sheet.entry.command
+        passed = (s.text for each in (command.wrappers if command else ()) for s in each.settings)
+        return self.variable(_CONNECTIONS) == "1" or any(_CONNECTIONS in text for text in passed)
 
     def recompute(self, modes: Sequence[str], partly: bool) -> Knob:
         choices = [{"recompute": mode, "recompute_layers": 0} for mode in modes]
@@ -128,24 +149,12 @@ class MegatronKnobs(MegatronTrainerKnobs):
         on_nvidia = self.cluster.device.vendor == "nvidia"
         return on_nvidia and not (self.is_old or is_local) and self.stated(*_SINCE_MEGATRON_CORE)
 
-    @property
-    def may_split_layers(self) -> bool:
-        """Whether tp and cp may exceed 1, for which Megatron insists on one CUDA connection."""
-        is_split = self.layout.tp * self.layout.cp > 1
-        return (
-            is_split
-            or self.variable(_CONNECTIONS) == "1"
-            or self.cluster.device.chip == "blackwell"
-        )
-
     def knobs(self) -> Iterator[Knob]:
         x, is_deepspeed = self.layout, bool(self.value("deepspeed"))
         splitting = ["tp"] if x.zero < 3 else []
         if self.has_transformer_engine or (self.stated(DEGREES["cp"]) and not self.is_old):
             splitting += ["cp"] if not self.value("reset-attention-mask") and x.zero < 3 else []
-        needs = f"Export {_CONNECTIONS}=1, without which Megatron does not start with tp or cp."
-        for knob in self.degrees(*splitting):
-            yield knob if self.may_split_layers else last_resort(knob, needs)
+        yield from self.degrees(*splitting)
         if x.zero < 2:
             yield from self.degrees("pp")
         if self.model.experts and not is_deepspeed:
@@ -162,7 +171,7 @@ class MegatronKnobs(MegatronTrainerKnobs):
         older = ("deepspeed", "checkpoint-activations", "activations-checkpoint-method")
         if any(map(self.value, older)):
             yield self.recompute(("none", "full"), partly=False)
-        elif not (self.actor.training_graphs or self.value("distribute-saved-activations")):
+        elif not (self.actor.training_graphs or any(map(self.value, _FIXING_RECOMPUTE))):
             # With a fused attention kernel, recomputing the attention alone saves nothing.
             yield self.recompute(("none", "full"), partly=not self.actor.ep_overlap)
 
@@ -219,6 +228,14 @@ class MegatronKnobs(MegatronTrainerKnobs):
         ):
             # DeepSpeed's config repeats the micro-batch, and is not here to be changed.
             found.append(rules.only("this job", "micro_batch", self.layout.micro_batch))
+        if copies := self.value("num-distributed-optimizer-instances"):
+            found.append(holds(lambda x: x.dp * x.cp % copies == 0))
+        if any(map(self.value, _NEEDING_INTERLEAVING)):
+            found.append(holds(lambda x: x.vpp > 1))
+        if self.value("defer-embedding-wgrad-compute"):
+            found.append(holds(lambda x: (x.pp > 1) & (x.tp > 1)))
+        if self.actor.ep_overlap:
+            found.append(holds(lambda x: (x.ep > 1) & ((x.pp == 1) | (x.vpp > 1))))
         if ramp := self.value("rampup-batch-size"):
             sizes = [size for size in _numbers(ramp)[:2] if size]
             found += [holds(lambda x, n=size: n % (x.dp * x.micro_batch) == 0) for size in sizes]

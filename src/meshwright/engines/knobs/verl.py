@@ -121,7 +121,16 @@ class VerlKnobs(RolloutKnobs):
         if not self.actor.packing:
             yield self.knob("packing", [True], write=self._write_packing)
         also = {"packing": True, "logprob_micro_batch": 0}
-        yield self.knob("token_budget", self.token_budgets(), write=self._write_budget, also=also)
+        # Megatron's trainer learnt it in 0.4, two releases after FSDP's.
+        if (
+            not self.on_megatron
+            or self.is_recent
+            or self.stated(TOKEN_BUDGET)
+            or self.actor.token_budget
+        ):
+            yield self.knob(
+                "token_budget", self.token_budgets(), write=self._write_budget, also=also
+            )
         if not self.actor.token_budget:
             for name, section in self.sections.items():
                 setting = "log_prob_micro_batch_size" if section == REF else "ppo_micro_batch_size"

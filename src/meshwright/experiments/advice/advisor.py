@@ -135,30 +135,39 @@ class Advisor:
 
     def pinned_advice(self, pins: Mapping[str, Pin]) -> JobAdvice | None:
         """Return the advice under which the job has these values, or None if no knob gives one."""
-        knobs, forced = list(self.knobs), []
-        for name, pin in pins.items():
-            call = self.engine.actor.name if name == "*" else name
-            for key, value in pin.given.items():
-                own = [k for k in knobs if k.key == key and k.calls[0] == call]
-                knobs = [knob for knob in knobs if knob not in own]
-                placed = self.current.calls.get(call)
-                if placed and getattr(placed.layout, key, None) == value:
-                    continue
-                if not own:
-                    return None
-                forced.append(replace(own[0], choices=[{**own[0].choices[0], key: value}]))
-        self.knobs = knobs
-        if not forced:
+        wanted = {
+            (self.engine.actor.name if name == "*" else name, key): value
+            for name, pin in pins.items()
+            for key, value in pin.given.items()
+        }
+        by_key = {(knob.calls[0], knob.key): knob for knob in self.knobs}
+        layouts = {name: placed.layout for name, placed in self.current.calls.items()}
+        unmet = {at: v for at, v in wanted.items() if getattr(layouts.get(at[0]), at[1], None) != v}
+        # dp is no knob, and follows from the other degrees.
+        ranks = {call: v for (call, key), v in wanted.items() if key == "dp" and call in layouts}
+        turned = [(call, key) for call, key in unmet if not (key == "dp" and call in ranks)]
+        if not by_key.keys() >= set(turned):
+            return None
+        self.knobs = [knob for at, knob in by_key.items() if at not in wanted]
+        if not (unmet or ranks):
             return self.advice()
-        pricer = self._pricer([*forced, *(knob for knob in knobs if not knob.last_resort)])
+        forced = [
+            replace(by_key[at], choices=[{**by_key[at].choices[0], at[1]: unmet[at]}])
+            for at in turned
+        ]
+        pricer = self._pricer([*forced, *(knob for knob in self.knobs if not knob.last_resort)])
         start = (np.arange(len(pricer.knobs)) < len(forced)).astype(np.int64)
         pool = search.explore(pricer, start)
-        pool = pool.take(np.flatnonzero(pool.states[:, : len(forced)].all(axis=1)))
+        holds = (pool.states >= start).sum(axis=1) == len(start)
+        for call, dp in ranks.items():
+            holds &= pricer.layouts(call, pool.states).dp == dp
+        pool = pool.take(holds)
         limit = self.current.memory_limit
         for ceiling in limit.ceilings_bytes():
             fitting = pool.take(pool.peak_bytes <= ceiling)
             if found := self._checked(pricer, fitting, fastest=True):
-                return self._advice("pinned", pricer, found, float(fitting.step_s.min()))
+                outcome: Outcome = "pinned" if found.state.any() else "leave"
+                return self._advice(outcome, pricer, found, float(fitting.step_s.min()))
         return None
 
     def _checked(self, pricer: KnobPricer, found: Priced, fastest: bool = False) -> _Checked | None:

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from meshwright.cost.columns import Num
 from meshwright.cost.rl_step import actor_of, whole_step_seconds
-from meshwright.measure.metrics import Summary, timed_phases
 from meshwright.spec.flow import Flow
 from meshwright.spec.placement import Placement, Plan
 from meshwright.spec.rl_constants import PHASES
+
+if TYPE_CHECKING:
+    from meshwright.measure.metrics import Summary
 
 WHOLE_STEP = "train_s"
 """The one phase of a job that is not run by an RL engine."""
@@ -93,7 +96,7 @@ def step_seconds(flow: Flow, phases: Mapping[str, Num]) -> Num:
     return sum(phases.values())
 
 
-def anchor_on(summary: Summary, plan: Plan, gaps_bytes: int) -> Anchor:
+def anchor_on(summary: "Summary", plan: Plan, gaps_bytes: int) -> Anchor:
     """Return the corrections for a job's plan. `gaps_bytes` is the fragmentation in its peak."""
     ran_out = summary.failure is not None and summary.failure.kind == "device_oom"
     ran = bool(summary.steps) and not ran_out
@@ -103,7 +106,9 @@ def anchor_on(summary: Summary, plan: Plan, gaps_bytes: int) -> Anchor:
     return _with_memory(anchor, summary, plan, gaps_bytes)
 
 
-def _with_time(anchor: Anchor, summary: Summary, plan: Plan, flow: Flow) -> Anchor:
+def _with_time(anchor: Anchor, summary: "Summary", plan: Plan, flow: Flow) -> Anchor:
+    from meshwright.measure.metrics import timed_phases
+
     step_s = summary.mean_step_s or 0.0
     predicted = plan.phases or {WHOLE_STEP: plan.iteration_s}
     groups = {k: v for k, v in timed_phases(summary).items() if k[0] in plan.phases}
@@ -122,7 +127,7 @@ def _with_time(anchor: Anchor, summary: Summary, plan: Plan, flow: Flow) -> Anch
     return replace(anchor, fixed_s=fixed_s | {rest: fixed_s.get(rest, 0) + step_s - explained_s})
 
 
-def _with_memory(anchor: Anchor, summary: Summary, plan: Plan, gaps_bytes: int) -> Anchor:
+def _with_memory(anchor: Anchor, summary: "Summary", plan: Plan, gaps_bytes: int) -> Anchor:
     calls = [
         plan.calls[c.name] for c in (plan.flow.calls if plan.flow else ()) if c.kind != "generate"
     ]
@@ -139,6 +144,8 @@ def _with_memory(anchor: Anchor, summary: Summary, plan: Plan, gaps_bytes: int) 
         factor = max(
             measured / (peak - gaps_bytes if summary.peak_bytes else peak), _LEAST_MEMORY_FACTOR
         )
+    if measured and summary.reserved_bytes:  # The allocator may have needed more than its tensors.
+        factor = max(factor, min(summary.reserved_bytes / peak, 1))
     if anchor.ran:
         factor = min(factor, plan.memory_bytes / peak)
     if anchor.ran_out:

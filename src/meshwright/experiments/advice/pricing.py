@@ -254,6 +254,9 @@ class KnobPricer:
             host_excess += np.maximum(on_host - self._host_limit, 0)
         return excess + host_excess, host_excess, np.max(peaks, axis=0), np.sum(peaks, axis=0)
 
+    def layouts(self, call: str, states: Ints) -> Layouts:
+        return self._columns(self.engine.flow.call(call), states)[0]
+
     def planned(self, state: Ints) -> CheckedPlan:
         """Return the flow and the placements of one state, without their costs."""
         calls, placements = [], {}

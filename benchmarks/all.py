@@ -42,6 +42,7 @@ def commands(options):
         "models": ["models.py", *(["--configs", data / "configs"] if data else [])],
         "recipes": ["recipes.py"],
         "readers": ["readers.py"],
+        "advice": ["advice.py", *(["--jobs", data / "jobs"] if data else [])],
         "launch": ["launch.py"],
         "blame": ["blame.py"],
         "file-operations": ["file_operations.py"],

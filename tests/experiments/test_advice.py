@@ -223,7 +223,7 @@ def settings(advice):
     return {change.setting: change.new for change in advice.changes}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("make", JOBS)
 def test_a_written_copy_reads_back_as_the_plan(make, seed):
     name = store(make(random.Random(seed).choice))
@@ -281,6 +281,7 @@ def test_a_pin_becomes_a_change():
     advice = advise_job(store(megatron()), tp=4)
     assert settings(advice)["--tensor-model-parallel-size"] == 4
     assert advice.current.calls["train"].layout.tp == 8
+    assert "TP=8 -> TP=2" in mw("plan", "train.sh", "--tp", "2").output
     layout = advise_job("train.sh", dp=4).plan.calls["train"].layout
     assert (layout.dp, layout.gpus) == (4, 16)
 

@@ -9,24 +9,19 @@ import click
 
 from meshwright.base.errors import InputError
 from meshwright.cli.documents import FILE, refuse_flags
-from meshwright.cli.job_argument import JobCommand, job_choice, read_job_argument
+from meshwright.cli.job_argument import LAYOUT_OPTIONS, JobCommand, job_choice, read_job_argument
 from meshwright.cli.job_options import declared_flags, given_options, job_options, read_request
 from meshwright.cli.output import json_option, notice, print_json, print_result
 from meshwright.cost.frameworks import framework_key
 from meshwright.cost.rl.engines import RL_ENGINES
 from meshwright.cost.switches import Switches
 from meshwright.spec.declaration import options_of
-from meshwright.spec.layout import LAYOUT_KEYS, MAX_DEGREE, Pin
-from meshwright.spec.options import JobOptions
+from meshwright.spec.layout import MAX_DEGREE, Pin
 from meshwright.spec.profile import load_profile
 from meshwright.views.table import csv_text
 
 if TYPE_CHECKING:
     from meshwright.runs.user_jobs.user_job import UserJob
-
-# A key that is also an option of the job, as `recompute` is, has its flag from there.
-_JOB_KEYS = {each.name for each in options_of(JobOptions)}
-_LAYOUT = [o for o in options_of(Pin) if o.name in LAYOUT_KEYS and o.name not in _JOB_KEYS]
 
 
 @click.command("estimate", cls=JobCommand)
@@ -38,7 +33,7 @@ _LAYOUT = [o for o in options_of(Pin) if o.name in LAYOUT_KEYS and o.name not in
     metavar="N",
     help="How many GPUs. By default the job's, or as many as the layout needs, or one node.",
 )
-@declared_flags([*_LAYOUT, *options_of(Switches)])
+@declared_flags([*LAYOUT_OPTIONS, *options_of(Switches)])
 @click.option("--framework", metavar="NAME", help="The framework to model. By default the engine.")
 @click.option("--call", metavar="NAME", help="Estimate only this call of the flow.")
 @click.option("--runs", type=FILE, help="Estimate each row of a CSV, and print a CSV.")
@@ -68,7 +63,7 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
     gpus, framework = flags.pop("gpus"), flags.pop("framework")
     switches = {name: int(value) for name, value in given_options(Switches, flags).items()}
     how = {"only": flags.pop("call"), "framework": framework, "switches": switches}
-    written = Pin(**{option.name: flags[option.name] for option in _LAYOUT})
+    written = Pin(**{option.name: flags[option.name] for option in LAYOUT_OPTIONS})
     if written.fsdp_group and written.zero is None:
         written = replace(written, zero=3)
     if written.fsdp_group and written.zero == 0:

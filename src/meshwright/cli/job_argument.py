@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meshwright.cli.job_options import job_flags
-from meshwright.spec.layout import Pin
+from meshwright.spec.declaration import options_of
+from meshwright.spec.layout import LAYOUT_KEYS, Pin
+from meshwright.spec.options import JobOptions
 
 if TYPE_CHECKING:
     from meshwright.runs.user_jobs.flags import JobFlags
     from meshwright.runs.user_jobs.user_job import UserJob
 
 _AFTER_DASHES = "meshwright.after_dashes"
+# A key that is also an option of the job, as `recompute` is, has its flag from there.
+_JOB_KEYS = {each.name for each in options_of(JobOptions)}
+LAYOUT_OPTIONS = [o for o in options_of(Pin) if o.name in LAYOUT_KEYS and o.name not in _JOB_KEYS]
 
 job_choice = click.option(
     "--job",

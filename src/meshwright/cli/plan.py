@@ -13,8 +13,14 @@ from meshwright.base.files import check_destination, write_atomic
 from meshwright.base.units import format_duration
 from meshwright.cli.budget_options import budget_options, take_budget
 from meshwright.cli.documents import FILE, FOLDER, check_outputs, refuse_flags
-from meshwright.cli.job_argument import JobCommand, job_choice, names_a_job, read_job_argument
-from meshwright.cli.job_options import COUNT, Real, job_options, read_request
+from meshwright.cli.job_argument import (
+    LAYOUT_OPTIONS,
+    JobCommand,
+    job_choice,
+    names_a_job,
+    read_job_argument,
+)
+from meshwright.cli.job_options import COUNT, Real, declared_flags, job_options, read_request
 from meshwright.cli.output import json_option, notice, print_json, print_result
 from meshwright.plan.planner import plan_table, with_default_margin
 from meshwright.plan.ranking import candidates
@@ -41,6 +47,7 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
 @click.command("plan", cls=JobCommand)
 @job_options
 @job_choice
+@declared_flags(LAYOUT_OPTIONS)
 @click.option(
     "--gpus",
     callback=_counts,
@@ -88,7 +95,7 @@ def command(
     """Find the best placement of a job that fits, or what to change in the job that you have.
 
     JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe. After --, give a
-    script's arguments, or a command in place of JOB.
+    script's arguments, or a command in place of JOB. A flag such as --tp 4 is short for --pin tp=4.
 
     \b
     mw plan train.sh --write faster.sh
@@ -104,22 +111,15 @@ def command(
     check_outputs([write], [out, html])
     if out:
         check_destination(out, "plan")
+    _pin_layout_flags(flags)
     budget = take_budget(flags, price, deadline_s)
     costs: CostTable | None = None
     first = gpus[0] if gpus else None
     request, user_job = (None, None) if table or load else _read(flags, first, len(gpus) > 1)
     if request is None and not (table or load):
-        from meshwright.cli.plan_advice import AdviceOutputs, advised_sizes, show_advice
-
         remedy = "To change the job's own settings, give --write."
         refuse_flags("a job that is not a recipe", remedy, export=export, candidates=listed or None)
-        if user_job:
-            remedy = "Give the sizes to compare, as in --gpus 64,128,256."
-            refuse_flags("one size of this job", remedy, deadline=deadline_s)
-            show_advice(user_job, flags, first, budget, AdviceOutputs(write, out, html, as_json))
-        else:
-            refuse_flags("several counts of GPUs", out=out, write=write)
-            _compare(advised_sizes(flags, gpus, price, budget), deadline_s, html, as_json)
+        _advise(user_job, flags, gpus, price, budget, deadline_s, write, out, html, as_json)
         return
     refuse_flags(
         "a plan that is not of a script or a config", "Give --export or --out.", write=write
@@ -156,6 +156,37 @@ def command(
     if out:
         save_plan(outlook.plan, out)
     _show(outlook, request, costs if listed else None, html, export, as_json, bool(flags["recipe"]))
+
+
+def _advise(
+    user_job: "UserJob | None",
+    flags: dict[str, Any],
+    gpus: list[int],
+    price: float | None,
+    budget: Budget | None,
+    deadline_s: float | None,
+    write: Path | None,
+    out: Path | None,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    """Show the advice on a job or, without one, on each of several counts of GPUs."""
+    from meshwright.cli.plan_advice import AdviceOutputs, advised_sizes, show_advice
+
+    if user_job:
+        remedy = "Give the sizes to compare, as in --gpus 64,128,256."
+        refuse_flags("one size of this job", remedy, deadline=deadline_s)
+        outputs = AdviceOutputs(write, out, html, as_json)
+        show_advice(user_job, flags, gpus[0] if gpus else None, budget, outputs)
+    else:
+        refuse_flags("several counts of GPUs", out=out, write=write)
+        _compare(advised_sizes(flags, gpus, price, budget), deadline_s, html, as_json)
+
+
+def _pin_layout_flags(flags: dict[str, Any]) -> None:
+    """Turn flags such as `--tp 4` into the pins for which they stand."""
+    values = {option.name: flags.pop(option.name) for option in LAYOUT_OPTIONS}
+    flags["pin"] += tuple(f"{key}={value}" for key, value in values.items() if value is not None)
 
 
 def _read(

@@ -74,7 +74,7 @@ def _times(ratio: float) -> str:
 
 
 def advice_sentences(advice: JobAdvice) -> list[str]:
-    plan, changes = advice.plan, counted(len(advice.changes), "change")
+    plan, changes = advice.plan, counted(len(change_rows(advice.changes)), "change")
     if advice.outcome == "nothing_fits":
         least = format_bytes(advice.least_bytes)
         return [

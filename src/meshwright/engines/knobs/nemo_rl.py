@@ -33,7 +33,9 @@ class NemoRLKnobs(RolloutKnobs):
     def knobs(self) -> Iterator[Knob]:
         if not find_call(self.flow, CRITIC):  # A critic's settings refer to the policy's in part.
             yield from self._degrees()
-        yield self.knob("recompute", ("none", "full"), write=self._write_checkpointing)
+        for call in (call for call in self.flow.calls if call.kind == "train"):
+            write = self._write_checkpointing
+            yield self.knob("recompute", ("none", "full"), write=write, calls=[call.name])
         if self.actor.token_budget:
             yield self.knob("token_budget", self.token_budgets(), write=self._write_tokens)
         elif self.flow.name != "dpo":
@@ -62,11 +64,14 @@ class NemoRLKnobs(RolloutKnobs):
                 yield self.degree(key, f"{self.backend}.{word}_model_parallel_size")
 
     def _write_checkpointing(self, new: PlannedCall) -> Values:
-        return {f"{self.backend}.activation_checkpointing": new.layout.recompute != "none"}
+        section = self.backend.replace("policy", "value") if new.call.scalar_head else self.backend
+        return {f"{section}.activation_checkpointing": new.layout.recompute != "none"}
 
     def _write_tokens(self, new: PlannedCall) -> Values:
         tokens, scoring = rl_rows.micro_batch_tokens(new), f"{self.batching}.logprob_mb_tokens"
         found = {f"{self.batching}.train_mb_tokens": tokens}
+        critics = f"{self.batching}.train_mb_tokens".replace("policy", "value")
+        found |= {critics: tokens} if new.has(CRITIC) and self.stated(critics) else {}
         is_raised = new.call.token_budget > self.actor.token_budget
         if self.generator and is_raised == (self.value(scoring, 0) < tokens):
             found[scoring] = tokens

@@ -145,12 +145,12 @@ class VerlKnobs(RolloutKnobs):
         tokens = new.call.token_budget
         found: Values = {DYNAMIC_BATCH: True, TOKEN_BUDGET: tokens}
         found |= {} if self.actor.packing else self._write_packing(new)
-        found |= {"critic.ppo_max_token_len_per_gpu": tokens} if new.has(CRITIC) else {}
         switches = [f"{each}.log_prob_use_dynamic_bsz" for each in (ROLLOUT, REF)]
         switches += ["critic.use_dynamic_bsz"] if new.has(CRITIC) else []
         found |= dict.fromkeys(self._apart_from(DYNAMIC_BATCH, switches), True)
         is_raised = 0 < self.actor.token_budget < tokens
-        for name in self._apart_from(TOKEN_BUDGET, _SCORING_BUDGETS):
+        critic = ["critic.ppo_max_token_len_per_gpu"] if new.has(CRITIC) else []
+        for name in (*self._apart_from(TOKEN_BUDGET, _SCORING_BUDGETS), *critic):
             found[name] = max(self.value(name, 0), tokens) if is_raised else tokens
         return found
 

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from meshwright.measure.metrics import Summary
 
 _MOST_TRIES = 8
+_GAIN_PER_CHANGE = 0.03
+"""Each change brings an error of its own, so many of them must gain more than a few."""
 _READ_BACK_TOLERANCE = 1.05
 _NOTABLE_TIME, _NOTABLE_MEMORY = 0.97, 0.9
 """A further option is listed if it leaves at most this share of the step, or of a scarce memory."""
@@ -95,7 +97,8 @@ class Advisor:
             return self._made_to_fit(pricer, pool)
         fitting = pool.take(pool.excess_bytes == 0)
         best_s = float(fitting.step_s.min(initial=self.current.iteration_s))
-        worthwhile = fitting.take((1 + self.error) * fitting.step_s < self.current.iteration_s)
+        least_gain = np.maximum(self.error, _GAIN_PER_CHANGE * fitting.changes)
+        worthwhile = fitting.take((1 + least_gain) * fitting.step_s < self.current.iteration_s)
         if found := self._checked(pricer, worthwhile, fastest=True):
             return self._advice("faster", pricer, found, best_s)
         further = []

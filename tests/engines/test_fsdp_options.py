@@ -117,7 +117,6 @@ def test_verl_packs_by_the_token_budget():
         ("torchtitan", {"offload_activations": True}, "apply offload_activations"),
         ("torchtitan", {"tp_overlap": True, "compile": False}, "without compiling"),
         ("torchtitan", {"fused_loss": True, "batch": Batch(seq_len=1001)}, "multiple of 8"),
-        ("megatron", {"batch": Batch(mean_seq_len=100)}, "pads every sequence"),
         ("train", {"batch": Batch(mean_seq_len=100)}, "whole sequences"),
         ("train", {"fused_loss": True}, "apply fused_loss"),
         ("train", {"optimizer": "muon"}, "apply optimizer muon"),

@@ -1,8 +1,10 @@
 """A rank's environment: what it inherits, what the launch sets, and its place in the job."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from meshwright.agent.saving import PIPE_VARIABLE
@@ -26,6 +28,9 @@ LEASE = "MESHWRIGHT_LEASE"
 """Holds the tokens of the runs and leases whose devices a process is using."""
 SLOTS = "MESHWRIGHT_SLOTS"
 """Tells the agents of a run inside an allocation which of each node's devices are theirs."""
+
+HOOK_FOLDER = Path(__file__).with_name("hook")
+_CUSTOMIZERS = ("sitecustomize.py", "sitecustomize")
 
 # LD_PRELOAD is set on purpose or not at all; the rest would describe the job that started us.
 _NOT_INHERITED = re.compile(
@@ -234,7 +239,25 @@ def preview_environment(
     devices = node_devices(launch, rank.node, inherited if launch.target.backend == "local" else {})
     placement = placement_variables(launch, run, 1, rank, devices, endpoints)
     placement[PIPE_VARIABLE] = "PIPE"
-    return rank_environment(launch, rank, inherit(inherited), placement)
+    env = rank_environment(launch, rank, inherit(inherited), placement)
+    return env | hook_variables("SOCKET", env.get("PYTHONPATH", ""), launch.cwd)
+
+
+def hook_variables(inspector: str, search_path: str, cwd: str) -> dict[str, str]:
+    """Return the variables that make a rank's Python processes connect to their inspector."""
+    entries = search_path.split(":") if search_path else []
+    # Scripts may count on the order of their entries, so ours goes as late as it can.
+    own = (
+        place
+        for place, entry in enumerate(entries)
+        if any(os.path.exists(Path(cwd, entry, name)) for name in _CUSTOMIZERS)  # noqa: PTH110
+    )
+    entries.insert(next(own, len(entries)), str(HOOK_FOLDER))
+    return {
+        "MESHWRIGHT_INSPECTOR": inspector,
+        "PYTHONPATH": ":".join(entries),
+        "MESHWRIGHT_PYTHONPATH_WAS_EMPTY": "" if search_path else "1",
+    }
 
 
 def is_reserved(name: str) -> bool:

@@ -14,19 +14,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from meshwright.agent.environment import hook_variables
 from meshwright.agent.launchers import launcher_of
 from meshwright.agent.processes import children_by_parent, process_state, read_proc, send_signal
 from meshwright.base.blame import LOST_PEER
 
-HOOK_FOLDER = Path(__file__).with_name("hook")
 MAX_CONNECTIONS = 512
 _ANSWER_S, _WHOLE_ANSWER_S, _SIGNAL_ANSWER_S, _SETTLE_S = 2.0, 10.0, 2.0, 0.05
 _MAX_MESSAGE_BYTES = 1 << 25
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_CUSTOMIZERS = ("sitecustomize.py", "sitecustomize")
 _RECORDED = ("world", "rank", "stack", "trace", "error")
 
 ProcessRecord = dict[str, Any]
@@ -70,19 +68,7 @@ class Inspector:
 
     def variables(self, role: str, rank: int, search_path: str, cwd: str) -> dict[str, str]:
         """Return the variables that make a rank's Python processes connect."""
-        entries = search_path.split(":") if search_path else []
-        # Scripts may count on the order of their entries, so ours goes as late as it can.
-        own = (
-            place
-            for place, entry in enumerate(entries)
-            if any(os.path.exists(Path(cwd, entry, name)) for name in _CUSTOMIZERS)  # noqa: PTH110
-        )
-        entries.insert(next(own, len(entries)), str(HOOK_FOLDER))
-        return {
-            "MESHWRIGHT_INSPECTOR": f"{self._address} {self._signal} {rank} {role}",
-            "PYTHONPATH": ":".join(entries),
-            "MESHWRIGHT_PYTHONPATH_WAS_EMPTY": "" if search_path else "1",
-        }
+        return hook_variables(f"{self._address} {self._signal} {rank} {role}", search_path, cwd)
 
     @property
     def is_debugging(self) -> bool:

@@ -215,7 +215,8 @@ def test_packages_go_beside_the_run_without_those_already_installed():
         "packages": {"pip": ["--no-index", "--find-links wheels", "outer"]},
         "lib": {"path": "lib", "pythonpath": True},
     }
-    code = "import outer, inner, mine, os; print(inner.NAME, mine.KIND, os.environ['PYTHONPATH'].split(':')[-2])"
+    code = "import outer, inner, mine, os; path = os.environ['PYTHONPATH'].split(':')"
+    code += "; print(inner.NAME, mine.KIND, path[-2])"
     write(
         {
             "assets": assets,

@@ -81,6 +81,12 @@ def test_a_node_that_fails_the_recipes_check_is_replaced(project):
     assert (hosts(project, 2), listed()) == (["n2", "n3"], ["n1"])
 
 
+def test_a_node_that_alone_cannot_be_set_up_is_replaced(project):
+    (project.folder / "env.sh").write_text('[ "$(hostname)" != n2 ]')
+    project.write(role("true"), cluster=TWO | {"spares": 1}, source=["env.sh"], restarts=1)
+    assert (project.succeed()["attempt"], listed()) == (3, ["n2"])
+
+
 def test_the_list_never_takes_the_nodes_that_a_job_needs(project):
     project.mw("nodes", "add", "n1", "n2", "gone", "n3", check=True)
     project.write(role("true"), cluster=TWO | {"options": ["--exclude=n[4]"]})

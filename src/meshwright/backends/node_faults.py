@@ -29,13 +29,15 @@ def find_node_faults(
     """Return what a failure shows about the nodes. One of the program's own shows nothing."""
     failure = result.failure
     role = next((r for r in launch.roles if failure and r.name == failure.role), None)
-    if failure is None or role is None:
+    if failure is None:
         return NodeFaults()
-    if role.checks_nodes:
+    if role and role.checks_nodes:
         return NodeFaults(_failed_check(launch, attempt, role.name))
-    if failure.at_fault not in ("node", "") or not (node := _guilty_node(launch, attempt, failure)):
-        return NodeFaults()
-    if _is_widespread(failure, result.later_failures):
+    if role is None:
+        node = _only_unprepared_node(launch, attempt) if failure.node else ""
+    else:
+        node = _guilty_node(launch, attempt, failure) if failure.at_fault in ("node", "") else ""
+    if not node or _is_widespread(failure, result.later_failures):
         return NodeFaults()
     if failure.at_fault == "node":
         return NodeFaults({node: (failure.evidence or failure.message)[:_REASON_CHARS]})
@@ -68,8 +70,17 @@ def _guilty_node(launch: Launch, attempt: Attempt, failure: Failure) -> str:
         if len({rank // launch.gpus_per_node for rank in failure.ranks}) > 1:
             return ""
     if failure.node:
-        holders = [name for name in names.values() if name.host == failure.node]
+        holders = [name for name in (*holders, *names.values()) if name.host == failure.node]
+    elif failure.blame and role.per != "gpu":
+        return ""  # The rank is numbered by the job's own launcher, and not as our processes are.
     return holders[0].name if holders else ""
+
+
+def _only_unprepared_node(launch: Launch, attempt: Attempt) -> str:
+    """Return the node that alone could not start its ranks, as for a missing mount or device."""
+    names = node_names(attempt, launch.nodes)
+    unprepared = [each.name for each in names.values() if not each.is_prepared]
+    return unprepared[0] if len(unprepared) == 1 and len(names) > 1 else ""
 
 
 def _is_widespread(failure: Failure, later: Sequence[Failure]) -> bool:

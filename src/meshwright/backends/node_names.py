@@ -10,13 +10,16 @@ class NodeName(NamedTuple):
     host: str
     name: str
     """What the scheduler calls it, which is usually its host name too."""
+    is_prepared: bool
+    """Whether its agent found the folder, the scripts and the devices that ranks need."""
 
 
 def node_names(attempt: Attempt, nodes: int) -> dict[int, NodeName]:
     """Return the names of the nodes whose agents have reported, by index."""
-    return {
-        node: NodeName(event["host"], event.get("name") or event["host"])
-        for node in range(nodes)
-        for event in JournalReader(attempt.events(node)).read(fresh=True)
-        if event["kind"] in ("node", "error")
-    }
+    names: dict[int, NodeName] = {}
+    for node in range(nodes):
+        for event in JournalReader(attempt.events(node)).read(fresh=True):
+            if event["kind"] in ("node", "error"):
+                name = event.get("name") or event["host"]
+                names.setdefault(node, NodeName(event["host"], name, event["kind"] == "node"))
+    return names

@@ -14,7 +14,7 @@ from meshwright.backends.interface import Scheduler
 from meshwright.base.errors import InputError
 from meshwright.base.launch import Target
 from meshwright.base.units import parse_duration
-from meshwright.cli.output import json_option, print_result
+from meshwright.cli.output import json_option, notice, print_result
 from meshwright.views.nodes_text import bad_nodes_text, health_text
 
 _site_option = click.option(
@@ -56,6 +56,8 @@ def add_command(
     names: tuple[str, ...], reason: str, duration_s: float, cluster: str | None
 ) -> None:
     """Leave nodes out of later jobs."""
+    if duration_s <= 0:
+        raise InputError("--for is zero", remedy="`mw nodes remove` takes a node off the list.")
     bad = BadNodeList(cluster or _this_site())
     for name in names:
         bad.add(name, reason, duration_s)
@@ -96,7 +98,7 @@ def check_command(
 
     only = ["node_check=only", "gate=null", "track=null"]
     with reporting_failed_start(as_json):
-        job = start_run(load_recipe(recipe, [*overrides, *only], site=site))
+        job = start_run(load_recipe(recipe, [*overrides, *only], site=site), notice=notice)
     watch(job, as_json=as_json)
 
 

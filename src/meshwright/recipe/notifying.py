@@ -1,9 +1,9 @@
 """The `notify` section: whom a job tells of its end."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
 from meshwright.recipe.fields import Argv, Duration, Many, RecipeSection, Word
 
@@ -24,9 +24,3 @@ class NotifySection(RecipeSection):
     """The ends to tell of."""
     timeout: Annotated[Duration, Field(le=3600)] = 20
     """How long the command, and the webhook, may take."""
-
-    @model_validator(mode="after")
-    def _check_target(self) -> Self:
-        if not self.model_fields_set & {"run", "webhook"}:
-            raise ValueError("it needs `run` or `webhook`")
-        return self

@@ -22,6 +22,7 @@ def bad_nodes_text(nodes: Sequence[tuple[str, BadNode]]) -> str:
 
 def health_text(health: NodeHealth, devices: int) -> str:
     lines = [f"fault: {problem}" for problem in health.problems]
-    lines = lines or [f"no fault found; this machine has {counted(devices, 'accelerator')}"]
+    found = counted(devices, "accelerator") if devices else "no accelerator"
+    lines = lines or [f"no fault found; this machine has {found}"]
     lines += [f"{kind}: {up} up, {down} down" for kind, (up, down) in health.links.items()]
     return "\n".join([*lines, *health.notes])

@@ -5,12 +5,15 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import tomllib
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from meshwright.remote.far_python import PACKAGE
 from meshwright.transport.session import last_words
 
 Files = list[tuple[Path, list[str]]]
@@ -18,6 +21,11 @@ Files = list[tuple[Path, list[str]]]
 
 
 def requirements() -> list[str]:
+    """Return what meshwright needs. In a checkout, the installed metadata may be out of date."""
+    with suppress(OSError, KeyError, tomllib.TOMLDecodeError):
+        project = tomllib.loads((PACKAGE.parents[1] / "pyproject.toml").read_text())["project"]
+        if project["name"] == "meshwright":
+            return list(project["dependencies"])
     return _without_extras(metadata.requires("meshwright"))
 
 
@@ -59,14 +67,17 @@ def files_for(missing: Sequence[str], there: Mapping[str, Any]) -> Iterator[File
     glibc = _release(there["glibc"] or "2.17")[1]
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, glibc + 1))]
     with tempfile.TemporaryDirectory() as folder:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", "--no-compile"]
-        pip += [f"--target={folder}", "--only-binary=:all:", f"--python-version={there['version']}"]
+        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-input"]
+        pip += [f"--dest={folder}", "--only-binary=:all:", f"--python-version={there['version']}"]
         pip += [f"--platform={tag}_{there['machine']}" for tag in tags]
         done = subprocess.run([*pip, *missing, *pins], capture_output=True, errors="replace")
         if done.returncode:
             yield last_words(done.stderr, 1)
-        else:
-            yield _files(metadata.distributions(path=[folder]), kept)
+            return
+        for wheel in sorted(Path(folder).glob("*.whl")):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(folder)
+        yield _files(metadata.distributions(path=[folder]), kept)
 
 
 def _runs_there(missing: Sequence[str], there: Mapping[str, Any]) -> bool:

@@ -36,7 +36,7 @@ for python; do
 done >&1
 exit 1
 """  # noqa: E501
-_IMPORTS = "import meshwright.runs.start, meshwright.far_side, numpy"
+_IMPORTS = "import meshwright.runs.start, meshwright.far_side, numpy, tree_sitter"
 
 
 def install(

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
@@ -20,7 +21,7 @@ from meshwright.base.errors import MeshwrightError
 from meshwright.base.files import write_atomic
 from meshwright.base.private import remove_orphaned_private
 from meshwright.base.rundir import RunDir
-from meshwright.runs.state import Status, read_status, read_statuses
+from meshwright.runs.state import Status, read_status, read_statuses, tell_of_silent_end
 
 Notice = Callable[[str], None]
 Emit = Callable[[dict[str, Any]], None]
@@ -29,23 +30,20 @@ _HEARTBEAT_S, _SILENT_S = 5, 30
 
 def _answer(status: Status) -> dict[str, Any]:
     """Return a status, with the logs that showing it needs: each role's first and last."""
-    from meshwright.runs.follow import role_sizes
-
-    logs = [
-        str(attempt.log(role, rank).relative_to(status.run.path))
-        for attempt in status.run.attempts()[-2:]
-        if attempt.launch.exists()
-        for role, size in role_sizes(attempt).items()
-        for rank in {0, size - 1}
-    ]
+    logs = []
+    for attempt in status.run.attempts()[-2:]:
+        by_role = defaultdict(list)
+        for (role, _), log in attempt.logs().items():
+            by_role[role].append(str(log.relative_to(status.run.path)))
+        logs += [log for each in by_role.values() for log in (each[0], each[-1])]
     if status.failure and status.failure.log:
         logs.append(os.path.relpath(status.failure.log, status.run.path))
     body = asdict(status)
     del body["run"]
-    return {"status": body, "ended": status.ended, "logs": logs}
+    return {"status": body, "ended": status.ended, "exists": status.run.path.exists(), "logs": logs}
 
 
-def _status(_: Emit, runs: list[str]) -> list[dict[str, Any]]:
+def _status(emit: Emit, runs: list[str], followed: bool) -> list[dict[str, Any]]:
     remove_orphaned_private()
     found = [RunDir(Path(path)) for path in runs]
     # Read first, so that a start that ends between the two readings is seen in one of them.
@@ -56,6 +54,8 @@ def _status(_: Emit, runs: list[str]) -> list[dict[str, Any]]:
             status = replace(status, state="unknown", detail="it is being prepared", in_doubt=True)
         elif status.state == "created":
             status = replace(status, detail="its submission did not arrive")
+        elif followed:
+            tell_of_silent_end(status, _notices(emit))
         answers.append(_answer(status))
     return answers
 

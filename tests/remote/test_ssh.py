@@ -34,7 +34,12 @@ def far_files(bed):
 
 def test_only_changed_and_public_code_is_sent(project, tmp_path):
     key = "-----BEGIN PRIVATE KEY-----\n" + "A" * 64
-    files = {"main.sh": "cat lib.txt data/set.txt", "lib.txt": "one ", "old.txt": "", "big.bin": ""}
+    files = {
+        "main.sh": "cat lib.txt data/set.txt; echo out >data/written",
+        "lib.txt": "one ",
+        "old.txt": "",
+        "big.bin": "",
+    }
     files |= {".env": "canary", "cloud.json": key + "canary", "data/set.txt": "rows "}
     (tmp_path / "data").mkdir()
     for name, text in (files | {".gitignore": "runs\ndata\n*.bin\n"}).items():
@@ -62,6 +67,10 @@ def test_only_changed_and_public_code_is_sent(project, tmp_path):
     sent = far_files(project.bed)
     assert not {"old.txt", "big.bin", ".env", "cloud.json"} & {path.name for path in sent}
     assert b"canary" not in b"".join(map(Path.read_bytes, sent)) + project.all_files()
+    mirrored = [path for path in project.mirror.rglob("*") if path.is_file()]
+    assert b"canary" not in b"".join(map(Path.read_bytes, mirrored))
+    ran("fetch")
+    assert (project.mirror / "code/data/written").read_text() == "out\n"
     assert "+two" in (project.mirror / "code.diff").read_text()
 
 
@@ -149,6 +158,29 @@ def test_many_followers_share_one_login_through_a_jump_host(project, tmp_path):
     assert (bed.logins() - logins, bed.codes_asked() - codes) == (2, 1)  # One is the jump host's.
     wait_until(lambda: not bed.login_processes())
     bed.cut("site")
+
+
+def test_a_code_typed_at_a_terminal_outlasts_ctrl_c(project, tmp_path):
+    bed = project.bed
+    project.write({"run": shell(UNTIL_TOLD)}, cluster={"ssh": "site", **PLAIN_MACHINE})
+    terminal, device = os.openpty()
+    command = ("setsid", "--ctty", "--wait", sys.executable, "-m", "meshwright", "run", "job.yaml")
+    argv, options = bed.on_laptop(*command, cwd=tmp_path)
+
+    def read_until(text, seen=b""):
+        while text not in seen:
+            seen += os.read(terminal, 4096)
+
+    with bed.popen(*argv, stdin=device, stdout=device, stderr=device, **options) as mw:
+        os.close(device)
+        read_until(b"One-time password")
+        os.write(terminal, subprocess.check_output([bed.answering["SSH_ASKPASS"], "typed"]))
+        read_until(b"[work.0] before")
+        os.write(terminal, b"\x03")
+        read_until(b"is cancelled")
+        assert mw.wait() == 1
+    os.close(terminal)
+    assert "closed the connection" in bed.mw("connect", "site", "--close").stderr
 
 
 @contextmanager

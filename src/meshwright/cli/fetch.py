@@ -15,7 +15,7 @@ def command(run: str | None, paths: tuple[str, ...], as_json: bool) -> None:
     """Copy the files of RUN, by default the latest, from its ssh host or Kubernetes volume.
 
     PATH is a file, folder or pattern inside the run, as in `mw fetch latest checkpoints`. Without
-    one, all but the run's copy of the code is fetched. Only what has changed is copied.
+    one, everything is fetched. Only what has changed is copied.
     """
     places = [str(place) for place in fetch_run(find_run(run), paths)]
     print_result(as_json, {"paths": places}, "\n".join(places))

@@ -27,7 +27,8 @@ from meshwright.remote.recipes import far_path
 from meshwright.transport.files import push
 from meshwright.transport.session import FarSession
 
-_SECTIONS_WITH_PATHS = ("assets", "checks", "gate", "model", "profile", "source")
+_SECTIONS_WITH_PATHS = ("checks", "gate", "model", "notify", "profile", "source")
+_ASSET_KEYS = {"path", "from", "command"}
 _CLUSTER_PATHS = (("cluster", "device"), ("cluster", "container", "image"))
 
 
@@ -55,7 +56,12 @@ def send_code(
         path: screen.passed(path.parent, _files_of(path, origin, checkout, first, screen))
         for path, origin in _other_paths(checkout, recipes).items()
     }
-    far.make_folders([far_path(code_root, path) for path in (first.folder, Path())], code_root)
+    folders = [
+        first.folder,
+        Path(),
+        *(path for path in others if not path.is_symlink() and path.is_dir()),
+    ]
+    far.make_folders([far_path(code_root, path) for path in folders], code_root)
     with tempfile.TemporaryDirectory() as temporary:
         instead = _relative_links(checkout, Path(temporary))
         instead[PROVENANCE] = Path(temporary, "provenance")
@@ -138,7 +144,8 @@ def _other_paths(checkout: CodeFiles, recipes: Sequence[Resolved]) -> dict[Path,
 def _input_paths(resolved: Resolved) -> Iterator[tuple[Path, Origin]]:
     """Yield the existing relative paths among a recipe's assets, profile and the like."""
     for key, text in texts(resolved.tree):
-        is_input = key[0] in _SECTIONS_WITH_PATHS or key in _CLUSTER_PATHS
+        in_asset = key[0] == "assets" and not _ASSET_KEYS.isdisjoint(key[2:])
+        is_input = in_asset or key[0] in _SECTIONS_WITH_PATHS or key in _CLUSTER_PATHS
         if is_input and text and not text.startswith(("/", "~")) and "\0" not in text:
             path = os.path.normpath(text.origin.folder.resolve() / text)
             if os.path.exists(path):  # noqa: PTH110 (a value may be too long for a path)

@@ -57,7 +57,7 @@ class MirrorFeed:
         if milestones != self._milestones:
             self._milestones, self._next_query, self._query_pause_s = milestones, 0, 0.5
         if began >= self._next_query:
-            status = ask_statuses(self._far, {self._run: self._original})[self._run]
+            status = ask_statuses(self._far, {self._run: self._original}, followed=True)[self._run]
             # Logs are copied after the state is known, so an ended run's are whole.
             self._original.pull(self._far, self._run, self._logs())
             self._query_pause_s = min(self._query_pause_s * 2, _SLOWEST_QUERY_S)

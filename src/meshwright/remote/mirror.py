@@ -13,7 +13,7 @@ from meshwright.base.files import load_document, write_document
 from meshwright.base.rundir import RunDir
 from meshwright.remote.host import Notice, RemoteHost, translated
 from meshwright.transport.files import pull
-from meshwright.transport.session import FarSession, Unreachable
+from meshwright.transport.session import FarSession
 from meshwright.transport.ssh import Ssh
 
 _FORMAT, _STATUS_FORMAT = "remote/1", "remote-status/1"
@@ -93,10 +93,13 @@ def unknown_status(run: RunDir, error: MeshwrightError) -> StatusBody:
     return kept | {"state": "unknown", "detail": detail, "unreachable": True}
 
 
-def ask_statuses(far: FarSession, originals: Mapping[RunDir, Original]) -> dict[RunDir, StatusBody]:
+def ask_statuses(
+    far: FarSession, originals: Mapping[RunDir, Original], *, followed: bool = False
+) -> dict[RunDir, StatusBody]:
     """Return the status of runs on one far side, and bring their records here."""
     host = next(iter(originals.values())).host
-    answers = host.call(far, "status", {"runs": [each.path for each in originals.values()]})
+    paths = [each.path for each in originals.values()]
+    answers = host.call(far, "status", {"runs": paths, "followed": followed})
     return {
         run: take_status(far, run, original, answer)
         for (run, original), answer in zip(originals.items(), answers, strict=True)
@@ -110,7 +113,7 @@ def take_status(
     status: StatusBody = json.loads(translated(json.dumps(answer["status"]), original.paths(run)))
     status["remote"] = f"{original.host.name}:{original.path}"
     before = _remembered(run)
-    if status["state"] == "created" and before.get("status", {}).get("job_id"):
+    if not answer["exists"] and before.get("status", {}).get("job_id"):
         if before["ended"]:
             return dict(before["status"])
         return status | {"state": "lost", "detail": f"{status['remote']} is gone"}
@@ -166,20 +169,31 @@ def reopen(run: RunDir) -> None:
 def fetch_run(run: RunDir, paths: Sequence[str] = ()) -> list[Path]:
     """Copy a remote run's files, such as `checkpoints`, into its mirror, and return their places.
 
-    Without `paths`, all but its copy of the code is fetched. A path may be a pattern.
+    A path may be a pattern. Without any, all is fetched, with what the job wrote beside its code.
     """
     patterns = [str(Path(path)) for path in paths]
     for pattern in patterns:
         if Path(pattern).is_absolute() or ".." in Path(pattern).parts or pattern == ".":
             raise InputError(f"{pattern} is not a path inside the run", remedy="Try `checkpoints`.")
     session, folder, skip = _way_to_original(run)
+    links: dict[str, Path] = {}
+    chosen: dict[str, Any] = {"only": patterns, "skip": [*skip, "*/__pycache__"]}
     with session as far:
-        if not pull(far, folder, run.path, only=patterns, skip=skip if paths else [*skip, "code"]):
-            raise Unreachable(f"{far.name}:{folder} does not exist")
+        if not pull(far, folder, run.path, on_outside_link=links.__setitem__, **chosen):
+            raise MeshwrightError(f"{far.name}:{folder} does not exist")
+        for name, target in links.items():
+            inside = (run.path / name).resolve().is_relative_to(run.path.resolve())
+            if inside and (name in patterns or _was_sent(run, target)):
+                pull(far, str(target), run.path / name)
     found = {pattern: sorted(run.path.glob(pattern)) for pattern in patterns}
     if absent := [pattern for pattern, places in found.items() if not places]:
         raise InputError(f"{run.id} has no {', '.join(absent)} on {far.name}")
     return [place for places in found.values() for place in places] or [run.path]
+
+
+def _was_sent(run: RunDir, path: Path) -> bool:
+    """Return whether a far path came from here, as an ignored folder that the job writes to."""
+    return run.remote.exists() and path.is_relative_to(Original.of(run).code_root)
 
 
 def _way_to_original(run: RunDir) -> tuple[AbstractContextManager[FarSession], str, list[str]]:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -98,8 +98,10 @@ def resume_remotely(
         if resolved:
             arguments["env"] = variables_to_send(resolved) | dict(resolved.secrets.given)
         if resolved and resolved.folder.is_dir():
-            send_code(far, original.code_root, [resolved], run.path.parent, notice)
-            arguments["cwd"] = far_path(original.code_root, Path())
+            # Frozen code runs whatever has become of the checkout.
+            with nullcontext() if options["new_code"] else suppress(InputError):
+                send_code(far, original.code_root, [resolved], run.path.parent, notice)
+                arguments["cwd"] = far_path(original.code_root, Path())
         elif options["new_code"]:
             raise InputError(f"the checkout of {run.id} is not on this machine")
         reopen(run)

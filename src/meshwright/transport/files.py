@@ -2,10 +2,9 @@
 
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from meshwright.base.errors import MeshwrightError
 from meshwright.transport.responder import (
@@ -59,11 +58,13 @@ def pull(
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
     prune: Sequence[str] = (),
+    on_outside_link: Callable[[str, Path], None] = lambda *_: None,
 ) -> bool:
     """Copy a far folder here, and return whether it exists. Logs travel by their new bytes.
 
     Each pattern, such as `attempts/*/logs`, stands for a file or for all that a folder holds. Files
-    under `prune` are removed here once they are gone there. Links that lead outside are left out.
+    under `prune` are removed here once they are gone there. A link that leads outside is left
+    out, and `on_outside_link` gets its name and its target.
     """
     root, have = os.fsencode(folder), {}
     for name, info in listing(root, only, skip):
@@ -77,20 +78,19 @@ def pull(
     with far.request(request):
         message, data = far.reply()
         while "file" in message:
-            if not is_selected(message["file"], only, skip):
+            parts = message["file"].split("/")
+            if {"", ".."}.intersection(parts) or not is_selected(message["file"], only, skip):
                 raise MeshwrightError(f"{far.name} sent {message['file']!r}, which was not wanted")
-            if "link" not in message or _make_relative(message, far_folder):
+            above = Path(far_folder, message["file"]).parent
+            target = Path(os.path.normpath(above / message.get("link", "")))
+            if not target.is_relative_to(far_folder):
+                on_outside_link(message["file"], target)
+            else:
+                if "link" in message:
+                    message["link"] = os.path.relpath(target, above)
                 store_file(far.channel, root, message, data)
             message, data = far.reply()
     for name in message["gone"] if prune and message["found"] else ():
         if name in have and is_selected(name, prune, ()):
             remove_file(root, name)
     return bool(message["found"])
-
-
-def _make_relative(link: dict[str, Any], far_folder: str) -> bool:
-    """Rewrite a link to hold in the copy. Return False if it leads out of the folder."""
-    above = Path(far_folder, link["file"]).parent
-    target = Path(os.path.normpath(above / link["link"]))
-    link["link"] = os.path.relpath(target, above)
-    return target.is_relative_to(far_folder)

@@ -22,20 +22,29 @@ from meshwright.transport.responder import Channel
 
 _READY = b"\0meshwright is listening\0"
 _START_S = 60
+_SERVED = 86
+"""The exit status that says that a Python has answered, so that no other one is to be tried."""
 _BOOT = f"""\
 import os, sys
+assert sys.version_info >= (3, 6)
 incoming, outgoing = open(3, "rb"), open(4, "wb")
 outgoing.write({_READY!r}); outgoing.flush()
-exec(incoming.read(int(incoming.readline())))
-serve(Channel(incoming, outgoing))
-os._exit(86)
+try:
+    exec(incoming.read(int(incoming.readline())))
+    serve(Channel(incoming, outgoing))
+except BaseException:
+    sys.excepthook(*sys.exc_info())
+os._exit({_SERVED})
 """
 _FIND_PYTHON = f"""\
-PATH=$PATH:$1
+PATH=$PATH:$1 boot={shlex.quote(_BOOT)}
 for python in python3 /usr/bin/python3 /usr/libexec/platform-python python; do
-  if command -v $python >/dev/null; then exec $python -I -S -c {shlex.quote(_BOOT)}; fi
+  command -v $python >/dev/null || continue
+  $python -I -S -c "$boot"
+  status=$?
+  [ $status = {_SERVED} ] || [ $status -gt 128 ] && exit {_SERVED}
 done
-echo 'there is no python3, which must be 3.6 or later' >&2
+echo 'there is no Python 3.6 or later' >&2
 """
 # A login shell sets up the scheduler's commands and modules. Its scripts get neither of our pipes,
 # and we go on without them if they replace the shell. `sh` has read this whole block before any
@@ -44,7 +53,7 @@ _SCRIPT = f"""{{
 start={shlex.quote(_FIND_PYTHON)}
 exec 3<&0 4>&1 </dev/null >/dev/null
 bash -lc "$start" meshwright "$PATH"
-[ $? = 86 ] || sh -c "$start" meshwright "$PATH"
+[ $? = {_SERVED} ] || sh -c "$start" meshwright "$PATH"
 exit
 }}
 """

@@ -7,9 +7,11 @@ The user's own configuration applies, and so do their jump hosts, agents and one
 import fcntl
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -23,8 +25,11 @@ _KEEP_OPEN = "4h"
 _LONG_SESSIONS = 5
 """sshd allows ten sessions on a connection by default. The rest are left for brief commands."""
 _NOT_A_TERMINAL = ("-T", "-oRemoteCommand=none", "-oClearAllForwardings=yes")
-_refusals: dict[Path, Unreachable] = {}
-"""Logins that were refused. We try each once, since sites ban those who keep failing."""
+# A jump host's ssh stays in our process group, and must outlast the terminal's signals.
+_SHIELDED = ("sh", "-c", 'trap "" INT HUP TSTP; exec "$@"', "sh")
+_RETRY_AFTER_S = 300
+_refusals: dict[Path, tuple[float, Unreachable]] = {}
+"""When logins were refused, and why. Sites ban those who keep failing, so we wait."""
 
 
 class Ssh(Transport):
@@ -61,7 +66,7 @@ class Ssh(Transport):
 
     def is_open(self) -> bool:
         """Return whether the shared connection is up, so that a session needs no login."""
-        return self._control("check")
+        return shutil.which("ssh") is not None and self._control("check")
 
     def close(self) -> bool:
         """End the shared connection, and return whether there was one."""
@@ -69,7 +74,10 @@ class Ssh(Transport):
 
     def _control(self, order: str) -> bool:
         command = self._command("-O", order)
-        return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
+        )
+        return not done.returncode
 
     @cached_property
     def _settings(self) -> dict[str, str]:
@@ -102,8 +110,9 @@ class Ssh(Transport):
 
     def _log_in(self) -> None:
         asking = self._ask and _can_ask()
-        if self._files in _refusals and not asking:
-            raise _refusals[self._files]
+        refused_at, refusal = _refusals.get(self._files, (0.0, None))
+        if refusal and not asking and time.monotonic() < refused_at + _RETRY_AFTER_S:
+            raise refusal
         # At the level INFO, ssh says so if the user's configuration makes it accept a new key.
         options = [*_NOT_A_TERMINAL, "-fN", "-oControlMaster=auto", "-oLogLevel=INFO"]
         unset = {"controlpersist": "no", "serveraliveinterval": "0", "connecttimeout": "none"}
@@ -114,7 +123,7 @@ class Ssh(Transport):
         shown = asking and os.isatty(2)
         with tempfile.TemporaryFile() as errors:
             done = subprocess.run(
-                self._command(*options, *([] if asking else ["-oBatchMode=yes"])),
+                [*_SHIELDED, *self._command(*options, *([] if asking else ["-oBatchMode=yes"]))],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=None if shown else errors,
@@ -147,7 +156,7 @@ class Ssh(Transport):
                 f"logging in to {host} needs a code or a password, and there is no terminal to ask",
                 remedy=f"Run `mw connect {host}` at a terminal. Later commands share that login.",
             )
-        _refusals[self._files] = error
+        _refusals[self._files] = time.monotonic(), error
         return error
 
 

@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 
-.PHONY: check-apptainer check-ssh
-.PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame check-recovery
+.PHONY: check-apptainer check-ssh check-kubernetes
+.PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame check-recovery check-kubernetes
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
 .venv/.demo: pyproject.toml constraints.txt
@@ -107,3 +107,16 @@ check-apptainer: .venv/.ready .venv-apptainer/.ready
 check-ssh: .venv/.ready .venv-far/.ready
 	MESHWRIGHT_REQUIRE_BEDS=1 MESHWRIGHT_FAR_PYTHONS=$(CURDIR)/.venv-far \
 		$(BIN)/pytest tests/remote/check_installation.py
+
+KUBERNETES_DEBS := containerd runc containernetworking-plugins busybox-static iproute2 openssl
+.venv-kubernetes/.ready:
+	dpkg -s $(KUBERNETES_DEBS) >/dev/null 2>&1 || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(KUBERNETES_DEBS); }
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge etcd=3.4 \
+		kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3
+	touch $@
+
+# The backend contract, and a drain in mid-run, on two real Kubernetes nodes. It needs root.
+check-kubernetes: .venv/.ready .venv-kubernetes/.ready
+	MESHWRIGHT_REQUIRE_BEDS=1 PATH=$(CURDIR)/.venv-kubernetes/bin:$$PATH \
+		$(BIN)/pytest --timeout=900 tests/backends/check_kubernetes.py

@@ -34,7 +34,7 @@ SAVES_WHEN_TOLD = """
         sys.exit(print("saved"))
     signal.signal(signal.SIGUSR1, save)
     signal.signal(signal.SIGTERM, save)
-    print("up")
+    print("up", flush=True)
     time.sleep(600)
 """
 SAVING_ROLE = {"run": python(SAVES_WHEN_TOLD), "gpus": 2, "signal": "SIGUSR1"}
@@ -117,6 +117,8 @@ def test_a_drain_is_a_preemption(index, outside):
         assert outside.log(rank) == "up\nsaved\n"
         assert outside.log(rank, attempt=2) == "resumed from SIGUSR1\n"
     assert not (outside.run_dir / "checkpoints").exists()
+    outside.mw("fetch", outside.run_dir, "checkpoints", check=True)
+    assert (outside.run_dir / "checkpoints/1").read_text() == "SIGUSR1"
 
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
@@ -190,6 +192,35 @@ def test_a_pod_that_cannot_be_scheduled_is_named(outside):
     run = outside.write({"run": ["true"], "gpus": 8}, cluster=cluster).run("--detach")["run_dir"]
     wait_for(outside, lambda status: "2 Insufficient nvidia.com/gpu" in status["detail"])
     assert json.loads(outside.mw("cancel", run, "--json").stdout)["state"] == "cancelled"
+
+
+def test_a_node_that_a_job_finds_bad_is_avoided_by_the_next(outside, tmp_path):
+    env = {"MESHWRIGHT_BAD_NODES": str(tmp_path / "lists")}
+    fault = 'echo "CUDA error: uncorrectable ECC error encountered"; exit 1'
+    role = {"run": shell(f"[ $MESHWRIGHT_NODE = n2 ] || {{ {fault}; }}; sleep 60"), "gpus": 2}
+    assert outside.write(role, cluster=two_nodes()).run(env=env)["state"] == "failed"
+    assert "n1" in outside.mw("nodes", env=env, check=True).stdout
+    outside.write({"run": shell("echo $MESHWRIGHT_NODE")}).succeed(env=env)
+    assert "leaving out the bad nodes n1" in outside.done.stderr
+    assert outside.log() == "n2\n"
+
+
+def test_a_sweep_needs_only_the_permissions_that_the_manual_lists(outside):
+    bed, manual = outside.bed, (Path(__file__).parents[2] / "docs/kubernetes.md").read_text()
+    rules = manual[manual.index("rules:") :].partition("```")[0]
+    head = "apiVersion: rbac.authorization.k8s.io/v1\nkind: Role\nmetadata: {name: user}\n"
+    (bed.folder / "role.yaml").write_text(head + rules)
+    bed.kubectl("apply", "-f", bed.folder / "role.yaml")
+    bed.kubectl("create", "rolebinding", "guest", "--role=user", "--user=guest")
+    try:
+        cluster = {"kubernetes": bed.cluster["kubernetes"] | {"context": "guest"}}
+        role = {"run": shell("echo $N")}
+        outside.write(role, cluster=cluster, env={"N": "0"}, sweep={"grid": {"env.N": [1, 2]}})
+        outside.mw("sweep", "job.yaml", check=True)
+    finally:
+        bed.kubectl("delete", "rolebinding", "guest")
+    logs = outside.folder.glob("runs/**/attempts/1/logs/work.0.log")
+    assert sorted(log.read_text() for log in logs) == ["1\n", "2\n"]
 
 
 def test_a_failed_set_up_line_ends_the_job(outside):

@@ -19,7 +19,7 @@ from beds.bed import BIN, NamespaceBed, unavailable, wait_until
 
 IMAGE = "localhost/bed:1"
 NODES = {"n1": "192.0.2.11", "n2": "192.0.2.12"}
-PATIENCE_S = 400
+PATIENCE_S = 180
 _PROGRAMS = ("etcd", "kube-apiserver", "kubelet", "kubectl", "containerd", "runc", "busybox")
 # A kubelet writes these unless they have these values already, and no namespace isolates them.
 _KERNEL_SETTINGS = {"vm/overcommit_memory": 1, "kernel/panic": 10, "kernel/panic_on_oops": 1}

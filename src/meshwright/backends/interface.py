@@ -1,6 +1,6 @@
 """What a backend provides: a way to start one agent per node and, optionally, to track jobs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -140,7 +140,11 @@ class Scheduler(JobTracker):
         raise NotImplementedError
 
     def send_with_secrets(
-        self, submission: Submission, secrets: Mapping[str, str], carried: Mapping[str, str]
+        self,
+        submission: Submission,
+        secrets: Mapping[str, str],
+        carried: Mapping[str, str],
+        notice: Callable[[str], None],
     ) -> str:
         """Like `send`, given the agents' secrets and the variables for the script to source."""
         raise NotImplementedError

@@ -112,7 +112,7 @@ def submit(
                     notice(text)
             if submission.private and submission.keeper == "local":
                 notice("running inside this allocation; cluster.allocation=new would submit a job")
-            return hand_over(launch, submission, secrets or {}, detach)
+            return hand_over(launch, submission, secrets or {}, detach, notice=notice)
         except FileExistsError:  # Another process got there first.
             again = False
         except QueueFull as full:
@@ -146,6 +146,7 @@ def hand_over(
     given: Mapping[str, str],
     detach: bool,
     budgets_from: int = 0,
+    notice: Notice = lambda _: None,
 ) -> SubmittedJob:
     """Send a rendered submission. Its restarts count from the attempt `budgets_from`, if given."""
     place, run = submission.place, submission.place.run
@@ -182,7 +183,7 @@ def hand_over(
         if private:
             write_private(private, place.path, secrets, carried)
         if isinstance(keeper, Scheduler) and keeper.carries_secrets:
-            job_id = keeper.send_with_secrets(submission, secrets, carried)
+            job_id = keeper.send_with_secrets(submission, secrets, carried, notice)
         elif isinstance(keeper, Scheduler):
             job_id = keeper.send(submission, plain)
         else:

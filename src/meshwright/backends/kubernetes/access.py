@@ -1,7 +1,7 @@
 """Reaching the volume from the user's machine, through `kubectl exec` into an access pod."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from meshwright.backends.interface import Outage, Refused, SchedulerError
@@ -12,6 +12,9 @@ from meshwright.base.errors import MeshwrightError
 from meshwright.base.units import format_seconds
 from meshwright.transport.session import FarSession, Transport, Unreachable, connect
 
+Notice = Callable[[str], None]
+
+_QUIET_S = 10
 _HELD_S = 8
 """How long the cluster may hold the access pod back before that is reported."""
 
@@ -21,9 +24,11 @@ class AccessPod(Transport):
 
     name = "the volume's access pod"
 
-    def __init__(self, kubectl: Kubectl, manifest: Manifest, python: str, wait_s: float) -> None:
+    def __init__(
+        self, kubectl: Kubectl, manifest: Manifest, python: str, wait_s: float, notice: Notice
+    ) -> None:
         self._kubectl, self._manifest = kubectl, manifest
-        self._python, self._wait_s = python, wait_s
+        self._python, self._wait_s, self._notice = python, wait_s, notice
 
     @contextmanager
     def shell(self) -> Iterator[list[str]]:
@@ -48,7 +53,7 @@ class AccessPod(Transport):
     def _running_pod(self) -> str:
         selector = f"--selector={ACCESS_LABEL}={self._manifest['metadata']['labels'][ACCESS_LABEL]}"
         started = free_since = time.monotonic()
-        name, pause_s = "", 0.3
+        name, pause_s, has_told = "", 0.3, False
         while True:
             items = self._kubectl.items("jobs,pods", selector)
             items = [item for item in items if "deletionTimestamp" not in item["metadata"]]
@@ -56,7 +61,10 @@ class AccessPod(Transport):
             if running := [pod for pod in pods if phase(pod) == "Running"]:
                 return str(running[0]["metadata"]["name"])
             jobs = {item["metadata"]["name"]: item for item in items if item["kind"] == "Job"}
-            name = name or next((key for key, job in jobs.items() if _is_unfinished(job)), "")
+            jobs = {key: job for key, job in jobs.items() if not job["status"].get("succeeded")}
+            name = name or next(
+                (key for key, job in jobs.items() if not job["status"].get("failed")), ""
+            )
             if name not in jobs:
                 name = self._kubectl.create(self._manifest)["name"]
             else:
@@ -70,10 +78,8 @@ class AccessPod(Transport):
                 if now - started > self._wait_s:
                     waited = format_seconds(self._wait_s)
                     raise Outage(f"{self.name}, {name}, is not up after {waited}: {found.text}")
+                if now - started > _QUIET_S and not has_told:
+                    has_told = True
+                    self._notice(f"waiting for {self.name}, which may have to pull the image")
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.2, 3)
-
-
-def _is_unfinished(job: Manifest) -> bool:
-    status = job.get("status", {})
-    return not (status.get("succeeded") or status.get("failed"))

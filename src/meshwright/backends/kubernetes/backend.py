@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -109,7 +109,11 @@ class KubernetesScheduler(Scheduler):
         return {}, _credentials(env)
 
     def send_with_secrets(
-        self, submission: Submission, secrets: Mapping[str, str], carried: Mapping[str, str]
+        self,
+        submission: Submission,
+        secrets: Mapping[str, str],
+        carried: Mapping[str, str],
+        notice: Callable[[str], None],
     ) -> str:
         if not isinstance(submission, KubernetesSubmission):
             raise TypeError("expected a submission that this backend rendered")
@@ -123,8 +127,8 @@ class KubernetesScheduler(Scheduler):
         address = replace(submission.address, kubectl=kubectl)
         _check_claim(kubectl, settings.volume)
         volume.save_address(address, place)
-        with address.access_pod(settings.start_timeout_s).session() as far:
-            volume.send_files(far, address, place, submission.uploads, settings.mount)
+        with address.access_pod(settings.start_timeout_s, notice).session() as far:
+            volume.send_files(far, address, place, submission.uploads, settings.mount, notice)
         uid = kubectl.create(submission.job)["uid"]
         files = {name: os.fsencode(text) for name, text in private_texts(secrets, carried).items()}
         try:
@@ -142,7 +146,7 @@ class KubernetesScheduler(Scheduler):
         for place, address in addresses.items():
             try:
                 if not (is_listed := address.kubectl.get("jobs", address.name) is not None):
-                    self.synchronise(place)
+                    _exchange({place: address}, ())
             except Refused as error:
                 raise Outage(error.message) from None
             if is_listed or place.pods.exists():
@@ -153,10 +157,13 @@ class KubernetesScheduler(Scheduler):
         by_cluster: dict[Kubectl, dict[SubmissionDir, JobAddress]] = defaultdict(dict)
         states = {}
         for job_id, place in jobs.items():
-            if address := load_address(place):
-                by_cluster[address.kubectl][place] = address
-            else:
+            address = load_address(place)
+            if address is None:
                 states[job_id] = JobState("unknown", detail=f"{place.address} is missing")
+            elif address.is_gone:
+                states[job_id] = job_state(None, [], dict)
+            else:
+                by_cluster[address.kubectl][place] = address
         for kubectl, addresses in by_cluster.items():
             try:
                 states |= _query(kubectl, addresses)
@@ -167,7 +174,8 @@ class KubernetesScheduler(Scheduler):
 
     def synchronise(self, place: SubmissionDir) -> None:
         if address := load_address(place):
-            _exchange({place: address}, ())
+            with suppress(SchedulerError):  # A job can be cancelled without its access pod.
+                _exchange({place: address}, ())
 
     def cancel_submission(self, job_id: str, place: SubmissionDir) -> None:
         if address := load_address(place):
@@ -256,12 +264,23 @@ def _query(kubectl: Kubectl, addresses: Mapping[SubmissionDir, JobAddress]) -> d
         for place, address in addresses.items()
         if place in ended or any(phase(pod) != "Pending" for pod in pods[address.name])
     }
-    _exchange(written, ended)
+    try:
+        _exchange(written, ended)
+    except SchedulerError as error:
+        detail = f"its files could not be copied: {error.message}"
+        for place, address in written.items():
+            if address.run_folder:
+                state = "unknown" if place in ended else states[address.name].state
+                states[address.name] = JobState(state, detail=detail)
+        return states
     for place in ended:
         name = addresses[place].name
         result = states[name].result
         if result and name in jobs and "deletionTimestamp" not in jobs[name]["metadata"]:
             store_failure(place, result)
+        elif name not in jobs and not pods[name]:
+            with suppress(OSError):
+                volume.save_address(replace(addresses[place], is_gone=True), place)
     return states
 
 

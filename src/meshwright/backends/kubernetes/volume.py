@@ -16,7 +16,7 @@ from pathlib import Path
 import meshwright
 from meshwright.backends.bad_nodes import lists_root
 from meshwright.backends.interface import Refused
-from meshwright.backends.kubernetes.access import AccessPod
+from meshwright.backends.kubernetes.access import AccessPod, Notice
 from meshwright.backends.kubernetes.kubectl import Kubectl, Manifest
 from meshwright.backends.kubernetes.manifests import (
     ACCESS_ROOT,
@@ -29,6 +29,7 @@ from meshwright.base.errors import InputError
 from meshwright.base.files import load_document, write_document
 from meshwright.base.launch import Launch
 from meshwright.base.rundir import RunDir, SubmissionDir
+from meshwright.base.units import format_bytes
 from meshwright.transport.files import pull, push
 from meshwright.transport.responder import listing
 from meshwright.transport.session import FarSession
@@ -48,14 +49,16 @@ class JobAddress:
     """The run directory's place in the volume, or "" if this machine sees the volume itself."""
     access: Manifest
     python: str
+    is_gone: bool = False
+    """The cluster has forgotten the job and the mirror is complete, so neither is asked again."""
 
     @property
     def access_path(self) -> str:
         """Where the access pod sees the run directory."""
         return f"{ACCESS_ROOT}/{self.run_folder}"
 
-    def access_pod(self, wait_s: float = 60) -> AccessPod:
-        return AccessPod(self.kubectl, self.access, self.python, wait_s)
+    def access_pod(self, wait_s: float = 60, notice: Notice = lambda _: None) -> AccessPod:
+        return AccessPod(self.kubectl, self.access, self.python, wait_s, notice)
 
 
 def save_address(address: JobAddress, place: SubmissionDir) -> None:
@@ -154,12 +157,20 @@ def mounts(launch: Launch, run: RunDir, folder: str, copies: Sequence[Upload]) -
 
 
 def send_files(
-    far: FarSession, address: JobAddress, place: SubmissionDir, copies: Sequence[Upload], mount: str
+    far: FarSession,
+    address: JobAddress,
+    place: SubmissionDir,
+    copies: Sequence[Upload],
+    mount: str,
+    notice: Notice,
 ) -> None:
     """Put all that a submission needs on the volume, which pods see at `mount`."""
     for copy in copies:
         complete = f"{ACCESS_ROOT}/{copy.folder}.complete"
         if far.run(["sh", "-c", 'test -e "$0"', complete]).status:
+            if copy is not copies[0]:
+                size = format_bytes(sum(file.stat().st_size for file in copy.files.values()))
+                notice(f"copying {copy.path} ({size}) to the volume")
             push(far, copy.path, f"{ACCESS_ROOT}/{copy.folder}", [], instead=copy.files)
             far.run(["sh", "-c", ': >"$0"', complete])
     run = place.run

@@ -264,3 +264,27 @@ def test_torchtitan_accumulates_over_runs_of_its_pipeline():
     assert_reads(job, dp=4, pp=2, global_batch=128, micro_batch=1)
     assert not job.fault
     assert {"training.global_batch_size", "training.dtype"} <= set(job.assumed)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bytes_each"),
+    [
+        ("per_device_train_batch_size: 1\nbf16: true", 12),
+        ("per_device_train_batch_size: 1\nbf16: true\ntorch_dtype: bfloat16", 6),
+        ("stage: sft\nfinetuning_type: full\npure_bf16: true", 6),
+        ("base_model: qwen3-4b\nsequence_len: 512\noptimizer: adamw_8bit", 4),
+    ],
+)
+def test_a_model_loaded_in_16_bits_has_no_master_weights_under_ddp(settings, bytes_each):
+    found = job_of("job.yaml", f"model_name_or_path: qwen3-4b\n{settings}", gpus=1).estimate()[0]
+    kept_bytes = found.memory_parts["weights"] + found.memory_parts["optimizer"]
+    assert kept_bytes / found.call.model.parameters == pytest.approx(bytes_each, rel=0.05)
+
+
+def test_trls_grpo_has_no_logits_for_prompts():
+    def logits_bytes(prompt_len):
+        text = f"{GRPO}max_prompt_length: {prompt_len}\nmax_completion_length: 2048"
+        found = job_of("grpo.yaml", text, gpus=1).estimate(only="actor_train")
+        return found[0].memory_parts["logits"]
+
+    assert logits_bytes(2048) == pytest.approx(logits_bytes(16), rel=0.02)

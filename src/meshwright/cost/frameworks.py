@@ -62,6 +62,8 @@ class Traits:
     """Under hybrid sharding, reduces across the groups after each micro-batch, not once a step."""
     frozen_fp32: Num = False
     """Without ZeRO, loads frozen models in fp32, as it does the trained one."""
+    trains_as_loaded: Num = False
+    """Without ZeRO, has no fp32 masters: gradients and moments are as wide as the weights."""
     shares_reference: Num = False
     """The reference is the trained model with its adapters off, so it has no weights of its own."""
     staged: Num = 0
@@ -217,6 +219,7 @@ FRAMEWORKS = {
     "fsdp": replace(_FSDP, padding_free=True, logprob_bytes=6),
     "transformers": _TRANSFORMERS,
     "transformers-lora": replace(_TRANSFORMERS, shares_reference=True),
+    "transformers-16-bit": replace(_TRANSFORMERS, trains_as_loaded=True),
     "transformers-deepspeed": replace(_DEEPSPEED, masks=True),
     "transformers-deepspeed-lora": replace(_DEEPSPEED, masks=True, shares_reference=True),
     "trl": replace(_TRANSFORMERS, frozen_fp32=True),

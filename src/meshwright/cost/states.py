@@ -34,18 +34,20 @@ def model_states(setup: CallSetup, held: RankWeights) -> ModelStates:
     everything, trained = summed(stored), held.trained_dense + held.trained_routed
     # FSDP's weights are the fp32 masters; the others count theirs as the optimizer's.
     with_optimizer = setup.optimizer_on_host * (1 - traits.fsdp)
-    masters = fsdp & (trains * (work.lora_rank == 0) * (1 - with_optimizer) > 0)
+    as_loaded = _trains_as_loaded(setup)
+    masters = fsdp & (trains * (work.lora_rank == 0) * (1 - with_optimizer) * (1 - as_loaded) > 0)
+    wide_bytes = pick(as_loaded, size, FP32_BYTES)
     weights = sharded(setup, *stored, (x.zero == 3) | (masters & (x.zero == 2)))
     fp8_bytes = traits.fp8_copy_bytes - (1 - setup.fp8_transposes)
     weight_bytes = size + setup.hardware.fp8 * fp8_bytes * trains
     shard = sharded(setup, held.trained_dense, held.trained_routed, x.zero > 0)
     gradient_bytes = np.maximum(traits.gradient_bytes + traits.bucket_bytes * (x.dp > 1), size)
-    gradients = pick(x.zero > 1, shard, trained) * pick(fsdp, FP32_BYTES, gradient_bytes)
+    gradients = pick(x.zero > 1, shard, trained) * pick(fsdp, wide_bytes, gradient_bytes)
     if some(traits.deepspeed_zero):
         # ZeRO 2 holds a micro-batch's shard of the gradients beside the sum of the earlier ones.
         beside = traits.deepspeed_zero * ((x.zero == 2) & (setup.micro_batches > 1))
         gradients = gradients * (1 + beside)
-    master_bytes = pick(masters | (size == FP32_BYTES), 0, FP32_BYTES)
+    master_bytes = pick(masters | (size == wide_bytes), 0, FP32_BYTES)
     optimizer = shard * (_moment_bytes(setup, held) + master_bytes)
     # Gathering by layer holds the embedding, the head and one block; otherwise all stays whole.
     copied = (x.zero == 3) | (masters & ((size < FP32_BYTES) | (x.zero == 2)))
@@ -53,6 +55,7 @@ def model_states(setup: CallSetup, held: RankWeights) -> ModelStates:
     unreduced = ((x.zero > 1) & (x.pp > 1)) * trains * trained * FP32_BYTES
     # DDP copies the gradients of fp32 weights into buckets that it keeps.
     buckets = fsdp * trains * ((x.zero == 0) & (x.dp > 1)) * traits.bucket_bytes * trained
+    buckets = buckets * (wide_bytes / FP32_BYTES)
     staged = staged_bytes(setup, held)
     if some(muon := work.optimizer == "muon"):
         # DeepSpeed orthogonalises whole matrices as it reduces them, in about a block's room.
@@ -74,6 +77,12 @@ def model_states(setup: CallSetup, held: RankWeights) -> ModelStates:
     # A gradient passes through a copy on the host, of which the embedding's is the largest.
     arriving = sharded(setup, held.embedding * (work.lora_rank == 0), 0.0, x.zero > 0)
     return _offloaded(setup, parts, shard + arriving, step_bytes)
+
+
+def _trains_as_loaded(setup: CallSetup) -> Num:
+    if not some(setup.traits.trains_as_loaded):
+        return 0
+    return setup.traits.trains_as_loaded * (setup.layout.zero == 0) * (setup.work.lora_rank == 0)
 
 
 def staged_bytes(setup: CallSetup, held: RankWeights) -> Num:
@@ -104,7 +113,8 @@ def matrix_share(setup: CallSetup, held: RankWeights) -> Num:
 
 def _moment_bytes(setup: CallSetup, held: RankWeights) -> Num:
     """Return the optimizer's mean bytes per trained parameter, without a master weight."""
-    optimizer, moment = setup.work.optimizer, setup.traits.moment_bytes
+    optimizer = setup.work.optimizer
+    moment = pick(_trains_as_loaded(setup), setup.work.itemsize, setup.traits.moment_bytes)
     usual = pick(optimizer == "adamw_8bit", ADAM_8BIT_BYTES, 2 * moment)
     if not some(optimizer == "muon"):
         return usual

@@ -130,12 +130,19 @@ class TrainerImporter(Importer):
             sheet.put("bf16", has_bf16 and not sheet.get("fp16"), "bf16")
             sheet.put("fp16", not sheet.get("bf16"), "fp16")
 
+    def loads_16_bits(self, sheet: SettingSheet) -> bool:
+        """Return whether the model is loaded in 16 bits, in which DDP then also trains it."""
+        return sheet.get(sheet.first("dtype", "torch_dtype")) in ("bfloat16", "float16", "auto")
+
     def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
         name = sheet.first("attn_implementation", "flash_attn", "attn_impl")
         return {"flash_attention": 0} if sheet.get(name) in ("eager", "disabled") else {}
 
     def framework(self, sheet: SettingSheet, flow: Flow) -> str:
         name = self.engine.training_traits(training_call(flow))
+        is_sharded = sheet.facts.get("layout.zero", (0,))[0]
+        if name == self.engine.ddp_traits and not is_sharded and self.loads_16_bits(sheet):
+            name = "transformers-16-bit"
         generator = find_call(flow, GENERATOR)
         if not generator:
             return name
@@ -195,6 +202,12 @@ class TrlImporter(TrainerImporter):
         if sheet.get("vllm_mode") == "server" or "vllm_server_host" in sheet:
             sheet.put("vllm_server", bool(sheet.get("use_vllm")), "vllm_mode")
             sheet.drop("vllm_mode")
+
+    def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
+        switches = super().switches(sheet, job)
+        if job.flow == "grpo" and not job.fused_loss:  # Its `logits_to_keep` leaves out the prompt.
+            switches["scores_responses"] = 1
+        return switches
 
     def _translate_flow(self, sheet: SettingSheet) -> None:
         entry = sheet.entry
@@ -317,8 +330,9 @@ class LlamaFactoryImporter(TrainerImporter):
         if sheet.get("quantization_bit", 4) != 4:
             sheet.ignore("quantization_bit", "is priced as 16 bits, so the job needs less memory.")
             sheet.drop("quantization_bit")
-        if sheet.get("pure_bf16"):
-            sheet.ignore("pure_bf16", "is priced with fp32 master weights, which the job lacks.")
+
+    def loads_16_bits(self, sheet: SettingSheet) -> bool:
+        return bool(sheet.get("pure_bf16"))
 
 
 _IMPORTERS = {

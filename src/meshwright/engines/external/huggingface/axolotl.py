@@ -132,6 +132,7 @@ _SPLITS_NEED_FSDP = Rule(
 
 class Axolotl(TrainerFamily):
     name = "axolotl"
+    ddp_traits = "transformers-16-bit"
     version = "0.18"
     flows = ("sft", "dpo")
     usual_program = "-m axolotl.cli.train"

@@ -57,6 +57,8 @@ class BadNodeList:
 
     def __init__(self, site: str) -> None:
         self.site, self.folder = site, lists_root() / _checked(site, "site")
+        self.damaged: list[str] = []
+        """What was wrong with each entry that the last reading could not use."""
 
     def nodes(self) -> dict[str, BadNode]:
         """Return each node's newest entry, the newest first."""
@@ -79,14 +81,20 @@ class BadNodeList:
         return bool(paths)
 
     def _entries(self) -> dict[Path, BadNode]:
-        entries = {}
+        entries, self.damaged = {}, []
         for path in self.folder.glob("*.json"):
-            with suppress(InputError, OSError):
+            try:
                 entry = load_document(path, FORMAT, BadNode)
-                if entry.expires <= time.time():
+                _checked(entry.name, "node")
+            except InputError as error:
+                if path.exists():  # Another process may just have removed it.
+                    self.damaged.append(f"{path} is ignored: {error.message}")
+                continue
+            if entry.expires > time.time():
+                entries[path] = entry
+            else:
+                with suppress(OSError):
                     path.unlink()
-                elif _NAME.fullmatch(entry.name):
-                    entries[path] = entry
         return entries
 
 

@@ -35,7 +35,10 @@ def command(ctx: click.Context, as_json: bool) -> None:
 @json_option
 def list_command(as_json: bool) -> None:
     """List every site's bad nodes, with the reason and the time left for each."""
-    found = [(site, x) for site in listed_sites() for x in BadNodeList(site).nodes().values()]
+    lists = [BadNodeList(site) for site in listed_sites()]
+    found = [(bad.site, node) for bad in lists for node in bad.nodes().values()]
+    for damage in (text for bad in lists for text in bad.damaged):
+        notice(damage)
     nodes = [{"cluster": site, **asdict(node)} for site, node in found]
     print_result(as_json, {"root": str(lists_root()), "nodes": nodes}, bad_nodes_text(found))
 

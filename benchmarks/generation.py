@@ -1,6 +1,7 @@
 """Fit generation's constants to published runs, and score them on sources that were held out.
 
-    python benchmarks/generation.py generate-runs.csv runs.csv --unfitted dstack_2024 --write
+    python benchmarks/generation.py generate-runs.csv runs.csv --unfitted dstack_2024 \\
+        --dated argonne_bench --write
 
 It also times `mw estimate --runs` on the first table, repeated to at least 20,000 rows.
 """
@@ -11,6 +12,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from math import exp, log
 from pathlib import Path
 from statistics import mean, median, quantiles
@@ -57,11 +59,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path, nargs="+")
     parser.add_argument("--unfitted", action="append", default=[], help="a source to score only")
+    parser.add_argument("--dated", action="append", default=[], help="a source of old engines")
     parser.add_argument("--peer", type=Path, help="another tool's predictions, by id")
     parser.add_argument("--write", action="store_true", help="replace the shipped constants")
     args = parser.parse_args()
     tables = [read_run_table(path).observations for path in args.tables]
     rows = [row for table in tables for row in table if row.call.kind == "generate" and row.time_s]
+    rows = [replace(row, dated=True) if row.source in args.dated else row for row in rows]
     fitted = [row for row in rows if row.source not in args.unfitted]
     peer = {}
     if args.peer:

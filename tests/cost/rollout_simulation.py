@@ -56,23 +56,23 @@ class Trace:
 
 def schedule(lengths, prompt, samples, room_tokens, limit):
     """Return the trace of one rank. Neighbouring `samples` of `lengths` have one prompt."""
-    trace, ages = Trace(), np.zeros(len(lengths))
+    trace, places = Trace(), np.arange(1, limit + 1)
     # The unfinished sequences in their order, of which the first `running` run.
-    left, running = np.arange(len(lengths)), 0
-    while len(left):
-        front = left[:limit]
-        opens_prompt = np.diff(front // samples, prepend=-1) > 0
-        prefill = ages[front] + prompt * opens_prompt
-        held = np.cumsum(prefill + PAGE_TOKENS / 2)
-        fitting = max(int((held + np.arange(1, len(front) + 1) <= room_tokens).sum()), 1)
+    ages, prompts, running = np.zeros(len(lengths)), np.arange(len(lengths)) // samples, 0
+    while len(lengths):
+        front = prompts[:limit]
+        prefill = ages[:limit] + prompt
+        prefill[1:] -= prompt * (front[1:] == front[:-1])
+        held = (prefill + PAGE_TOKENS / 2).cumsum()
+        fitting = max(int((held + places[: len(held)]).searchsorted(room_tokens, "right")), 1)
         trace.prefilled += prefill[running:fitting].sum()
-        now = left[:fitting]
         until_full = max((room_tokens - held[fitting - 1]) // fitting, 1)
-        steps = min((lengths[now] - ages[now]).min(), until_full)
-        trace.stretches.append((steps, fitting, ages[now].mean() + steps / 2))
-        ages[now] += steps
-        running = int((ages[now] < lengths[now]).sum())
-        left = left[ages[left] < lengths[left]]
+        steps = min((lengths[:fitting] - ages[:fitting]).min(), until_full)
+        trace.stretches.append((steps, fitting, ages[:fitting].sum() / fitting + steps / 2))
+        ages[:fitting] += steps
+        left = ages < lengths
+        running = np.count_nonzero(left[:fitting])
+        lengths, ages, prompts = lengths[left], ages[left], prompts[left]
     return trace
 
 
@@ -84,16 +84,19 @@ def simulated_s(call, cluster, layout, lengths, rng, draws):
     room_tokens = float(cache.size_bytes / cache.sequence_bytes(1.0))
     sequences = call.global_batch // layout.dp
 
-    def rank_s():
-        drawn = rng.choice(lengths, sequences)
+    def rank_s(drawn):
         trace = schedule(drawn, prompt, call.samples_per_prompt, room_tokens, layout.micro_batch)
         steps, running, ages = np.array(trace.stretches).T
         decoding_s = steps @ sum(passes.step(running, prompt + ages).values())
         at_once = max(running[0] / call.samples_per_prompt, 1)
         return decoding_s + passes.prefill_s(trace.prefilled / prompt, prompt, at_once)
 
+    # Over all draws each length occurs equally often, or a few long ones would decide by chance.
+    dealt = draws * sequences
+    shares = (rng.permutation(dealt) + 0.5) / dealt
+    pool = np.sort(lengths)[(shares * len(lengths)).astype(int)].reshape(draws, sequences)
     # Ranks are independent, so the slowest of dp follows from the order of one rank's times.
-    times = np.sort([rank_s() for _ in range(draws)])
+    times = np.sort([rank_s(drawn) for drawn in pool])
     below = np.cumprod(np.r_[1, 1 - layout.dp / np.arange(draws, layout.dp - 1, -1)])[::-1]
     return float(times[layout.dp - 1 :] @ np.diff(below))
 

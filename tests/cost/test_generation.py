@@ -113,3 +113,12 @@ def test_a_table_knows_the_three_protocols(tmp_path):
     (path := tmp_path / "runs.csv").write_text("\n".join((header, *rows)))
     batch, offline, loop = (r["step_s"] for r in estimate_runs(read_run_table(path).observations))
     assert loop < batch == offline
+
+
+def test_a_server_is_old_by_its_release_and_not_by_its_precision(tmp_path):
+    cells = ("bf16,", "fp16,", "fp16,0.11.2", "fp16,nightly", "fp16,v0.5.4", "bf16,0.4.0.post1")
+    rows = [f"llama-3-8b,generate,vllm,mi300x,2048,1024,64,{each}" for each in cells]
+    header = "model,kind,framework,device,seq_len,response_len,global_batch,dtype,engine_release"
+    (path := tmp_path / "runs.csv").write_text("\n".join((header, *rows)))
+    found = [row["step_s"] for row in estimate_runs(read_run_table(path).observations)]
+    assert len(set(found[:4])) == 1 and found[4] == found[5] > 1.5 * found[0]

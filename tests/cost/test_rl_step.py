@@ -186,3 +186,16 @@ def test_calibrating_on_one_job_corrects_others(tmp_path, model, slower):
     after = estimates(others, "--profile", str(profile))
     for name, ratio in slower.items():
         assert float(after[1][name]) / float(before[1][name]) == pytest.approx(ratio, rel=0.1)
+
+
+def test_a_job_is_priced_with_its_own_server():
+    usual, sglang = step().phases, step("verl+sglang").phases
+    assert step("verl+vllm").phases == step("verl+another").phases == usual
+    assert sglang["generate_s"] != usual["generate_s"] and sglang["train_s"] == usual["train_s"]
+
+
+def test_weights_updated_in_flight_hide_part_of_the_tail_under_nemo_rl():
+    def rollout_s(**options):
+        return step("nemo-rl", regime="async", staleness=1, **options).phases["generate_s"]
+
+    assert rollout_s() < 0.9 * rollout_s(partial_rollout=False)

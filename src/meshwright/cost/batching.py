@@ -86,6 +86,9 @@ def until_the_last(cache: KVCache, limit: Num) -> Batching:
         straggling = responses.longest(sequences * dp) - ends[-1]
         return Batching(sequences, first, stretches, straggler_steps=straggling)
     running = np.clip(cache.size_bytes / cache.running_bytes, 1, limit)
+    # Long responses take time to gather in the batch, and a short queue is gone before they have.
+    young = np.exp(-2 * waiting / first * responses.mean / responses.age)
+    running = running + young * np.maximum(first - running, 0)
     crowded = np.minimum(4 * (limit / np.minimum(first, running) - 1), 1)
     tokens = waiting * responses.mean
     delay = responses.mean * _turns(cache, waiting / running, crowded)
@@ -129,4 +132,6 @@ def _last_step(setup: CallSetup, first: Num, delay: Num, ranks: Num) -> Num:
         delay * (1 - share / np.e * uneven) + responses.longest(share * waiting * ranks)
         for share in LATE_SHARES
     ]
-    return largest([responses.longest(setup.sequences * ranks), *ends])
+    # The longest of all may have any place in the queue.
+    start = delay * uneven * waiting / setup.sequences / 2
+    return largest([start + responses.longest(setup.sequences * ranks), *ends])

@@ -1,19 +1,22 @@
 """The inputs of the cost formulas, as numbers or arrays: model, hardware, work and layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import hypot, sqrt
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
-from meshwright.cost.columns import Flag, Num, pick, some
+from meshwright.cost.columns import Flag, Num, pick, some, to_columns
 from meshwright.cost.frameworks import Traits
 from meshwright.cost.length_tables import LengthTables, length_tables
 from meshwright.cost.stages import ModelParts, Stage
 from meshwright.cost.widths import FULL_WIDTH, Widths, widths_of
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.cost_constants import Constants
-from meshwright.spec.declaration import values_of
+from meshwright.spec.declaration import options_of, values_of
 from meshwright.spec.flow import Call
 from meshwright.spec.layers.interface import ExpertRouting, LayerShard, RankConfig
 from meshwright.spec.layout import LayoutKeys
@@ -128,29 +131,42 @@ class CallWork(CallOptions, CallSizes):
 
     @classmethod
     def of(cls, call: Call) -> "CallWork":
-        options = values_of(CallOptions, call) | values_of(CallSizes, call)
-        options["mean_response_len"] = call.response_lengths.mean
-        options["recompute_modules"] = ()  # A list makes no column; `Traits.modules` has it.
-        options["mtp_layers"] = trained_mtp_layers(call)
-        itemsize = FP32_BYTES if call.dtype == "fp32" else BF16_BYTES
-        options["fused_loss"] = bool(call.fused_loss)
-        return cls(
-            mean_tokens=call.mean_tokens,
-            cautious_mean_tokens=call.cautious_mean_tokens,
-            deviation_tokens=_deviation_tokens(call),
-            trains=call.kind == "train",
-            sequences=call.global_batch / call.minibatches,
-            seq_len=call.seq_len,
-            response_len=call.response_len,
-            itemsize=itemsize,
-            widths=widths_of(call, itemsize),
-            borrowed=call.weights_from is not None,
-            responses=call.response_lengths,
-            samples_per_prompt=call.samples_per_prompt,
-            in_flight=call.in_flight,
-            fp8_rollout=call.generates_in == "fp8",
-            **options,
-        )
+        return cls(**values_of(CallOptions, call) | values_of(CallSizes, call) | _derived(call))
+
+    @classmethod
+    def stacked(cls, calls: Sequence[Call]) -> "CallWork":
+        """Return the work of many calls as columns, without building a record for each."""
+        names = [each.name for each in (*options_of(CallOptions), *options_of(CallSizes))]
+        derived = [_derived(call) for call in calls]
+        values = dict(zip(names, zip(*map(attrgetter(*names), calls), strict=True), strict=True))
+        values |= zip(derived[0], zip(*map(dict.values, derived), strict=True), strict=True)
+        return cls(**{name: to_columns(column) for name, column in values.items()})
+
+
+def _derived(call: Call) -> dict[str, Any]:
+    """Return the fields of `CallWork` that are not simply the call's options."""
+    itemsize = FP32_BYTES if call.dtype == "fp32" else BF16_BYTES
+    responses = call.response_lengths
+    return {
+        "mean_response_len": responses.mean,
+        "recompute_modules": (),  # A list makes no column; `Traits.modules` has it.
+        "mtp_layers": trained_mtp_layers(call),
+        "fused_loss": bool(call.fused_loss),
+        "mean_tokens": call.mean_tokens,
+        "cautious_mean_tokens": call.cautious_mean_tokens,
+        "deviation_tokens": _deviation_tokens(call),
+        "trains": call.kind == "train",
+        "sequences": call.global_batch / call.minibatches,
+        "seq_len": call.seq_len,
+        "response_len": call.response_len,
+        "itemsize": itemsize,
+        "widths": widths_of(call, itemsize),
+        "borrowed": call.weights_from is not None,
+        "responses": responses,
+        "samples_per_prompt": call.samples_per_prompt,
+        "in_flight": call.in_flight,
+        "fp8_rollout": call.generates_in == "fp8",
+    }
 
 
 def _deviation_tokens(call: Call) -> float:

@@ -73,20 +73,21 @@ def stack(rows: Sequence[Nested]) -> Nested:
     """Turn a list of records into one record of arrays. A field equal in all stays a scalar."""
     distinct = {id(row): row for row in rows}
     position = {key: index for index, key in enumerate(distinct)}
-    columns: Nested = _columns(list(distinct.values()))
+    columns: Nested = to_columns(list(distinct.values()))
     return take(columns, np.array([position[id(row)] for row in rows]))
 
 
-def _columns(rows: Sequence[Any]) -> Any:
+def to_columns(rows: Sequence[Any]) -> Any:
+    """Return what `stack` does, without first looking for rows that are the same object."""
     first = rows[0]
     if isinstance(first, tuple):
-        return tuple(map(_columns, zip(*rows, strict=True)))
+        return tuple(map(to_columns, zip(*rows, strict=True)))
     if is_dataclass(first):
         names = [each.name for each in fields(first) if each.init]
         # `attrgetter` gives a tuple only for several names, and so gets the class too.
         values = zip(*map(attrgetter(*names, "__class__"), rows), strict=True)
         by_name = dict(zip(names, values, strict=False))
-        return _rebuilt(first, lambda name: _columns(by_name[name]))
+        return _rebuilt(first, lambda name: to_columns(by_name[name]))
     if rows.count(first) == len(rows):
         return first
     named = any(not isinstance(row, Real | np.bool_) for row in set(rows))

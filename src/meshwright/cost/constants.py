@@ -1,5 +1,6 @@
 """The constants for a device and a framework: priors x shipped factors x a profile's factors."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ SHIPPED_GENERATION = Path(__file__).with_name("generation_constants.json")
 """Serving engines have kernels of their own, so their factors have scopes of their own."""
 # NVIDIA's recipes differ from Megatron-LM in their options, which are traits, and in no kernel.
 _SAME_KERNELS = {"nemo": "megatron"}
+_FIRST_RECENT_RELEASES = {"vllm": (0, 6), "sglang": (0, 3), "tensorrt-llm": (0, 13)}
+"""The releases of September 2024, when vLLM cut the host's time in a step to a fraction."""
 
 
 @cache
@@ -24,25 +27,35 @@ def shipped() -> dict[str, Any]:
     return {key: training[key] | generation[key] for key in ("factors", "errors")}
 
 
-def scopes_of(device: Device, framework: str, generates_in: str = "") -> dict[str, str]:
-    """Return the scopes of the shipped factors that apply, by their level."""
+def is_dated(framework: str, release: str) -> bool:
+    """Whether a serving engine's version is from before September 2024."""
+    version = re.match(r"v?(\d{1,9})\.(\d{1,9})", release)
+    first = _FIRST_RECENT_RELEASES.get(framework, ())
+    return version is not None and tuple(map(int, version.groups())) < first
+
+
+def scopes_of(
+    device: Device, framework: str, generates: bool = False, dated: bool = False
+) -> dict[str, str]:
+    """Return the scopes of the shipped factors that apply, by their level.
+
+    A `dated` serving engine has further scopes, which hold what was slower then.
+    """
     if device.vendor == "cpu":
         return {}
     scopes = {"all": "all", "chip": f"chip:{device.chip or device.name}"}
     framework = _SAME_KERNELS.get(framework, framework)
     scopes |= {"framework": f"framework:{framework}"} if framework else {}
-    if not generates_in:
+    if not generates:
         return scopes
-    if generates_in == "fp16":
-        # All published runs in fp16 used engines of 2024. Scopes of their own keep what was slow
-        # then out of the estimates for other precisions.
-        scopes |= {f"fp16 {level}": f"fp16/{scope}" for level, scope in scopes.items()}
+    if dated:
+        scopes |= {f"dated {level}": f"dated/{scope}" for level, scope in scopes.items()}
     return {level: f"generate/{scope}" for level, scope in scopes.items()}
 
 
 def is_measured(device: Device, *, generates: bool = False) -> bool:
     """Whether runs on the device's chip are among those that the shipped factors were fitted to."""
-    chip = scopes_of(device, "", "bf16" if generates else "").get("chip")
+    chip = scopes_of(device, "", generates).get("chip")
     return not device.unlisted and chip in shipped()["factors"]
 
 
@@ -65,11 +78,12 @@ def constants_for(
     framework: str,
     profile: Profile | None = None,
     base: Factors | None = None,
-    generates_in: str = "",
+    generates: bool = False,
+    dated: bool = False,
 ) -> Constants:
     """Return the constants in force. `base` stands in for the shipped factors."""
     base = shipped()["factors"] if base is None else base
-    scopes = scopes_of(device, framework, generates_in).values()
+    scopes = scopes_of(device, framework, generates, dated).values()
     factors = [base.get(scope, {}) for scope in scopes]
     if profile:
         scopes = profile_scopes(device, framework).values()

@@ -17,6 +17,9 @@ LEAST_ROWS = 80
 """No dense product is faster than one of so many rows: a tile of 64, at 80% of the usual rate."""
 PIGGYBACK_SHARE = 0.7
 """The share of a decoding step's least time that is saved when a chunk of prefill joins it."""
+FP8_KERNELS = 1
+"""In fp8, both products of a layer have their input scaled and cast. Servers fuse the first cast
+into the norm before it."""
 SERVER_LAUNCH_SHARE = 0.6
 """A server's host time for a kernel of a decoding step, over a trainer's: it has no autograd."""
 EAGER_REDUCING = 0.15
@@ -63,7 +66,9 @@ class ForwardPasses:
         hidden, k = self.setup.model.hidden, self.setup.constants
         seconds: Num = 0.0
         for count, _, shard in self._layers:
-            moved = shard.elementwise + STREAM_ACCESSES * hidden
+            # The products' inputs are half of `fp8_casts`. Each is read whole and written narrow.
+            cast = 0.75 * shard.fp8_casts * self.setup.work.fp8_rollout
+            moved = shard.elementwise + cast + STREAM_ACCESSES * hidden
             if routing := shard.routing:
                 copies = routing.top_k * self.setup.etp / self.setup.layout.tp
                 moved = moved + 2 * k.routing * copies * hidden * routing.width_share
@@ -73,7 +78,8 @@ class ForwardPasses:
 
     @cached_property
     def _kernels(self) -> Num:
-        return summed([count * shard.decode_kernels for count, _, shard in self._layers])
+        casts = FP8_KERNELS * self.setup.work.fp8_rollout
+        return summed([count * (shard.decode_kernels + casts) for count, _, shard in self._layers])
 
     @cached_property
     def _all_reduces(self) -> Ring:

@@ -127,7 +127,7 @@ def call_setup(
         work,
         layout,
         traits,
-        constants_for(cluster.device, key, profile, generates_in=call.generates_in),
+        constants_for(cluster.device, key, profile, generates=call.kind == "generate"),
     )
 
 

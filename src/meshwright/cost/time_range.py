@@ -63,10 +63,10 @@ def time_range(
         if call.model.experts and call.kind != "generate":
             # Few sources have experts, so they are never taken to be easier than dense models.
             width = max(width, widths["dense"])
-        key = key_for_call(framework, call)
-        if not is_measured(device, generates=call.kind == "generate"):
+        key, generates = key_for_call(framework, call), call.kind == "generate"
+        if not is_measured(device, generates=generates):
             doubts.append("this chip")
-        if scopes_of(device, key, call.generates_in).get("framework") not in shipped()["factors"]:
+        if scopes_of(device, key, generates).get("framework") not in shipped()["factors"]:
             doubts.append("this framework" if key else "the framework (none is named)")
     # Each doubt adds as much variance as the worst chip or framework does when it is not fitted.
     added = max(widths["chip"], widths["framework"]) ** 2 - widths["dense"] ** 2

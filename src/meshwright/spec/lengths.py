@@ -22,7 +22,7 @@ SHARES = [high - low for low, high in pairwise(_BELOW)]
 _MIDDLES = [(low + high) / 2 for low, high in pairwise(_BELOW)]
 _QUANTILE = re.compile(r"p(\d{1,3}(?:\.\d+)?)\s*[=:]\s*(\d{1,10})", re.IGNORECASE)
 _PERCENTILES = (2, 10, 25, 50, 65, 75, 85, 90, 95, 98, 99)
-_LONGEST_RANKS = (1, 2, 3, 5, 10, 25, 100)
+_LONGEST_RANKS = (1, 2, 3, 5, 8, 14, 25, 100)
 
 Quantiles = list[tuple[float, int]]
 """Pairs of a share of the sequences and the length that they do not exceed, in rising order."""
@@ -101,7 +101,8 @@ def quantiles_text(lengths: Sequence[float]) -> str:
     # The long tail decides a rollout's time, so the longest few are all kept.
     ranks = {count * percent // 100 for percent in _PERCENTILES}
     ranks |= {count - back for back in _LONGEST_RANKS if back <= count}
-    at = {round(100 * (rank + 1) / (count + 1), 4): ordered[rank] for rank in sorted(ranks)}
+    # Each length stands in the middle of its own share, or a rare long one would count twice.
+    at = {round(100 * (rank + 0.5) / count, 4): ordered[rank] for rank in sorted(ranks)}
     at[100] = ordered[-1]
     return ",".join(f"p{p:.7g}={max(round(length), 1)}" for p, length in at.items())
 

@@ -26,16 +26,16 @@ SHARED_SPREADS = {
 """The constants that training has too, with how far generation's own values may move."""
 _OVERHEADS = ("decode_kernel_s", "decode_reduce_s", "decode_step_s", "decode_sequence_s")
 DATED_SPREADS = {
-    "fp16 chip": dict.fromkeys(("decode_gemm", "decode_cache", *_OVERHEADS), 0.8),
-    "fp16 framework": dict.fromkeys(("decode_skew", *_OVERHEADS), 0.8),
+    "dated chip": dict.fromkeys(("decode_gemm", "decode_cache", *_OVERHEADS), 0.8),
+    "dated framework": dict.fromkeys(("decode_skew", *_OVERHEADS), 0.8),
 }
-"""How far the engines of 2024, which ran all of the fp16 runs, may differ from today's."""
+"""How far the engines from before September 2024 may differ from today's."""
 
 
 def _spread(name: str, level: str) -> float:
     if level == "source":
         return SOURCE_SPREAD if name == "generate_time" else 0.0
-    if level.startswith("fp16"):
+    if level.startswith("dated"):
         return DATED_SPREADS.get(level, {}).get(name, 0.0)
     if name.startswith("decode_"):
         return float(SPREADS[name][level])
@@ -47,7 +47,7 @@ def fit_generation(observations: Sequence[Observation]) -> Factors:
     rows = [row for row in observations if row.time_s and row.call.kind == "generate"]
     # Each source's own offset is fitted and then dropped, so that no constant absorbs it.
     scopes = [
-        scopes_of(row.cluster.device, row.framework_key, row.call.generates_in)
+        scopes_of(row.cluster.device, row.framework_key, generates=True, dated=row.dated)
         | {"source": f"source:{row.source}"}
         for row in rows
     ]

@@ -51,6 +51,8 @@ class Observation:
     reserved_bytes: float | None = None
     source: str = ""
     """Who measured it. The fit of the shipped constants uses it to weigh sources equally."""
+    dated: bool = False
+    """It ran on a release of its serving engine that is much slower than today's."""
 
     @property
     def framework_key(self) -> str:
@@ -91,8 +93,11 @@ def _groups(rows: Sequence[Observation]) -> list[list[int]]:
 def _constants(
     rows: Sequence[Observation], profile: Profile | None, base: Factors | None
 ) -> Constants:
-    keys = [(row.cluster.device, row.framework_key, row.call.generates_in) for row in rows]
-    in_force = {key: constants_for(*key[:2], profile, base, key[2]) for key in set(keys)}
+    keys = [
+        (row.cluster.device, row.framework_key, row.call.kind == "generate", row.dated)
+        for row in rows
+    ]
+    in_force = {key: constants_for(*key[:2], profile, base, *key[2:]) for key in set(keys)}
     return stack([in_force[key] for key in keys])
 
 
@@ -106,7 +111,7 @@ def _stacked_setup(rows: Sequence[Observation], constants: Constants) -> CallSet
         stack([model_parts(model_with_mtp(row.call), row.call.scalar_head) for row in rows]),
         stacked_stages(pipelines),
         stack([_hardware(row.cluster, row.call.dtype) for row in rows]),
-        stack([CallWork.of(row.call) for row in rows]),
+        CallWork.stacked([row.call for row in rows]),
         stack([FloatLayouts(**as_numbers(vars(row.layout))) for row in rows]),
         stack(traits),
         constants,

@@ -11,6 +11,7 @@ from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
 from meshwright.base.spreadsheet import read_sheet
 from meshwright.base.units import GIB
+from meshwright.cost.constants import is_dated
 from meshwright.cost.frameworks import FRAMEWORKS, framework_key
 from meshwright.cost.switches import Switches
 from meshwright.experiments.calibration.observations import Observation, RunColumns, fill_unknowns
@@ -36,6 +37,7 @@ COLUMNS = (
     *("id", "source", "assumed", "framework", "kind", "device", "gpus", "nodes", "gpus_per_node"),
     *("network_gbps", "model", *SHAPE_COLUMNS, *SHAPE_FLAGS),
     *("seq_len", "response_len", "global_batch", "samples_per_prompt", "protocol"),
+    "engine_release",
     *(option.name for option in (*options_of(Layout), *options_of(Switches), *_CALL_OPTIONS)),
     *("outcome", "step_s", "allocated_gib", "reserved_gib"),
 )
@@ -229,6 +231,7 @@ class _Row(RowCells):
             ran,
             *measured,
             source=cells.get("source", ""),
+            dated=is_dated(framework_key(framework, kind), cells.get("engine_release", "")),
         )
 
     def measurements(self) -> tuple[bool | None, tuple[float | None, float | None, float | None]]:

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "measure"))
-from simulated_dumps import hung_job, write_dumps
+from simulated_dumps import entry, hung_job, trace, write_dumps
 
 MW = Path(sys.executable).with_name("mw")
 STEPS = """
@@ -45,12 +45,27 @@ def public_dumps(unit_tests: Path) -> None:
 def large_job(folder: Path, ranks: int, steps: int) -> None:
     guilty = ranks * 2 // 3
     write_dumps(folder, hung_job(ranks, 8, guilty, steps))
+    time_blame(folder, f"{ranks:,} dumps of {3 * steps} calls", guilty)
+
+
+def full_buffers(folder: Path, ranks: int) -> None:
+    """Time a data-parallel job. Its waiting ranks share one file, which spares 7 GB of disk."""
+    guilty, world = ranks * 2 // 3, {"0": str(list(range(ranks)))}
+    done = [entry("0", number) for number in range(1, 2000)]
+    write_dumps(folder, [trace([*done, entry("0", 2000, done=False)], world), trace(done, world)])
+    (folder / "_dump_1").rename(folder / f"_dump_{guilty}")
+    for rank in set(range(1, ranks)) - {guilty}:
+        (folder / f"_dump_{rank}").hardlink_to(folder / "_dump_0")
+    time_blame(folder, f"{ranks:,} dumps of 2,000 calls", guilty)
+
+
+def time_blame(folder: Path, what: str, guilty: int) -> None:
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
     named = named_ranks(folder)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     print(
-        f"{ranks:,} dumps of {3 * steps} calls: named {named}, expected {[guilty]}, in "
+        f"{what}: named {named}, expected {[guilty]}, in "
         f"{time.monotonic() - started:.1f} s ({cpu_s:.1f} s of CPU)"
     )
 
@@ -76,6 +91,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         watching(Path(name))
         large_job(Path(name) / "dumps", options.ranks, options.steps)
+        full_buffers(Path(name) / "full", options.ranks)
 
 
 if __name__ == "__main__":

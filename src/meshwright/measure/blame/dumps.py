@@ -1,5 +1,6 @@
 """Reading a folder of flight-recorder dumps. They are pickles, from which no class is loaded."""
 
+import codecs
 import gc
 import io
 import json
@@ -10,18 +11,19 @@ import re
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from meshwright.base.errors import InputError
 from meshwright.base.units import MIB, format_bytes
-from meshwright.measure.blame.snapshots import MAX_RANKS, RankSnapshot, read_trace
+from meshwright.measure.blame.snapshots import HISTORY, MAX_RANKS, RankSnapshot, read_trace
 
 MAX_DUMP_BYTES = 256 * MIB
-_PARALLEL_BYTES, _MAX_WORKERS = 256 * MIB, 16
-_LARGE_DUMP_BYTES = 200_000
-"""For a smaller dump, passing the snapshot between processes costs as much as reading it."""
+_LARGE_FOLDER_BYTES, _MAX_WORKERS = 128 * MIB, 16
+_MANY_CALLS = 2 * HISTORY
+"""With fewer calls in a dump, neither thinning it nor another process saves time."""
 _NAME = re.compile(r"(.*?)(\d{1,7})(\.(?:pkl|pickle|json|dump|bin))?")
 _PICKLE, _JSON = b"\x80", b"{"
 _MARKS = (b"pg_config", b"entries")
@@ -34,20 +36,32 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError("it names a class or a function, which no dump does")
 
 
-def read_dump(path: Path, rank: int) -> RankSnapshot:
-    """Return the snapshot in one file. Raises ValueError, with the reason, if it holds none."""
+def read_dump(path: Path, rank: int, *, thin: bool = False) -> RankSnapshot:
+    """Return the snapshot in one file. Raises ValueError, with the reason, if it holds none.
+
+    With `thin`, a long pickle is read several times faster, once a second has gone on compiling.
+    """
+    return read_trace(rank, _load(path, thin=thin))
+
+
+def _load(path: Path, *, thin: bool) -> Any:
     try:
         if path.stat().st_size > MAX_DUMP_BYTES:
             raise ValueError(f"it is larger than the limit of {format_bytes(MAX_DUMP_BYTES)}")
         data = path.read_bytes()
     except OSError as error:
         raise ValueError(error.strerror) from None
+    if thin and data.startswith(_PICKLE):
+        from meshwright.measure.blame.thinning import without_old_calls
+
+        data = without_old_calls(data)
     try:
-        is_json = data.startswith(_JSON)
-        trace = json.loads(data) if is_json else _PlainUnpickler(io.BytesIO(data)).load()
+        if not data.startswith(_PICKLE):
+            return json.loads(data)
+        # Without a buffer to peek into, the unpickler calls `read` for every opcode.
+        return _PlainUnpickler(io.BufferedReader(io.BytesIO(data), len(data))).load()
     except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
         raise ValueError(f"it is damaged, or is no dump ({str(error)[:80]})") from None
-    return read_trace(rank, trace)
 
 
 def find_dumps(folder: Path) -> dict[int, Path]:
@@ -87,31 +101,44 @@ def _is_dump(path: Path) -> bool:
             head = file.read(MIB)
     except OSError:
         return False
-    return head.startswith((_PICKLE, _JSON)) and any(mark in head for mark in _MARKS)
+    is_json = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(_JSON)
+    return (is_json or head.startswith(_PICKLE)) and any(mark in head for mark in _MARKS)
 
 
 def read_dumps(paths: dict[int, Path]) -> tuple[list[RankSnapshot], dict[Path, str]]:
     """Return the snapshots in these files, and why each of the other files could not be read."""
     ranks, files = list(paths), list(paths.values())
-    size = min((file.stat().st_size for file in files[:8]), default=0)
     with no_garbage_collection():
-        if (
-            size < _LARGE_DUMP_BYTES
-            or size * len(files) < _PARALLEL_BYTES
-            or sys.platform != "linux"
-        ):
-            results = list(map(_snapshot_or_reason, files, ranks))
+        if _is_large(files):
+            results = _read_in_parallel(files, ranks)
         else:
-            workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-            with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-                results = list(pool.map(_snapshot_or_reason, files, ranks, chunksize=64))
+            results = list(map(_snapshot_or_reason, files, ranks))
     unread = {file: r for file, r in zip(files, results, strict=True) if isinstance(r, str)}
     return [result for result in results if not isinstance(result, str)], unread
 
 
-def _snapshot_or_reason(path: Path, rank: int) -> RankSnapshot | str:
+def _is_large(files: list[Path]) -> bool:
+    """Whether there are many long dumps, to judge by the first that can be read."""
+    for path in files[:8]:
+        with suppress(ValueError, TypeError, KeyError, OSError):
+            if path.stat().st_size * len(files) >= _LARGE_FOLDER_BYTES:
+                return len(_load(path, thin=False)["entries"]) >= _MANY_CALLS
+    return False
+
+
+def _read_in_parallel(files: list[Path], ranks: list[int]) -> list[RankSnapshot | str]:
+    read = partial(_snapshot_or_reason, thin=True)
+    first = read(files[0], ranks[0])  # The workers inherit the code that this compiles.
+    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS) if sys.platform == "linux" else 1
+    if workers == 1:
+        return [first, *map(read, files[1:], ranks[1:])]
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        return [first, *pool.map(read, files[1:], ranks[1:], chunksize=64)]
+
+
+def _snapshot_or_reason(path: Path, rank: int, *, thin: bool = False) -> RankSnapshot | str:
     try:
-        return read_dump(path, rank)
+        return read_dump(path, rank, thin=thin)
     except ValueError as error:
         return str(error)
 

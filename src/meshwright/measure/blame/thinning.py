@@ -23,7 +23,8 @@ _ENTRIES, _GROUP, _IS_P2P, _COMPLETED = 1, 2, 3, 4
 _START, _END, _KIND, _NEEDED = range(4)
 _ORIGIN, _WORD, _CALL = range(3)
 _LEAST_CALL_BYTES, _LEAST_MEMO_BYTES = 32, 8
-Bytes, Table = NDArray[np.uint8], NDArray[np.int32]
+Bytes = NDArray[np.uint8]
+Table = NDArray[np.int32]
 
 
 def without_old_calls(data: bytes) -> bytes:
@@ -40,7 +41,7 @@ def without_old_calls(data: bytes) -> bytes:
     return b"".join([data[start:end] for start, end in spans])
 
 
-@numba.njit
+@numba.njit  # type: ignore[untyped-decorator]
 def _word(data: Bytes, start: int, size: int) -> int:
     """Return which of the words a text is, counting from 1, or 0 if it is none of them."""
     for number, first, length in ((1, 0, 7), (2, 8, 13), (3, 22, 6), (4, 29, 9)):
@@ -52,7 +53,7 @@ def _word(data: Bytes, start: int, size: int) -> int:
     return 0
 
 
-@numba.njit
+@numba.njit  # type: ignore[untyped-decorator]
 def _find_calls(data: Bytes) -> Table:
     """Return a row for each call, or no rows if the pickle is not as PyTorch writes them.
 

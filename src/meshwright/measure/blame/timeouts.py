@@ -103,7 +103,7 @@ def _parse(lines: Sequence[str]) -> tuple[dict[int, _Timeout], dict[int, int], s
     """Return each rank's first timeout, the last call of each idle rank, and other waiting ones."""
     timeouts: dict[int, _Timeout] = {}
     unfinished: dict[int, _Timeout] = {}
-    idle, waiting = {}, set()
+    idle, waiting = {}, set[int]()
     # Older releases of PyTorch print only the rank within the group.
     reports = [line for line in lines if _TIMEOUT.search(line) or _STATUS.search(line)]
     prefixed = any(map(_GLOBAL_RANK.search, reports))

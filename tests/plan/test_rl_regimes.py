@@ -12,10 +12,11 @@ from meshwright.cli import main
 from meshwright.engines import find_engine
 from meshwright.plan.infeasible import NothingFits
 from meshwright.runs.planning import Request
-from meshwright.runs.rl_estimating import estimate_rl_job
+from meshwright.runs.rl_estimating import completed_layouts, placed_step
 from meshwright.spec.catalogue import resolve_model
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.devices import find_device
+from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Batch, Job, Pin
 from meshwright.spec.plan_file import load_plan, save_plan
 
@@ -38,6 +39,12 @@ def job(model="qwen3-8b", gpus=16, device="h100", flow="grpo", **options):
 
 def planned(asked, engine="verl"):
     return Request(asked, engine, use_cache=False).plan()
+
+
+def estimate_rl_job(pinned, space):
+    flow = build_flow(pinned)
+    layouts = completed_layouts(pinned, flow, space, Pin(), None)
+    return placed_step(pinned, flow, layouts, space, None)
 
 
 def invoke(*args):

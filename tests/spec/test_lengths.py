@@ -1,15 +1,18 @@
 """Distributions of lengths, from a cap, a mean, quantiles or a run's log."""
 
+import json
 import random
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshwright.base.errors import InputError
+from meshwright.cli import main
 from meshwright.cost.estimate import estimate
 from meshwright.cost.layouts import Layouts
-from meshwright.report.logged_lengths import logged_lengths
+from meshwright.measure.logged_lengths import logged_lengths
 from meshwright.spec.catalogue import resolve_model
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.devices import find_device
@@ -101,6 +104,19 @@ def test_a_list_of_lengths_gives_their_mean_and_tail(tmp_path, spell):
     lengths = lengths_of("response", 8192, *logged_lengths(path).values())
     assert lengths.mean == round(sum(observed) / 1000)
     assert lengths.longest(10_000) == pytest.approx(5000, rel=0.01)
+
+
+def test_a_recipe_takes_its_lengths_from_a_file_beside_it(tmp_path):
+    (recipe := tmp_path / "job.yaml").write_text(
+        "model: qwen3-1.7b\nroles: {main: {engine: verl}}\n"
+        "cluster: {device: h100, gpus_per_node: 8}\n"
+        "plan: {lengths_from: seen.txt}\n"
+    )
+    assert "job.yaml:4" in CliRunner().invoke(main, ["plan", str(recipe)]).stderr
+    (tmp_path / "seen.txt").write_text("100\n200\n600\n")
+    result = CliRunner().invoke(main, ["plan", str(recipe), "--json"])
+    lengths = {"mean_prompt_len": 256, "mean_response_len": 300, "assumed": ["mean_prompt_len"]}
+    assert json.loads(result.stdout)["lengths"] == lengths
 
 
 def test_a_log_gives_its_means_and_its_share_at_the_cap(tmp_path):

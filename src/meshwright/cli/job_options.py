@@ -164,9 +164,7 @@ def job_flags(flags: dict[str, Any], gpus: int | None = None) -> "JobFlags":
 
     options = given_options(Batch, flags) | given_options(JobOptions, flags)
     if flags["lengths_from"]:
-        from meshwright.report.logged_lengths import logged_lengths
-
-        options = logged_lengths(flags["lengths_from"]) | options
+        options = _logged_lengths(flags["lengths_from"]) | options
     return JobFlags(
         models=_models(flags["model"]),
         device=flags["device"],
@@ -181,6 +179,15 @@ def job_flags(flags: dict[str, Any], gpus: int | None = None) -> "JobFlags":
         pins=_pins(flags["pin"]),
         overrides=flags["overrides"],
     )
+
+
+def _logged_lengths(source: str) -> dict[str, int | str]:
+    from meshwright.measure.logged_lengths import logged_lengths, summarised_lengths
+    from meshwright.report.load import load_report
+
+    if (path := Path(source)).is_file():
+        return logged_lengths(path)
+    return summarised_lengths(load_report(source).summary, path)
 
 
 def read_request(flags: dict[str, Any], gpus: int | None = None) -> "Request":

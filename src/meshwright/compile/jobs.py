@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from meshwright.base.errors import InputError, MeshwrightError
@@ -13,7 +14,7 @@ from meshwright.recipe.interpolation import marks
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.tree import Map, find
 from meshwright.spec.declaration import JobError, values_of
-from meshwright.spec.job import Job, Pin
+from meshwright.spec.job import Batch, Job, Pin
 from meshwright.spec.options import JobOptions
 from meshwright.spec.regimes import usual_flow
 
@@ -100,7 +101,7 @@ def role_job(resolved: Resolved, split: DeviceSplit, name: str | None, engine: E
     role = recipe.roles[name] if name else None
     if name and not split.role(name):
         raise resolved.origin("roles", name, "gpus").error(f"{name} is planned, so it needs GPUs")
-    pins = dict(options.pins)
+    pins, stated = dict(options.pins), values_of(JobOptions, options)
     if role and role.layout:
         pins["*"] = pins.get("*", Pin()) | role.layout
     return Job(
@@ -108,13 +109,28 @@ def role_job(resolved: Resolved, split: DeviceSplit, name: str | None, engine: E
         cluster=split.cluster(
             _devices_of(split, name), recipe.cluster.network_gbps, recipe.cluster.host_memory
         ),
-        flow=recipe.flow or usual_flow(engine.flows, recipe.plan.regime, recipe.plan.staleness),
+        flow=recipe.flow or usual_flow(engine.flows, stated["regime"], stated["staleness"]),
         models={key: recipe_model(resolved, "models", key) for key in recipe.models},
-        batch=recipe.batch,
+        batch=_batch_of(resolved),
         pins=pins,
         all_gpus=role is not None,
-        **values_of(JobOptions, options),
+        **stated,
     )
+
+
+def _batch_of(resolved: Resolved) -> Batch:
+    """Return the recipe's batch, with the lengths that it leaves to `plan.lengths_from`."""
+    batch, source = resolved.recipe.batch, resolved.recipe.plan.lengths_from
+    if not source:
+        return batch
+    from meshwright.measure.logged_lengths import logged_lengths
+
+    try:
+        logged: dict[str, Any] = logged_lengths(resolved.path(source, "plan", "lengths_from"))
+    except InputError as error:
+        origin = resolved.origin("plan", "lengths_from")
+        raise origin.error(f"{source}: {error.message}", error.remedy) from None
+    return replace(batch, **{key: v for key, v in logged.items() if not getattr(batch, key)})
 
 
 def role_settings(resolved: Resolved, name: str) -> Role:

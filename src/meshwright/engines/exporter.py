@@ -158,7 +158,7 @@ class Exporter(Engine):
         if flow.name not in self.flows and not (pretraining and flow.name == "custom"):
             what = "a flow of your own" if flow.name == "custom" else f"the {flow.name} flow"
             if flow.asynchronous:
-                what += f", as the {flow.regime} regime needs"
+                what += f" (the {flow.regime} regime)"
             raise cannot(self.name, f"run {what}", f"It runs {', '.join(self.flows)}.")
         for call in flow.calls:
             if call.dtype not in self.dtypes:

@@ -67,6 +67,8 @@ else:
 class PlanSection(_JobOptionKeys):
     pins: Keyed[PinValue] = Field(default_factory=dict)
     """Parts of the placement to fix, by call name. The name `*` applies to every call."""
+    lengths_from: str | None = None
+    """An RL log or a list of responses' lengths, for the means and quantiles of `batch`."""
     time_limit: Duration | None = None
     """The longest time that the planner may search."""
     check_memory: bool = True

@@ -29,7 +29,11 @@ from meshwright.transport.session import FarSession
 
 _SECTIONS_WITH_PATHS = ("checks", "gate", "model", "notify", "profile", "source")
 _ASSET_KEYS = {"path", "from", "command"}
-_CLUSTER_PATHS = (("cluster", "device"), ("cluster", "container", "image"))
+_KEYS_WITH_PATHS = (
+    ("cluster", "device"),
+    ("cluster", "container", "image"),
+    ("plan", "lengths_from"),
+)
 
 
 def machine_id() -> str:
@@ -145,7 +149,7 @@ def _input_paths(resolved: Resolved) -> Iterator[tuple[Path, Origin]]:
     """Yield the existing relative paths among a recipe's assets, profile and the like."""
     for key, text in texts(resolved.tree):
         in_asset = key[0] == "assets" and not _ASSET_KEYS.isdisjoint(key[2:])
-        is_input = in_asset or key[0] in _SECTIONS_WITH_PATHS or key in _CLUSTER_PATHS
+        is_input = in_asset or key[0] in _SECTIONS_WITH_PATHS or key in _KEYS_WITH_PATHS
         if is_input and text and not text.startswith(("/", "~")) and "\0" not in text:
             path = os.path.normpath(text.origin.folder.resolve() / text)
             if os.path.exists(path):  # noqa: PTH110 (a value may be too long for a path)

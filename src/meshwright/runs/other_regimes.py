@@ -89,7 +89,7 @@ def _algorithm(plan: Plan) -> tuple[float, bool]:
 
 def _in_regime(prepared: Job, written: Job, regime: Regime) -> Job:
     """Return the job in another regime, without the pins and defaults that belong to its own."""
-    freed = dict.fromkeys(("gpus", "first_gpu", "dp", "memory_percent"))
+    freed = dict.fromkeys(("gpus", "first_gpu", "dp", "fsdp_group", "memory_percent"))
     return replace(
         prepared,
         flow=str(prepared.flow).lower().removeprefix("async-"),

@@ -7,6 +7,7 @@ from meshwright.runs.budget import Budget, Forecast, forecast_run, speed_as_json
 from meshwright.runs.other_regimes import OtherRegime, other_regimes, regime_as_json
 from meshwright.runs.planning import Request
 from meshwright.runs.tuning import free_options, numerics_options
+from meshwright.spec.flow import Call
 from meshwright.spec.placement import Plan
 from meshwright.spec.plan_file import plan_as_json
 
@@ -37,9 +38,20 @@ class Outlook:
         if plan.phases:
             document |= regime_as_json(plan)
             document["other_regimes"] = [other.as_json() for other in self.other_regimes]
+        if plan.flow and plan.flow.calls[0].assumes_lengths:
+            document["lengths"] = _lengths_as_json(plan.flow.calls[0])
         if plan.is_one_step:
             document["free_options"] = free_options(plan)
         return document
+
+
+def _lengths_as_json(call: Call) -> dict[str, Any]:
+    assumed = {"mean_prompt_len": call.assumes_prompts, "mean_response_len": call.assumes_responses}
+    return {
+        "mean_prompt_len": call.prompt_lengths.mean,
+        "mean_response_len": call.response_lengths.mean,
+        "assumed": [key for key, is_assumed in assumed.items() if is_assumed],
+    }
 
 
 def outlook_for(

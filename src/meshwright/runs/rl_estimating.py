@@ -8,25 +8,11 @@ from meshwright.cost.rl_step import actor_of, estimate_step
 from meshwright.plan.completion import complete_layout
 from meshwright.plan.rl.step_plan import plan_of_step
 from meshwright.spec.flow import Flow
-from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job, Pin
 from meshwright.spec.layout import DEGREE_KEYS, Layout
 from meshwright.spec.placement import Placement, Plan
 from meshwright.spec.profile import Profile
 from meshwright.spec.space import Space
-
-
-def estimate_rl_job(job: Job, space: Space | str, profile: Profile | None = None) -> Plan:
-    """Return the step of an RL job in the layouts that its pins give, whether or not it fits.
-
-    Degrees that no pin gives are 1, dp takes the other GPUs, and the remaining settings are the
-    fastest that fit. `space` may be only the name of a framework, and then applies no rules.
-    """
-    space = Space(framework=space) if isinstance(space, str) else space
-    flow = build_flow(job)
-    return placed_step(
-        job, flow, completed_layouts(job, flow, space, Pin(), profile), space, profile
-    )
 
 
 def completed_layouts(

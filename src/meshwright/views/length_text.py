@@ -8,7 +8,7 @@ from meshwright.spec.lengths import SIGMA, Lengths
 
 def length_lines(calls: Iterable[Call]) -> list[str]:
     """Return a line each on the responses and the prompts, for a flow that generates."""
-    call = next((call for call in calls if call.kind == "generate"), None)
+    call = next((call for call in calls if call.kind == "generate" or call.assumes_lengths), None)
     if call is None:
         return []
     responses = _described(call.response_lengths, call.assumes_responses, call.response_quantiles)

@@ -12,6 +12,7 @@ from meshwright.spec.placement import Plan
 from meshwright.views import plan_text as text
 from meshwright.views import rl_text, step_text
 from meshwright.views.budget_text import forecast_notes, forecast_table, step_word
+from meshwright.views.length_text import length_lines
 from meshwright.views.page import PageSection, Quote, render_page
 from meshwright.views.part_names import part_name
 from meshwright.views.sizes_text import sizes_notes, sizes_table
@@ -38,6 +39,8 @@ def plan_page(outlook: Outlook, settings: str = "") -> str:
     sections += _step_sections(plan) if plan.is_one_step else _flow_sections(plan)
     if plan.runners_up:
         sections.append(PageSection("Runners-up", [text.runners_up_table(plan)]))
+    if lengths := length_lines(plan.flow.calls if plan.flow else ()):
+        sections.append(PageSection("Lengths", lengths))
     sections.append(PageSection("How good it is", text.verdicts(outlook)))
     if settings:
         sections.append(PageSection("Settings", [Quote(settings)]))

@@ -142,13 +142,14 @@ class Verl(RLExporter):
         trainers, generators, scorers = calls.trainers, calls.generators, calls.scorers
         servers = [rules.only("verl's inference server", "pp", 1), rl.VLLM_PASS_HOLDS_SEQUENCES]
         # Actor and critic would need the same vpp, since they share Megatron's parallel state.
-        interleaves = calls.critic is None
+        own = [rules.only("verl with a critic", "vpp", 1)] if calls.critic else []
+        own += _TRAINER_RULES
         if flow.asynchronous:
             node_rule = rules.EQUAL_NODES if scorers else _EVEN_NODES
             apart = [(trainers, generators, scorers)]
-            return calls.space(apart, _TRAINER_RULES, servers, node_rule, interleaves=interleaves)
+            return calls.space(apart, own, servers, node_rule, interleaves=True)
         shared = [(trainers + generators + scorers, (), ()), (trainers + generators, scorers, ())]
-        return calls.space(shared, _TRAINER_RULES, servers, interleaves=interleaves)
+        return calls.space(shared, own, servers, interleaves=True)
 
     def total_gpus(self, values: Values) -> tuple[int, int]:
         each = self.count(values, "trainer.n_gpus_per_node")

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
-from meshwright.report.load import load_report
+from meshwright.measure.log import LogReader
+from meshwright.measure.metrics import Summary, summarise
 from meshwright.spec.lengths import quantiles_text
 
 _LARGEST_LIST_BYTES = 2**24
@@ -17,10 +18,11 @@ _SHARE_ABOVE_LONGEST = 0.56
 _USUAL_COUNT = 1024
 
 
-def logged_lengths(source: str | Path) -> dict[str, int | str]:
-    """Return the means and quantiles in an RL log, a run, or a list of responses' lengths."""
-    path = Path(source)
-    if path.is_file() and path.stat().st_size <= _LARGEST_LIST_BYTES:
+def logged_lengths(path: Path) -> dict[str, int | str]:
+    """Return the means and quantiles in an RL log, or in a list of responses' lengths."""
+    if not path.is_file():
+        raise InputError("no such log", file=path)
+    if path.stat().st_size <= _LARGEST_LIST_BYTES:
         text = read_text(path).strip()
         is_array = text.startswith("[") and text.endswith("]")
         cells = text[1:-1].split(",") if is_array else text.split()
@@ -28,7 +30,11 @@ def logged_lengths(source: str | Path) -> dict[str, int | str]:
             lengths = [max(float(each), 1) for each in cells]
             mean = round(fmean(lengths))
             return {"mean_response_len": mean, "response_quantiles": quantiles_text(lengths)}
-    summary = load_report(source).summary
+    return summarised_lengths(summarise(LogReader().read(path)), path)
+
+
+def summarised_lengths(summary: Summary, path: Path) -> dict[str, int | str]:
+    """Return the means and quantiles in the summary of the log or run at `path`."""
     logged = summary.lengths
     if not logged.get("mean_response_len"):
         raise InputError(

@@ -103,7 +103,7 @@ def test_a_drain_is_a_preemption(index, outside):
     pods = [x for x in job_objects(bed) if x["kind"] == "Pod"]
     nodes = {x["metadata"]["annotations"][_INDEX]: x["spec"]["nodeName"] for x in pods}
     assert sorted(nodes.values()) == ["n1", "n2"]
-    bed.kubectl("drain", nodes[str(index)])
+    bed.kubectl("drain", nodes[str(index)], "--delete-emptydir-data")
     waiting = wait_for(outside, lambda status: "cannot be scheduled" in status["detail"])
     assert waiting["state"] == "queued"
     assert waiting["detail"].startswith("1 of 2 pods run")

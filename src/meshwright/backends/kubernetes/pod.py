@@ -100,7 +100,8 @@ class Pod:
         if not self._leaving:
             self._leaving = True
             self._signal(self._driver, signal.SIGTERM)
-            self._signal(self._agent, signal.SIGTERM)
+            if not shared_fs.exists(self._place.cancel):  # Else the driver orders a plain stop.
+                self._signal(self._agent, signal.SIGTERM)
             self._journal.write("leaving")
 
     def _take(self, order: JournalEntry) -> None:
@@ -178,7 +179,8 @@ class Pod:
             pod = self._roster.pods[index]
             if token and (pod.leaving or pod.is_lost or pod.token != token):
                 what = "was told to stop" if pod.leaving else "was lost"
-                print(f"meshwright: pod {index} {what}, so the attempt ends", flush=True)
+                if not shared_fs.exists(self._place.cancel):
+                    print(f"meshwright: pod {index} {what}, so the attempt ends", flush=True)
                 self._members = []
                 self._signal(self._driver, signal.SIGTERM)
                 return

@@ -288,3 +288,13 @@ def test_trls_grpo_has_no_logits_for_prompts():
         return found[0].memory_parts["logits"]
 
     assert logits_bytes(2048) == pytest.approx(logits_bytes(16), rel=0.02)
+
+
+def test_verls_reward_model_leaves_its_gpus_while_it_is_idle():
+    command = f"{VERL} reward_model.enable=True reward_model.model.path=qwen3-4b"
+
+    def held_bytes(more):
+        found = job_of("job.sh", f"{command} {more}").estimate(only="reward_score")
+        return found[0].static_bytes
+
+    assert held_bytes("") == 0 < held_bytes("reward_model.rollout.free_cache_engine=False")

@@ -63,22 +63,21 @@ def _restate(sheet: SettingSheet, name: str, other_name: str, default: object) -
 
 def restate_agent_forks(sheet: SettingSheet) -> None:
     """Restate what forks such as PRIME, verl-agent and RAGEN keep outside verl's own settings."""
-    prompts, minibatch = "data.train_batch_size", f"{_ACTOR}.ppo_mini_batch_size"
+    prompts = "data.train_batch_size"
     sheet.rename(prompts, "es_manager.train.env_groups")
     group = sheet.first("data.n_samples", "env.rollout.n", "es_manager.train.group_size")
     if sheet.count(group, "its value, as NAME=N", 1) > 1:
         sheet.rename(f"{_ROLLOUT}.n_agent", group)
-        # Their minibatches count samples, of which an agent makes one in each turn.
-        sheet.derive(
-            minibatch,
-            lambda samples, each, most: (
-                gcd(samples // each or 1, most) if samples and most else None
-            ),
-            *(minibatch, group, prompts),
-        )
+        for minibatch in (f"{_ACTOR}.ppo_mini_batch_size", "critic.ppo_mini_batch_size"):
+            sheet.derive(minibatch, _minibatch_prompts, minibatch, group, prompts)
     sheet.rename("data.max_response_length", f"{_ROLLOUT}.response_length")
     switch = sheet.first(f"{_ACTOR}.use_ref", "actor_rollout_ref.ref.use_ref")
     sheet.derive("algorithm.use_kl_in_reward", bool, switch)
+
+
+def _minibatch_prompts(samples: int | None, per_prompt: int, prompts: int | None) -> int | None:
+    """Return the prompts in a minibatch that counts samples. An agent makes one in each turn."""
+    return gcd(samples // per_prompt or 1, prompts) if samples and prompts else None
 
 
 def restate_easy_r1(sheet: SettingSheet) -> None:

@@ -48,6 +48,7 @@ DEFAULTS = {
     f"{ROLLOUT}.max_num_batched_tokens": 8192,
     f"{ROLLOUT}.enable_prefix_caching": True,
     f"{REWARD_MODEL}.n_gpus_per_node": 8,
+    f"{REWARD_MODEL}.rollout.free_cache_engine": True,
     "rollout.nnodes": 1,
     "rollout.n_gpus_per_node": 8,
     "async_training.staleness_threshold": 0.1,

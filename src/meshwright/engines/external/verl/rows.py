@@ -124,7 +124,7 @@ _REWARD = table.under(
     fixed("enable_resource_pool", lambda c: c.first_gpu > 0),
     *table.where("first_gpu", *_POOL),
     *table.under("rollout", *_SERVER, default("gpu_memory_utilization", rl_rows.server_share)),
-    maps("rollout.free_cache_engine", "call.offload", when="call.offload"),
+    maps("rollout.free_cache_engine", "call.offload"),
     maps("model_path", "model.source", overridable=True, when=_has_own_weights),
     required("model_path"),
 )

@@ -145,6 +145,17 @@ def test_the_hook_spares_a_scripts_search_path_and_descriptors(tmp_path):
     assert hooked(inspector, script, tmp_path).wait() == 8
 
 
+def test_the_hook_leaves_no_socket_for_the_interpreter_to_close(tmp_path):
+    # Python 3.8 crashes on a socket that is still open while it takes itself apart.
+    code = (
+        "import atexit, gc; atexit._run_exitfuncs(); "
+        "links = [o for o in gc.get_objects() if type(o).__name__ == '_AgentLink']; "
+        "raise SystemExit([link._socket for link in links] != [None])"
+    )
+    inspector = Inspector(print)
+    assert hooked(inspector, f'"$PY" -c "{code}"', tmp_path).wait() == 0
+
+
 def test_the_limit_follows_from_the_steps_and_the_longest_pause():
     pace, changes = Pace(30), []
     for now in (1000, 1020, 1040, 1060):

@@ -33,6 +33,7 @@ class _AgentLink:
         self._signal = int(number)
         self._socket: Any = None
         self._inode = 0
+        self._has_left = False
         self._released: Any = None
         self.calls: _CallRecord | None = None
 
@@ -69,9 +70,20 @@ class _AgentLink:
                 self._socket.detach()
         self._socket = self._released = None
 
+    def leave_open(self) -> None:
+        """Leave the socket to the kernel, since Python 3.8 crashes if it has to close it at exit.
+
+        The handler goes on answering, for a process that hangs as it ends.
+        """
+        if self._socket:
+            self._socket.detach()
+        self._socket, self._has_left = None, True
+
     def send(self, **message: Any) -> None:
         import json
 
+        if self._has_left:
+            return
         try:
             if not self._is_connected():
                 self.forget()
@@ -329,4 +341,5 @@ def install() -> None:
         actions["pdb"] = lambda module: _lend_terminal(link, terminal, module)
     link.connect()
     os.register_at_fork(after_in_child=link.forget)
+    atexit.register(link.leave_open)
     sys.meta_path.insert(0, _AfterImport(actions))

@@ -321,9 +321,11 @@ def test_older_releases_get_only_their_own_settings():
     assert "training.global_batch_size" not in settings(titan)
 
 
-def test_a_config_that_others_build_on_is_left_alone():
+def test_a_config_that_others_build_on_is_left_alone_and_found_from_any_folder():
     advice = advise_job(store(nemo_rl(min)))
     assert {change.file for change in advice.changes} == {"job.yaml"}
+    (copy,) = advice.write("elsewhere/fast.yaml")
+    assert read_job(copy).estimate()[0].step.iteration_s == advice.plan.iteration_s
 
 
 @pytest.mark.parametrize("link", [None, Path.symlink_to, Path.hardlink_to])

@@ -18,7 +18,7 @@ from meshwright.engines.knobs.rl import RolloutKnobs
 from meshwright.engines.shared.checked_plan import CheckedPlan
 from meshwright.experiments.advice import search
 from meshwright.experiments.advice.anchor import Anchor, anchor_on
-from meshwright.experiments.advice.describing import described_changes, edited_copy, in_one_line
+from meshwright.experiments.advice.describing import described_changes, in_one_line
 from meshwright.experiments.advice.job_advice import FurtherOption, JobAdvice, Outcome
 from meshwright.experiments.advice.plans import plan_of_job
 from meshwright.experiments.advice.pricing import KnobPricer, Priced
@@ -227,15 +227,15 @@ class Advisor:
         if outcome == "nothing_fits":
             return advice
         state = found.state if found else np.zeros(len(pricer.knobs), np.int64)
-        copy = edited_copy(self.user_job, found.proposal.changes if found else [])
-        advice = replace(advice, copy=copy, further=[*further, *self._alternatives(pricer, state)])
+        advice = replace(advice, further=[*further, *self._alternatives(pricer, state)])
         if not found:
             return advice
         needs = [knob.needs for knob in found.proposal.knobs if knob.needs]
         warnings = [*dict.fromkeys(needs), *self.engine.warnings(found.proposal.planned)]
         return replace(
             advice,
-            changes=described_changes(self.user_job, found.proposal, copy),
+            changes=described_changes(self.user_job, found.proposal),
+            edits=found.proposal.changes,
             warnings=warnings,
         )
 

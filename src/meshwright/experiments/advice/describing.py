@@ -8,26 +8,23 @@ from meshwright.engines.reading.arguments import typed_value
 from meshwright.engines.shared.syntax import shown
 from meshwright.experiments.advice.job_advice import AdvisedChange
 from meshwright.experiments.advice.proposal import Proposal
+from meshwright.experiments.advice.writing import editable_entry
 from meshwright.readers.configs import Config
-from meshwright.readers.editing import REMOVED, Change, EditedCopy, edit
+from meshwright.readers.editing import REMOVED, Change, Edit, edit
 from meshwright.runs.user_jobs.user_job import UserJob
 
 
-def edited_copy(user_job: UserJob, changes: Sequence[Change]) -> EditedCopy | InputError | None:
-    """Return the job's files with the changes, or why they cannot be made. A log has none."""
-    entry = user_job.sheet.entry if user_job.sheet else None
-    if not (entry and entry.reading) or entry.is_logged:
-        return None
+def _edits(user_job: UserJob, changes: Sequence[Change]) -> list[Edit]:
+    """Return the edits that make the changes. There are none if they must be made by hand."""
+    entry = editable_entry(user_job)
     try:
-        return edit(entry.reading, changes)
-    except InputError as error:
-        return error
+        return edit(entry.reading, changes).edits if entry and entry.reading else []
+    except InputError:
+        return []
 
 
-def described_changes(
-    user_job: UserJob, proposal: Proposal, copy: EditedCopy | InputError | None
-) -> list[AdvisedChange]:
-    edits = copy.edits if isinstance(copy, EditedCopy) else []
+def described_changes(user_job: UserJob, proposal: Proposal) -> list[AdvisedChange]:
+    edits = _edits(user_job, proposal.changes)
     found = []
     for change, old, reason in zip(
         proposal.changes, proposal.replaced, proposal.reasons, strict=True

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.base.errors import MeshwrightError
 from meshwright.experiments.advice.anchor import Anchor
+from meshwright.experiments.advice.writing import write_job
 from meshwright.runs.budget import Budget, forecast_run, speed_as_json
 from meshwright.runs.user_jobs.user_job import UserJob
 from meshwright.spec.memory_limit import MemoryVerdict
@@ -14,7 +15,7 @@ from meshwright.spec.placement import Plan
 from meshwright.spec.plan_file import placement_as_json, plan_as_json
 
 if TYPE_CHECKING:
-    from meshwright.readers.editing import EditedCopy
+    from meshwright.readers.editing import Change
 
 Outcome = Literal["faster", "made_to_fit", "pinned", "leave", "nothing_fits"]
 
@@ -68,8 +69,8 @@ class JobAdvice:
     warnings: Sequence[str] = ()
     least_bytes: int = 0
     """If nothing fits, the smallest peak that any changes give."""
-    copy: "EditedCopy | MeshwrightError | None" = field(default=None, repr=False)
-    """The edited job, or why its changes cannot be made for the user."""
+    edits: Sequence["Change"] = field(default=(), repr=False)
+    """The changes, as the editor of scripts and configs takes them."""
 
     @property
     def speedup(self) -> float:
@@ -79,14 +80,7 @@ class JobAdvice:
         """Store the job with the changes, and return the files. No input is overwritten."""
         if self.outcome == "nothing_fits":
             raise MeshwrightError("no copy was written, since no change makes the job fit")
-        if isinstance(self.copy, MeshwrightError):
-            raise self.copy
-        if self.copy is None:
-            remedy = "Give the job's script or config, with --lengths-from LOG for an RL job."
-            raise InputError(
-                "a log or a plan has no file to edit", file=self.job.place, remedy=remedy
-            )
-        return self.copy.write(destination)
+        return write_job(self.job, self.edits, Path(destination))
 
     def as_json(self, budget: Budget | None = None) -> dict[str, Any]:
         """Return the advised plan's document, with the job as it is and the changes."""

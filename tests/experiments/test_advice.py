@@ -432,3 +432,11 @@ def test_a_recipe_with_a_model_is_planned_and_one_with_only_a_command_is_advised
     assert mw("plan", "planned.yaml", "--write", "fast.yaml").exit_code == 2
     with pytest.raises(MeshwrightError, match="leaves its layout to the planner"):
         advise_job(store({"own.yaml": "model: qwen3-4b\nroles: {train: {engine: megatron}}"}))
+
+
+def test_gpus_that_only_the_layout_implies_stay_as_they_are():
+    command = f"python pretrain_gpt.py {LLAMA_8B} --seq-length 4096 --micro-batch-size 1 --bf16"
+    layout = "--tensor-model-parallel-size 8 --pipeline-model-parallel-size 4"
+    advice = advise_job(f"{command} {layout} --global-batch-size 32".split())
+    assert (advice.outcome, advice.plan.gpus) == ("faster", 32)
+    assert advice.plan.calls["train"].layout.dp > 1

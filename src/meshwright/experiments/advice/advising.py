@@ -38,6 +38,11 @@ def advise_with_flags(source: Source, flags: JobFlags, user_job: UserJob) -> Job
         raise InputError(
             "this recipe leaves its layout to the planner", file=user_job.place, remedy=remedy
         )
+    cluster = user_job.job.cluster
+    if "gpus" in user_job.assumed and not flags.gpus and cluster.nodes > 1:
+        # The count was taken from the layout, and must not change with it.
+        flags = replace(flags, gpus=cluster.gpus)
+        user_job = replace(read_with_flags(source, flags), assumed=user_job.assumed)
     if flags.all_pins:
         # A pin is then a change that the user asks for, unless the job cannot be read without it.
         unpinned = replace(flags, pins={}, layout=Pin())

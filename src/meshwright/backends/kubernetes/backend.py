@@ -28,6 +28,7 @@ from meshwright.backends.kubernetes.states import job_state, phase, store_failur
 from meshwright.backends.kubernetes.volume import JobAddress, Upload, load_address
 from meshwright.backends.queues import choose_queue
 from meshwright.backends.script import job_script, quote, quote_words
+from meshwright.base.errors import InputError
 from meshwright.base.launch import Kubernetes, Launch
 from meshwright.base.private import ENVIRONMENT, private_texts
 from meshwright.base.rundir import Attempt, SubmissionDir
@@ -128,7 +129,7 @@ class KubernetesScheduler(Scheduler):
         _check_claim(kubectl, settings.volume)
         volume.save_address(address, place)
         with address.access_pod(settings.start_timeout_s, notice).session() as far:
-            volume.send_files(far, address, place, submission.uploads, settings.mount, notice)
+            volume.send_files(far, address, place, submission.uploads, settings, notice)
         uid = kubectl.create(submission.job)["uid"]
         files = {name: os.fsencode(text) for name, text in private_texts(secrets, carried).items()}
         try:
@@ -157,7 +158,11 @@ class KubernetesScheduler(Scheduler):
         by_cluster: dict[Kubectl, dict[SubmissionDir, JobAddress]] = defaultdict(dict)
         states = {}
         for job_id, place in jobs.items():
-            address = load_address(place)
+            try:
+                address = load_address(place)
+            except InputError as error:
+                states[job_id] = JobState("unknown", detail=str(error))
+                continue
             if address is None:
                 states[job_id] = JobState("unknown", detail=f"{place.address} is missing")
             elif address.is_gone:

@@ -27,7 +27,7 @@ from meshwright.backends.kubernetes.manifests import (
 )
 from meshwright.base.errors import InputError
 from meshwright.base.files import load_document, write_document
-from meshwright.base.launch import Launch
+from meshwright.base.launch import Kubernetes, Launch
 from meshwright.base.rundir import RunDir, SubmissionDir
 from meshwright.base.units import format_bytes
 from meshwright.transport.files import pull, push
@@ -161,10 +161,10 @@ def send_files(
     address: JobAddress,
     place: SubmissionDir,
     copies: Sequence[Upload],
-    mount: str,
+    settings: Kubernetes,
     notice: Notice,
 ) -> None:
-    """Put all that a submission needs on the volume, which pods see at `mount`."""
+    """Put all that a submission needs on the volume."""
     for copy in copies:
         complete = f"{ACCESS_ROOT}/{copy.folder}.complete"
         if far.run(["sh", "-c", 'test -e "$0"', complete]).status:
@@ -178,8 +178,16 @@ def send_files(
         wanted = _relative(run, *_inputs(run), place.path)
         names = [name for name, _ in listing(os.fsencode(run.path), wanted)]
         push(far, run.path, address.access_path, names)
+        # A container's runtime makes missing mount points as root, which NFS may not allow.
+        points = [
+            f"{address.access_path}/{run.code.name}/{path.relative_to(settings.checkout)}"
+            for path in (run.path, *(copy.path for copy in copies))
+            if settings.checkout and path.is_relative_to(settings.checkout) and path.is_dir()
+        ]
+        if points:
+            far.run(["mkdir", "-p", *points])
         return
-    in_volume = run.script.relative_to(mount)
+    in_volume = run.script.relative_to(settings.mount)
     if far.run(["sh", "-c", 'test -e "$0"', f"{ACCESS_ROOT}/{in_volume}"]).status:
         raise Refused(
             f"pods do not find {in_volume} on the volume, though this machine wrote it",

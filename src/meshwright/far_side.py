@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.base import shared_fs
-from meshwright.base.errors import MeshwrightError
+from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.files import write_atomic
 from meshwright.base.private import remove_orphaned_private
 from meshwright.base.rundir import RunDir
@@ -131,6 +131,8 @@ def _resume(emit: Emit, run: str, overrides: list[str], new_code: bool) -> dict[
     from meshwright.runs.control import resume
 
     place, notice = RunDir(Path(run)), _notices(emit)
+    if not place.path.exists():
+        raise InputError(f"the original of {place.id} is gone", remedy="Start anew with `mw run`.")
     job = resume(place, overrides, new_code=new_code, detach=True, notice=notice)
     return _answer(job.queued or read_status(place)) | {"first_attempt": job.first_attempt}
 

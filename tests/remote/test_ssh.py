@@ -2,15 +2,17 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import beds
 import pytest
 from beds.bed import wait_until
 from beds.jobs import shell
-from beds.ssh import RemoteProject, script
+from beds.ssh import UID, RemoteProject, script
 
 STEPS = 'for n in 1 2 3 4 5 6; do echo "[meshwright] {\\"step\\": $n, \\"step_s\\": 0.5}"; done'
 UNTIL_TOLD = 'echo before; touch "$MESHWRIGHT_RUN_DIR/up.0"; '
@@ -131,6 +133,22 @@ def test_a_sweep_and_a_search(project, tmp_path):
     assert (found["largest"], found["too_large"]) == (2, 3)
 
 
+def test_pbs_and_a_folder_that_the_far_side_names(project):
+    bed, commands = project.bed, project.bed.home / "pbs"
+    for name in ("bin", "jobs", "faults"):
+        (commands / name).mkdir(parents=True)
+    program = shutil.copy(Path(beds.__file__).with_name("pbs_commands.py"), commands)
+    for name in ("qsub", "qstat", "mpiexec"):
+        script(commands / "bin" / name, f'exec python3 -I -S {program} {commands} {name} "$@"')
+    subprocess.run(["chown", "-R", str(UID), commands], check=True)
+    remote = {"folder": "${env:SCRATCH}/.meshwright"}
+    project.write({"run": ["echo", "ran"]}, cluster={"backend": "pbs", "remote": remote})
+    login = {"SCRATCH": str(bed.home), "PATH": f"{commands}/bin:{bed.home}/bin:/usr/bin"}
+    assert project.succeed(env=login)["backend"] == "pbs"
+    dry = project.mw("run", "job.yaml", "--dry-run", "--json", check=True)
+    assert Path(json.loads(dry.stdout)["run_dir"]).parent == project.run_dir.parent
+
+
 def test_a_login_that_cannot_ask_fails_at_once(project):
     done = project.write({"run": ["true"]}, cluster={"ssh": "site"}).mw("run", "job.yaml")
     assert done.returncode == 1
@@ -215,7 +233,8 @@ def test_a_cut_during_the_submission_gives_one_job(project, phase):
 
 def test_a_cut_while_installing_or_sending_submits_nothing(project, tmp_path):
     bed, jobs = project.bed, project.bed.job_names()
-    project.write({"run": ["wc", "-c", "data"]}, cluster={"remote": {"folder": "second"}})
+    remote = {"folder": "it's second", "setup": ["echo chatter; set -- x", "export SIZE=-c"]}
+    project.write({"run": shell("wc $SIZE data")}, cluster={"remote": remote})
     (tmp_path / "data").write_bytes(os.urandom(200_000))
     for limit, said in (("100000", "was lost"), ("500000", "installing meshwright")):
         done = bed.mw("run", "job.yaml", cwd=tmp_path, env={"CUT_AFTER_BYTES": limit})

@@ -56,7 +56,8 @@ def select_code(
     privacy = Privacy(root, resolved.source.path)
     settings = privacy.home_settings()
     left_out = [f"{name}/" for name in (*_our_folders(root, runs), *settings)]
-    names = sent_names(root) or _listing(root, left_out)
+    sent = sent_names(root)
+    names = _listing(root, left_out) if sent is None else sent
     known, private = set(names), dict.fromkeys(settings)
     for name in names:
         folder, _, base = name.rpartition("/")

@@ -49,7 +49,13 @@ def command(
 
     with reporting_failed_start(as_json):
         source = read_recipe(recipe, overrides, **options)
+        far_side_renders = dry_run and _is_connected(source.ssh_host())
         resolved = with_its_variables(source, login=not dry_run).resolve()
+        if far_side_renders:
+            from meshwright.remote.requests import rehearse_remotely
+
+            print_result(as_json, *rehearse_remotely(resolved, out, notice))
+            return
         if dry_run:
             _dry_run(resolved, out, as_json)
             return
@@ -79,18 +85,22 @@ def _offer_terminal(resolved: "Resolved", rank: str | None, detach: bool) -> Non
         )
 
 
+def _is_connected(host: str) -> bool:
+    """Return whether a far side can render a dry run, which never logs in."""
+    if not host:
+        return False
+    from meshwright.transport.ssh import Ssh
+
+    if Ssh(host).is_open():
+        return True
+    notice(f"This dry run has this machine's paths and variables, until `mw connect {host}`.")
+    return False
+
+
 def _dry_run(resolved: "Resolved", out: Path | None, as_json: bool) -> None:
     from meshwright.runs.start import dry_run
     from meshwright.views.launch_text import launch_json, launch_text
 
-    if host := resolved.recipe.cluster.ssh:
-        from meshwright.remote.requests import rehearse_remotely
-        from meshwright.transport.ssh import Ssh
-
-        if Ssh(host).is_open():
-            print_result(as_json, *rehearse_remotely(resolved, out, notice))
-            return
-        notice(f"The paths shown are this machine's. After `mw connect {host}`, that host renders.")
     compiled, submission = dry_run(resolved, out=out)
     for text in compiled.notices:
         notice(text)

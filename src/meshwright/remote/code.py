@@ -4,6 +4,7 @@ It lands at the same path under a folder that stands for this machine's `/`, so 
 path in the recipe holds. The far side then freezes it like any checkout.
 """
 
+import glob
 import os
 import stat
 import tempfile
@@ -70,7 +71,9 @@ def send_code(
         instead = _relative_links(checkout, Path(temporary))
         instead[PROVENANCE] = Path(temporary, "provenance")
         instead[PROVENANCE].write_text(provenance_text(read_provenance(first), root))
-        there, spare = far_path(code_root, root), first.recipe.code.exclude
+        there = far_path(code_root, root)
+        kept_back = [glob.escape(os.path.relpath(path, root)) for path in screen.recipe_files]
+        spare = [*first.recipe.code.exclude, *kept_back]
         sent = push(
             far, root, there, names, instead=instead, ledger=f"{there}/{LEDGER}", spare=spare
         )
@@ -89,14 +92,14 @@ class _Screen:
 
     def __init__(self, recipes: Sequence[Resolved]) -> None:
         self._values = {os.fsencode(x) for each in recipes for x in each.secrets.unguessable}
-        self._recipe_files = {str(path) for path in files_with_secrets(recipes[0])}
+        self.recipe_files = {str(path) for path in files_with_secrets(recipes[0])}
         self.withheld: list[str] = []
 
     def passed(self, folder: Path, names: list[str]) -> list[str]:
         kept: list[str] = []
         for name in names:
             path = f"{folder}/{name}"
-            if path in self._recipe_files:  # What it says travels with the recipe.
+            if path in self.recipe_files:  # What it says travels with the recipe.
                 continue
             (self.withheld if self._is_private(path) else kept).append(name)
         return kept

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from meshwright.base.errors import InputError, MeshwrightError
@@ -49,7 +50,8 @@ class Original:
 
     def paths(self, run: RunDir) -> dict[str, str]:
         """Return the far folders that have a counterpart here."""
-        return {self.path: str(run.path), self.code_root + "/": "/"}
+        commands = {f"mw resume {quote(self.path)}": f"mw resume {quote(str(run.path))}"}
+        return commands | {self.path: str(run.path), self.code_root + "/": "/"}
 
     def localised(self, document: dict[str, Any]) -> dict[str, Any]:
         """Return a document in which the paths of sent files name their originals here."""
@@ -113,7 +115,7 @@ def take_status(
     status: StatusBody = json.loads(translated(json.dumps(answer["status"]), original.paths(run)))
     status["remote"] = f"{original.host.name}:{original.path}"
     before = _remembered(run)
-    if not answer["exists"] and before.get("status", {}).get("job_id"):
+    if not answer["exists"] and before.get("status", {}).get("submitted"):
         if before["ended"]:
             return dict(before["status"])
         return status | {"state": "lost", "detail": f"{status['remote']} is gone"}

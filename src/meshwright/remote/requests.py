@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from meshwright.backends.interface import Outage, SchedulerError
@@ -120,8 +121,8 @@ def _submitting(run: RunDir) -> Iterator[None]:
         except Unreachable as error:
             raise Outage(
                 error.message,
-                remedy=f"The job may have been taken all the same. `mw resume {run.path}` finds "
-                "it, or submits it if it is not there.",
+                remedy="The job may have been taken all the same. "
+                f"`mw resume {quote(str(run.path))}` finds it, or submits it if it is not there.",
             ) from None
     except SchedulerError as error:
         error.run = run

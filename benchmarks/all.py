@@ -25,6 +25,7 @@ def commands(options):
     ]
     generation = data and [
         *("generation.py", data / "generate-runs.csv", data / "runs.csv"),
+        *("--dated", "argonne_bench"),
         *("--unfitted", "dstack_2024", "--peer", data / "generate-runs-by-aiconfigurator.csv"),
     ]
     rollouts = data and ["rollout_formula.py", data / "response-lengths.json"]

@@ -62,9 +62,9 @@ class Pace:
     def _read(self, now: float) -> None:
         lines, self._unread = self._unread.splitlines()[::-1], b""
         since_step = []
-        for line in lines[: self.last_lines.maxlen]:
-            since_step.append(line)
-            if self._is_step(line):
+        for recent in lines[: self.last_lines.maxlen]:
+            since_step.append(recent)
+            if self._is_step(recent):
                 self.last_lines.clear()
                 break
         self.last_lines.extend([x for x in reversed(since_step) if x not in self.last_lines])

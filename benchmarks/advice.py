@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -11,16 +12,16 @@ from tempfile import TemporaryDirectory
 
 from estimates import SCRIPTS
 
-RUNS = 3
 
-
-def measure(arguments, folder):
+def measure(arguments, folder, runs, variables):
     """Return the median CPU seconds of the command, and its document."""
     times = []
-    for _ in range(RUNS):
+    for _ in range(runs):
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         command = [sys.executable, "-m", "meshwright", "plan", *arguments, "--json"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+        done = subprocess.run(
+            command, cwd=folder, env=os.environ | variables, capture_output=True, check=False
+        )
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         times.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
     return median(times), json.loads(done.stdout)
@@ -29,17 +30,20 @@ def measure(arguments, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=Path, help="a folder of jobs, with their expected.json")
-    jobs = parser.parse_args().jobs
-    print(f"Median CPU time of {RUNS} processes")
+    parser.add_argument("--runs", type=int, default=3, help="processes for each job")
+    options = parser.parse_args()
+    jobs, runs = options.jobs, options.runs
+    print(f"Median CPU time of {runs} processes")
     with TemporaryDirectory() as folder:
         for name, text in SCRIPTS.items():
             Path(folder, "train.sh").write_text(text)
-            seconds, found = measure(["train.sh"], folder)
+            seconds, found = measure(["train.sh"], folder, runs, {})
             print(f"{name}: {seconds:.2f} s, {len(found['changes'])} changes")
     by_kind = {"training": [], "RL": []}
     for name, case in json.loads((jobs / "expected.json").read_text()).items() if jobs else ():
-        variables = [f"{key}={value}" for key, value in case["env"].items()]
-        seconds, found = measure([case["entry"], *variables, *case["flags"]], jobs / name)
+        seconds, found = measure([case["entry"], *case["flags"]], jobs / name, runs, case["env"])
+        if "read" not in found:
+            sys.exit(f"{name}: {found}")
         by_kind["RL" if "response_len" in found["read"] else "training"].append(seconds)
     for kind, times in by_kind.items() if jobs else ():
         print(f"{len(times)} {kind} jobs: median {median(times):.2f} s, most {max(times):.2f} s")

@@ -398,6 +398,10 @@ def test_a_log_anchors_the_prediction():
 def test_flags_that_make_it_another_job_lift_the_anchor():
     assert advise_job(megatron_log(10), gpus=16).anchor.step_s == 10
     assert advise_job("job.log", gpus=32).anchor.step_s is None
+    assert advise_job("job.log", device="b200").anchor.step_s == 10
+    named = megatron_log(10, ending="GPU 0: NVIDIA H100 80GB HBM3")
+    assert advise_job(named, device="h100").anchor.step_s == 10
+    assert advise_job(named, device="b200").anchor.step_s is None
 
 
 def test_a_job_that_ran_is_never_said_not_to_fit():

@@ -12,6 +12,8 @@ from meshwright.experiments.advice.job_advice import JobAdvice
 from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.runs.user_jobs.reading import read_with_flags
 from meshwright.runs.user_jobs.user_job import RequestAsWritten, UserJob
+from meshwright.spec.cluster import Device
+from meshwright.spec.devices import match_device
 from meshwright.spec.layout import Pin
 
 if TYPE_CHECKING:
@@ -71,7 +73,25 @@ def _measured(source: Source, flags: JobFlags, user_job: UserJob) -> "Summary | 
             has_own_gpus = "gpus" not in own.assumed
             if own.job != user_job.job and (has_own_gpus or not flags.gpus):
                 return None
+    if flags.device and _device_that_ran(source, as_it_ran) not in (
+        None,
+        user_job.job.cluster.device,
+    ):
+        return None
     return load_report(source).summary
+
+
+def _device_that_ran(source: str | Path, flags: JobFlags) -> Device | None:
+    """Return the device that a log names or that a run was planned for, and never a guess."""
+    if not Path(source).is_file():
+        with suppress(InputError):
+            own = read_with_flags(source, replace(flags, device=None))
+            return None if own.sheet else own.job.cluster.device
+        return None
+    from meshwright.engines.reading.logs import read_logged_settings
+
+    logged = read_logged_settings(Path(source))
+    return match_device(logged.device_name.value) if logged and logged.device_name else None
 
 
 def advise_on_report(report: "Report", **flags: Any) -> JobAdvice | None:

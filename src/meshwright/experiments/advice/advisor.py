@@ -69,19 +69,12 @@ class Advisor:
     @cached_property
     def knobs(self) -> list[Knob]:
         """The knobs that no flag decides, each without the choice that the job has now."""
-        found = []
+        found, now, switches = [], self.engine.now, self.user_job.switches
+        # Then the job's own budget is all that shows how long its sequences are.
+        keeps_budget = "seq_len" in self.user_job.assumed and self.current.verdict != "does_not_fit"
         for knob in self.engine.knobs():
-            choices = [
-                c
-                for c in knob.choices
-                if not is_taken(self.engine.now, knob, c, self.user_job.switches)
-            ]
-            if (
-                knob.key == "token_budget"
-                and "seq_len" in self.user_job.assumed
-                and self.current.verdict != "does_not_fit"
-            ):
-                # The job's own budget is all that shows how long its sequences are.
+            choices = [each for each in knob.choices if not is_taken(now, knob, each, switches)]
+            if knob.key == "token_budget" and keeps_budget:
                 choices = [c for c in choices if c[knob.key] > self.engine.actor.token_budget]
             if choices and knob.key not in self.user_job.flagged:
                 found.append(replace(knob, choices=choices))

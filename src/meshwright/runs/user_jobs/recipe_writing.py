@@ -58,7 +58,7 @@ def role_for(source: str | Path | Sequence[str], flags: JobFlags, folder: Path) 
         role = _config_role(user_job, entry, flags)
     else:
         command = [*source] if not isinstance(source, str | Path) else ["bash", os.fspath(source)]
-        role = _script_role(user_job, entry, reading, [*command, *flags.arguments])
+        role = _script_role(user_job, reading, [*command, *flags.arguments])
     command = list(role.command)
     if role.per == "job" and role.nodes > 1 and not role.ray:
         # The job holds all of its nodes, and the script reaches the others by itself.
@@ -68,11 +68,9 @@ def role_for(source: str | Path | Sequence[str], flags: JobFlags, folder: Path) 
     cluster = dict(role.cluster)
     if "backend" in cluster and "device" not in user_job.assumed:
         cluster["device"] = user_job.job.cluster.device.name
-    dialect = (
-        external_engine(user_job.engine).dialect
-        if user_job.flow.name != "sft" or user_job.engine != "verl"
-        else ""
-    )
+    # verl's trainers for SFT do not log as its RL trainers do, so their dialect is detected.
+    is_verl_sft = user_job.engine == "verl" and user_job.flow.name == "sft"
+    dialect = "" if is_verl_sft else external_engine(user_job.engine).dialect
     return replace(role, command=command, cluster=cluster, dialect=dialect or "")
 
 
@@ -119,9 +117,7 @@ def _config_role(user_job: UserJob, entry: JobEntry, flags: JobFlags) -> Starter
     return _on_its_gpus(role, user_job)
 
 
-def _script_role(
-    user_job: UserJob, entry: JobEntry, reading: Reading, command: list[str]
-) -> StarterRole:
+def _script_role(user_job: UserJob, reading: Reading, command: list[str]) -> StarterRole:
     if reading.directives:
         return _on_its_gpus(_batch_role(user_job, reading, command), user_job)
     role, per = starter_role(command, Path.cwd()), external_engine(user_job.engine).per

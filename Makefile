@@ -103,10 +103,10 @@ check-apptainer: .venv/.ready .venv-apptainer/.ready
 	micromamba create -qy -p $(CURDIR)/$(@D)/new -c conda-forge python=3.13
 	touch $@
 
-# Installing meshwright on far sides that have no internet, no package and other Pythons.
+# Many sessions, a terminal, PBS, and far sides with no internet, no package and other Pythons.
 check-ssh: .venv/.ready .venv-far/.ready
 	MESHWRIGHT_REQUIRE_BEDS=1 MESHWRIGHT_FAR_PYTHONS=$(CURDIR)/.venv-far \
-		$(BIN)/pytest tests/remote/check_installation.py
+		$(BIN)/pytest tests/remote/check_sessions.py tests/remote/check_installation.py
 
 KUBERNETES_DEBS := containerd runc containernetworking-plugins busybox-static iproute2 openssl
 .venv-kubernetes/.ready:

@@ -5,13 +5,15 @@ Each command is timed from the laptop and on the cluster itself, in turns. It ne
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,46 +34,48 @@ def write_project(folder: Path, files: int) -> None:
     (folder / "job.yaml").write_text(json.dumps(recipe))
 
 
-def compare(name: str, there: Callable[[], Any], here: Callable[[], Any], repeats: int) -> None:
-    times: list[list[float]] = [[], []]
+def cpu_s(bed: SshBed) -> float:
+    """Return the processor time used so far, on the laptop and on the cluster together."""
+    lines = bed.run("sh", "-c", "cat /proc/[0-9]*/stat").stdout.splitlines()
+    ticks = sum(int(x) for line in lines for x in line.rpartition(")")[2].split()[11:15])
+    return ticks / os.sysconf("SC_CLK_TCK") + sum(os.times()[2:4])
+
+
+def compare(bed: SshBed, name: str, commands: Sequence[Callable[[], Any]], repeats: int) -> None:
+    walls: list[list[float]] = [[], []]
+    cpus: list[list[float]] = [[], []]
     for _ in range(repeats + 1):
-        for command, taken in zip((there, here), times, strict=True):
-            start = time.perf_counter()
+        for command, wall, cpu in zip(commands, walls, cpus, strict=True):
+            used_s, start = cpu_s(bed), time.perf_counter()
             command()
-            taken.append(time.perf_counter() - start)
-    on_cluster, over_ssh = (statistics.median(each[1:]) for each in times)
-    added = over_ssh - on_cluster
-    print(f"{name}: {on_cluster:.2f} s on the cluster, {over_ssh:.2f} s over ssh, {added:+.2f} s")
+            wall.append(time.perf_counter() - start)
+            cpu.append(cpu_s(bed) - used_s)
+    for clock, times in (("wall", walls), ("CPU", cpus)):
+        there, here = (statistics.median(each[1:]) for each in times)
+        figures = f"{there:.2f} s on the cluster, {here:.2f} s over ssh, {here - there:+.2f} s"
+        print(f"{name}, {clock}: {figures}", flush=True)
 
 
 def measure(bed: SshBed, files: int, repeats: int) -> None:
     laptop, cluster = bed.laptop / "project", bed.folder / "project"
     write_project(laptop, files)
     write_project(cluster, files)
-
-    def there(*words: str) -> None:
-        bed.run(sys.executable, "-m", "meshwright", *words, cwd=cluster, check=True)
-
-    def here(*words: str) -> str:
-        return str(bed.mw(*words, cwd=laptop, env=bed.answering, check=True).stdout)
-
-    submit = ("run", "job.yaml", "--detach")
-    name = f"submitting {files} unchanged files"
-    compare(name, lambda: there(*submit), lambda: here(*submit, "cluster.ssh=site"), repeats)
-    compare(
-        "mw status", lambda: there("status", "latest"), lambda: here("status", "latest"), repeats
-    )
-    runs = [here(*submit, "cluster.ssh=site", "cluster.options=[]").strip() for _ in range(10)]
+    there = partial(bed.run, sys.executable, "-m", "meshwright", cwd=cluster, check=True)
+    here = partial(bed.mw, cwd=laptop, env=bed.answering, check=True)
+    submit, status = ("run", "job.yaml", "--detach"), ("status", "latest")
+    both = [partial(there, *submit), partial(here, *submit, "cluster.ssh=site")]
+    compare(bed, f"submitting {files} unchanged files", both, repeats)
+    compare(bed, "mw status", [partial(there, *status), partial(here, *status)], repeats)
     bed.cut("site")
-    codes = bed.codes_asked()
+    codes, run = bed.codes_asked(), ("run", "job.yaml", "cluster.ssh=site", "cluster.options=[]")
     with ExitStack() as stack:
-        followers = [
-            stack.enter_context(bed.start_mw("logs", "-f", run, env=bed.answering)) for run in runs
-        ]
-        started = [each.stdout.readline() for each in followers]
+        start = partial(bed.start_mw, *run, cwd=laptop, env=bed.answering)
+        followers = [stack.enter_context(start()) for _ in range(10)]
+        running = sum("up" in each.stdout.readline() for each in followers)
         (bed.home / "go").touch()
         ended = sum("succeeded" in each.communicate()[1] for each in followers)
-    print(f"{len(started)} runs followed at once: {ended} ended, {bed.codes_asked() - codes} login")
+    logins = bed.codes_asked() - codes
+    print(f"{running} runs started and followed at once: {ended} succeeded, with {logins} login")
 
 
 def main() -> None:

@@ -16,6 +16,9 @@ from beds.jobs import Project
 from beds.slurm import SlurmBed
 
 USER, UID = "visitor", 4242
+UNTIL_TOLD = 'echo before; touch "$MESHWRIGHT_RUN_DIR/up.0"; '
+UNTIL_TOLD += 'until [ -e "$MESHWRIGHT_RUN_DIR/go" ]; do sleep 0.1; done; echo after'
+PLAIN_MACHINE = {"backend": "local"}
 _TOOLS = ("sshd", "ssh", "oathtool", "tcsh")
 _CODE_SECRET = "3132333435363738393031323334353637383930"
 _NOT_THERE = ("click", "meshwright", "pip")

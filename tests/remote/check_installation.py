@@ -35,7 +35,7 @@ def test_our_own_copies_are_sent_to_a_python_like_ours(project):
     assert "memory" in project.log().lower()
 
 
-def test_wheels_are_fetched_here_for_another_python(project, tmp_path_factory):
+def test_another_python_gets_wheels_from_either_side(project, tmp_path_factory):
     bed, wheels = project.bed, tmp_path_factory.mktemp("wheels")
     python = f"cluster.remote.python={bed.folder}/pythons/new/bin/python"
     env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)}
@@ -52,3 +52,9 @@ def test_wheels_are_fetched_here_for_another_python(project, tmp_path_factory):
     subprocess.run([sys.executable, "-m", "pip", *download, *requirements()], check=True)
     bed.mw("run", "job.yaml", python, cwd=project.folder, env=env, check=True)
     assert "memory" in project.log().lower()
+    # The same folder, copied over, stands for an index that the far side can reach.
+    index = shutil.copytree(wheels, bed.folder / "index", copy_function=shutil.copyfile)
+    index.chmod(0o755)
+    project.succeed(python, "cluster.remote.folder=online", env={"PIP_FIND_LINKS": str(index)})
+    assert "adding what its Python lacks" in project.done.stderr
+    assert "sent from here" not in project.done.stderr

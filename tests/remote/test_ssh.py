@@ -2,22 +2,17 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-import beds
 import pytest
 from beds.bed import wait_until
 from beds.jobs import shell
-from beds.ssh import UID, RemoteProject, script
+from beds.ssh import PLAIN_MACHINE, UNTIL_TOLD, RemoteProject, script
 
 STEPS = 'for n in 1 2 3 4 5 6; do echo "[meshwright] {\\"step\\": $n, \\"step_s\\": 0.5}"; done'
-UNTIL_TOLD = 'echo before; touch "$MESHWRIGHT_RUN_DIR/up.0"; '
-UNTIL_TOLD += 'until [ -e "$MESHWRIGHT_RUN_DIR/go" ]; do sleep 0.1; done; echo after'
-PLAIN_MACHINE = {"backend": "local"}
 
 
 @pytest.fixture
@@ -28,6 +23,19 @@ def project(ssh, tmp_path):
 def git(folder, *words):
     identity = ["-c", "user.name=A", "-c", "user.email=a@example.org"]
     subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True)
+
+
+def on_macos(project, program):
+    """Run Python on the laptop, without what macOS lacks, and return its output."""
+    hiding = Path(__file__).with_name("as_on_macos.py")
+    argv, options = project.bed.on_laptop(sys.executable, hiding, program, cwd=project.folder)
+    return project.bed.run(*argv, check=True, **options).stdout
+
+
+def json_on_macos(project, *words):
+    return json.loads(
+        on_macos(project, f"from meshwright.cli import main; main({[*words, '--json']})")
+    )
 
 
 def far_files(bed):
@@ -89,15 +97,13 @@ def test_reports_gates_and_results_from_python_as_on_macos(project, tmp_path):
         assert (folder / "w").read_text() == "w\\n"
         from meshwright.cli import main
         gated = "run job.yaml gate.baseline=base.json gate.min_steps=2"
-        for line in ("status", "logs", "cancel", "gate latest --save base.json", gated):
+        for line in ("status", "logs", "cancel", "resume", "gate latest --save base.json", gated):
             try:
                 main(line.split())
             except SystemExit as end:
                 assert not end.code, line
     """
-    macos = Path(__file__).with_name("as_on_macos.py")
-    argv, options = project.bed.on_laptop(sys.executable, macos, program, cwd=tmp_path)
-    project.bed.run(*argv, check=True, **options)
+    on_macos(project, program)
     assert (project.mirror / "gate.md").exists()
 
 
@@ -117,36 +123,21 @@ def test_an_old_python_is_named(project):
     assert "Python 3.6.8" in done.stderr
 
 
-def test_a_sweep_and_a_search(project, tmp_path):
+def test_a_sweep_and_a_search_as_on_macos(project, tmp_path):
     run = shell(f'[ $SIZE -le 2 ] || {{ echo "CUDA out of memory"; exit 1; }}; {STEPS}')
     keys = {"vars": {"size": 1}, "env": {"SIZE": "${vars.size}"}}
     project.write({"run": run}, sweep={"grid": {"vars.size": [1, 2]}}, **keys)
-    points = json.loads(project.mw("sweep", "job.yaml", "--json", check=True).stdout)["points"]
+    points = json_on_macos(project, "sweep", "job.yaml")["points"]
     assert [(x["state"], x["mean_step_s"]) for x in points] == [("succeeded", 0.5)] * 2
     assert all(Path(x["run_dir"], "launch.json").is_relative_to(tmp_path) for x in points)
     assert all(Path(x["run_dir"], "launch.json").exists() for x in points)
     again = project.mw("sweep", "job.yaml", "--status", "--json", check=True)
     assert json.loads(again.stdout)["points"] == points
+    assert len(json_on_macos(project, "sweep", "job.yaml", "--dry-run")["points"]) == 2
     search = {"largest": "vars.size", "among": [2, 3]}
     project.write({"run": run}, fit=search, cluster=PLAIN_MACHINE, **keys)
-    (found,) = json.loads(project.mw("fit", "job.yaml", "--json", check=True).stdout)["results"]
+    (found,) = json_on_macos(project, "fit", "job.yaml")["results"]
     assert (found["largest"], found["too_large"]) == (2, 3)
-
-
-def test_pbs_and_a_folder_that_the_far_side_names(project):
-    bed, commands = project.bed, project.bed.home / "pbs"
-    for name in ("bin", "jobs", "faults"):
-        (commands / name).mkdir(parents=True)
-    program = shutil.copy(Path(beds.__file__).with_name("pbs_commands.py"), commands)
-    for name in ("qsub", "qstat", "mpiexec"):
-        script(commands / "bin" / name, f'exec python3 -I -S {program} {commands} {name} "$@"')
-    subprocess.run(["chown", "-R", str(UID), commands], check=True)
-    remote = {"folder": "${env:SCRATCH}/.meshwright"}
-    project.write({"run": ["echo", "ran"]}, cluster={"backend": "pbs", "remote": remote})
-    login = {"SCRATCH": str(bed.home), "PATH": f"{commands}/bin:{bed.home}/bin:/usr/bin"}
-    assert project.succeed(env=login)["backend"] == "pbs"
-    dry = project.mw("run", "job.yaml", "--dry-run", "--json", check=True)
-    assert Path(json.loads(dry.stdout)["run_dir"]).parent == project.run_dir.parent
 
 
 def test_a_login_that_cannot_ask_fails_at_once(project):
@@ -156,49 +147,6 @@ def test_a_login_that_cannot_ask_fails_at_once(project):
     done = project.mw("connect", "stranger")
     assert "the host key of stranger is not known yet" in done.stderr
     assert not (project.bed.laptop / "no_hosts").exists()
-
-
-def test_many_followers_share_one_login_through_a_jump_host(project, tmp_path):
-    bed, count = project.bed, 11
-    project.write({"run": shell(UNTIL_TOLD)}, cluster={"ssh": "site", **PLAIN_MACHINE})
-    bed.mw("run", "job.yaml", "--detach", cwd=tmp_path, env=bed.answering, check=True)
-    bed.cut("site")
-    logins, codes = bed.logins(), bed.codes_asked()
-    with ExitStack() as stack:
-        options = {"cwd": tmp_path, "env": bed.answering}
-        followers = [
-            stack.enter_context(bed.start_mw("logs", "-f", "--raw", **options))
-            for _ in range(count)
-        ]
-        assert [each.stdout.readline() for each in followers] == ["before\n"] * count
-        (project.run_dir / "go").touch()
-        assert [each.communicate()[0] for each in followers] == ["after\n"] * count
-    assert (bed.logins() - logins, bed.codes_asked() - codes) == (2, 1)  # One is the jump host's.
-    wait_until(lambda: not bed.login_processes())
-    bed.cut("site")
-
-
-def test_a_code_typed_at_a_terminal_outlasts_ctrl_c(project, tmp_path):
-    bed = project.bed
-    project.write({"run": shell(UNTIL_TOLD)}, cluster={"ssh": "site", **PLAIN_MACHINE})
-    terminal, device = os.openpty()
-    command = ("setsid", "--ctty", "--wait", sys.executable, "-m", "meshwright", "run", "job.yaml")
-    argv, options = bed.on_laptop(*command, cwd=tmp_path)
-
-    def read_until(text, seen=b""):
-        while text not in seen:
-            seen += os.read(terminal, 4096)
-
-    with bed.popen(*argv, stdin=device, stdout=device, stderr=device, **options) as mw:
-        os.close(device)
-        read_until(b"One-time password")
-        os.write(terminal, subprocess.check_output([bed.answering["SSH_ASKPASS"], "typed"]))
-        read_until(b"[work.0] before")
-        os.write(terminal, b"\x03")
-        read_until(b"is cancelled")
-        assert mw.wait() == 1
-    os.close(terminal)
-    assert "closed the connection" in bed.mw("connect", "site", "--close").stderr
 
 
 @contextmanager

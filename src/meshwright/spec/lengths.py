@@ -62,10 +62,6 @@ class Lengths:
         chances = (high - low for low, high in pairwise(below))
         return sum(each * chance for each, chance in zip(self.tokens, chances, strict=True))
 
-    def mean_up_to(self, limit: float) -> float:
-        """Return the mean length if every sequence were cut off at `limit`."""
-        return _average([min(each, limit) for each in self.tokens])
-
 
 def usual_mean(cap: int) -> int:
     """Return the mean to assume for lengths of which only the cap is known.
@@ -84,7 +80,9 @@ def lengths_of(name: str, cap: int, mean: int = 0, quantiles: str = "") -> Lengt
     """
     if mean > cap:
         raise JobError(
-            ("batch", f"mean_{name}_len"), f"mean_{name}_len {mean} is above {name}_len {cap}"
+            ("batch", f"mean_{name}_len"),
+            f"mean_{name}_len {mean} is above {name}_len {cap}",
+            remedy=f"{name}_len is the cap on a {name}'s tokens; set it to your job's.",
         )
     if quantiles:
         tokens = _through(name, _parsed(name, quantiles, cap), cap, mean)

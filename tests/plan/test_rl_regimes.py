@@ -182,9 +182,10 @@ def dapo_step_s(gpus, cap, mean, samples, rollout_tp, **options):
     return planned(job("qwen2.5-7b", gpus, "h20", batch=batch, pins=pins, **options)).iteration_s
 
 
-@pytest.mark.parametrize("mean", [700, 1500, 2500])
+@pytest.mark.parametrize("mean", [700, 1500, 2300])
 def test_one_step_off_is_ranked_as_verl_measured_it(mean):
     # Its one_step_off.md: 749 s colocated, and 520 s with 12 GPUs training and 4 generating.
+    # Its scoring and update times are those of a mean near 1,200, so these are half to twice that.
     apart_s = dapo_step_s(16, 20480, mean, 12, 2, regime="one-step-off", rollout_gpus=4)
     assert apart_s < dapo_step_s(16, 20480, mean, 12, 2)
 

@@ -24,7 +24,7 @@ from meshwright.experiments.calibration.rl_runs import MEASURED_TIMES, RLRun
 from meshwright.spec.cost_constants import Factors
 from meshwright.spec.rl_constants import PHASES, RL_CONSTANTS
 
-PUBLISHED_NOISE, OWN_NOISE = 0.15, 0.08
+PUBLISHED_NOISE, OWN_NOISE = 0.15, 0.04
 """The scatter of a time's logarithm about the model: across sources, and within one cluster."""
 RUNS_PER_SOURCE = 5
 """A source's runs share their errors, so together they weigh no more than this many."""

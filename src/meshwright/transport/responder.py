@@ -42,7 +42,7 @@ def readable(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
-class Channel:
+class FramedPipes:
     """Messages over a pair of pipes. Each is a JSON object with a block of bytes."""
 
     def __init__(self, incoming: "IO[bytes]", outgoing: "IO[bytes]") -> None:
@@ -119,7 +119,7 @@ def tail_checksum(path: bytes, size: int) -> int:
         return zlib.crc32(file.read(size - start))
 
 
-def send_file(channel: Channel, path: bytes, name: str, start: "int | None" = None) -> None:
+def send_file(channel: FramedPipes, path: bytes, name: str, start: "int | None" = None) -> None:
     """Send a file whole, or only what follows `start`. `store_file` is the other end."""
     if os.path.islink(path):
         channel.send({"file": name, "link": readable(os.readlink(path))})
@@ -138,7 +138,7 @@ def send_file(channel: Channel, path: bytes, name: str, start: "int | None" = No
             channel.send(dict(header, last=last), chunk)
 
 
-def store_file(channel: Channel, root: bytes, header: "Message", data: bytes) -> None:
+def store_file(channel: FramedPipes, root: bytes, header: "Message", data: bytes) -> None:
     """Store the file whose first message has arrived. A whole file is renamed into place."""
     path = os.path.join(root, raw(header["file"]))
     _make_way(root, header["file"])
@@ -203,7 +203,7 @@ def _update_ledger(path: bytes, root: bytes, offered: "Message", spare: "Sequenc
         os.replace(aside, path)
 
 
-def _receive_files(channel: Channel, request: "Message", _: bytes) -> "Message":
+def _receive_files(channel: FramedPipes, request: "Message", _: bytes) -> "Message":
     """Ask for the offered files that differ here, and store them."""
     root, offered = raw(request["root"]), request["files"]
     os.makedirs(root, exist_ok=True)
@@ -229,7 +229,7 @@ def _receive_files(channel: Channel, request: "Message", _: bytes) -> "Message":
     return {}
 
 
-def _send_files(channel: Channel, request: "Message", _: bytes) -> "Message":
+def _send_files(channel: FramedPipes, request: "Message", _: bytes) -> "Message":
     """Send the files that the other end lacks, and name those that it alone has."""
     root, theirs = raw(request["root"]), request["have"]
     for name, info in listing(root, request["only"], request["skip"]):
@@ -245,7 +245,7 @@ def _send_files(channel: Channel, request: "Message", _: bytes) -> "Message":
     return {"found": os.path.isdir(root), "gone": list(theirs)}
 
 
-def _look(channel: Channel, request: "Message", _: bytes) -> "Message":
+def _look(channel: FramedPipes, request: "Message", _: bytes) -> "Message":
     """Return some variables, and the paths that some paths lead to."""
     names = [name for name in request["variables"] if raw(name) in os.environb]
     return {
@@ -254,14 +254,14 @@ def _look(channel: Channel, request: "Message", _: bytes) -> "Message":
     }
 
 
-def _make_folders(channel: Channel, request: "Message", _: bytes) -> "Message":
+def _make_folders(channel: FramedPipes, request: "Message", _: bytes) -> "Message":
     os.makedirs(raw(request["private"]), 0o700, exist_ok=True)
     for path in request["paths"]:
         os.makedirs(raw(path), exist_ok=True)
     return {}
 
 
-def _run(channel: Channel, request: "Message", data: bytes) -> "Message":
+def _run(channel: FramedPipes, request: "Message", data: bytes) -> "Message":
     """Run a command and relay its output. It is interrupted if the other end goes away."""
     env = dict(os.environb)
     env.update((raw(name), raw(value)) for name, value in request["env"].items())
@@ -286,7 +286,7 @@ def _run(channel: Channel, request: "Message", data: bytes) -> "Message":
     return {"status": process.returncode}
 
 
-def _relay(channel: Channel, process: Any, data: bytes) -> None:
+def _relay(channel: FramedPipes, process: Any, data: bytes) -> None:
     outputs = {process.stdout.fileno(): 1, process.stderr.fileno(): 2}
     requests, unsent = channel.incoming.fileno(), memoryview(data)
     while outputs:
@@ -315,9 +315,9 @@ def _relay(channel: Channel, process: Any, data: bytes) -> None:
     process.wait()
 
 
-def serve(channel: Channel) -> None:
+def serve(channel: FramedPipes) -> None:
     """Answer requests until the other end goes away."""
-    actions: dict[str, Callable[[Channel, Message, bytes], Message]] = {}
+    actions: dict[str, Callable[[FramedPipes, Message, bytes], Message]] = {}
     actions.update(push=_receive_files, pull=_send_files, look=_look, make=_make_folders, run=_run)
     with suppress(EOFError):
         channel.send({"home": readable(os.path.expanduser(b"~"))})

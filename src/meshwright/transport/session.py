@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from meshwright.base.errors import MeshwrightError
 from meshwright.transport import responder
-from meshwright.transport.responder import Channel
+from meshwright.transport.responder import FramedPipes
 
 _READY = b"\0meshwright is listening\0"
 _START_S = 60
@@ -31,7 +31,7 @@ incoming, outgoing = open(3, "rb"), open(4, "wb")
 outgoing.write({_READY!r}); outgoing.flush()
 try:
     exec(incoming.read(int(incoming.readline())))
-    serve(Channel(incoming, outgoing))
+    serve(FramedPipes(incoming, outgoing))
 except BaseException:
     sys.excepthook(*sys.exc_info())
 os._exit({_SERVED})
@@ -92,7 +92,7 @@ class FinishedCommand:
 class FarSession:
     """An open session. Every method raises Unreachable once the connection is lost."""
 
-    def __init__(self, name: str, channel: Channel) -> None:
+    def __init__(self, name: str, channel: FramedPipes) -> None:
         self.name, self.channel = name, channel
         self.home: str = channel.receive()[0]["home"]
 
@@ -216,5 +216,5 @@ def _greeted(name: str, process: Any, deadline: float) -> FarSession | None:
         source = Path(responder.__file__).read_bytes()
         process.stdin.write(b"%d\n%s" % (len(source), source))
         process.stdin.flush()
-        return FarSession(name, Channel(process.stdout, process.stdin))
+        return FarSession(name, FramedPipes(process.stdout, process.stdin))
     return None

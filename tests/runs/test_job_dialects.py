@@ -1,5 +1,6 @@
 """Jobs for forks and early releases, whose settings the engines of today spell otherwise."""
 
+import os
 from pathlib import Path
 from textwrap import dedent
 
@@ -80,7 +81,38 @@ def test_a_version_with_a_hyphen_still_names_its_model():
 )
 def test_trls_vllm_has_the_default_of_its_release(more, colocated, has_reference):
     job = job_of("grpo.yaml", f"{GRPO}use_vllm: true\n{more}", gpus=2)
-    assert_reads(job, colocated=colocated, has_reference=has_reference, dp=2)
+    assert_reads(job, colocated=colocated, has_reference=has_reference)
+    assert_reads(job, gpus=2, dp=2 if colocated else 1)
+
+
+def test_trls_server_is_counted_by_the_gpus_flag_and_not_by_the_launcher():
+    script = """\
+        trl vllm-serve --model Qwen/Qwen3-4B --tensor-parallel-size 2 &
+        accelerate launch --num_processes 6 grpo.py --config grpo.yaml
+    """
+    Path("grpo.yaml").write_text(f"{GRPO}use_vllm: true\nvllm_mode: server")
+    assert_reads(job_of("job.sh", script), gpus=8, dp=6, rollout_gpus=2)
+    assert_reads(job_of("job.sh", script, gpus=8), gpus=8, dp=6, rollout_gpus=2)
+    assert_reads(job_of("job.sh", script, gpus=4), gpus=4, dp=2, rollout_gpus=2)
+    with pytest.raises(InputError, match="leaving no trainer"):
+        job_of("job.sh", script, gpus=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_4_bit"), [("GPTQ", True), ("bnb-4bit", True), ("GPTQ-Int8", False), ("a", False)]
+)
+def test_lora_on_a_checkpoint_that_is_named_as_quantised(name, is_4_bit):
+    text = f"base_model: /m/Qwen3-4B-{name}\nadapter: lora\nlora_r: 8\nsequence_len: 512\n"
+    job = job_of("job.yaml", f"{text}lora_modules_to_save: [lm_head]", gpus=1)
+    assert bool(job.job.qlora) == is_4_bit
+    assert "priced as frozen" in job.assumed["lora_modules_to_save"]
+
+
+def test_a_pipe_without_a_writer_is_refused(monkeypatch):
+    monkeypatch.setattr("meshwright.base.files.WRITER_WAIT_S", 0.01)
+    os.mkfifo("job.sh")
+    with pytest.raises(InputError, match="nothing writes to this pipe"):
+        read_job("job.sh")
 
 
 def test_simpo_has_no_reference():
@@ -257,13 +289,27 @@ def test_the_launchers_and_parsers_around_the_trainer(command, facts):
 def test_torchtitan_accumulates_over_runs_of_its_pipeline():
     text = """\
         model = {name = "llama3", flavor = "8B"}
-        training = {local_batch_size = 4, global_batch_size = 128, dtype = "bfloat16"}
+        training = {local_batch_size = 4, global_batch_size = 128}
         parallelism = {pipeline_parallel_degree = 2}
     """
     job = job_of("job.toml", text, gpus=8)
     assert_reads(job, dp=4, pp=2, global_batch=128, micro_batch=1)
     assert not job.fault
-    assert {"training.global_batch_size", "training.dtype"} <= set(job.assumed)
+    assert "training.global_batch_size" in job.assumed
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "torchrun -m torchtitan.train --model.name llama3 --model.flavor 8B --training.dtype {}",
+        "python -m MaxText.train base.yml model_name=llama3-8b hardware=gpu weight_dtype={}",
+    ],
+)
+@pytest.mark.parametrize(("dtype", "bytes_each"), [("float32", 12), ("bfloat16", 6)])
+def test_pure_bf16_halves_the_sharded_states(command, dtype, bytes_each):
+    found = job_of("job.sh", command.format(dtype), gpus=8).estimate()[0]
+    kept_bytes = found.memory_parts["weights"] + found.memory_parts["optimizer"]
+    assert 8 * kept_bytes / found.call.model.parameters == pytest.approx(bytes_each, rel=0.05)
 
 
 @pytest.mark.parametrize(

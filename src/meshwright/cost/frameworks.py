@@ -64,6 +64,8 @@ class Traits:
     """Without ZeRO, loads frozen models in fp32, as it does the trained one."""
     trains_as_loaded: Num = False
     """Without ZeRO, has no fp32 masters: gradients and moments are as wide as the weights."""
+    pure_16_bit: Num = False
+    """Has no fp32 masters at any ZeRO stage."""
     shares_reference: Num = False
     """The reference is the trained model with its adapters off, so it has no weights of its own."""
     staged: Num = 0

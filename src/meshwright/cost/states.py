@@ -80,9 +80,11 @@ def model_states(setup: CallSetup, held: RankWeights) -> ModelStates:
 
 
 def _trains_as_loaded(setup: CallSetup) -> Num:
-    if not some(setup.traits.trains_as_loaded):
+    traits = setup.traits
+    if not (some(traits.trains_as_loaded) or some(traits.pure_16_bit)):
         return 0
-    return setup.traits.trains_as_loaded * (setup.layout.zero == 0) * (setup.work.lora_rank == 0)
+    under_ddp = traits.trains_as_loaded * (setup.layout.zero == 0) * (setup.work.lora_rank == 0)
+    return pick(traits.pure_16_bit, 1, under_ddp)
 
 
 def staged_bytes(setup: CallSetup, held: RankWeights) -> Num:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -43,6 +44,8 @@ _LENGTHS = (
 _LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora", "lora", "use_qlora")
 _LORA_KINDS = ("train_type", "peft_type", "finetune_type")
 _FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantization", "use_4bit")
+_FOUR_BIT_CHECKPOINT = re.compile(r"(?<![a-z])(gptq(?!.int8)|awq|4.?bit|int4)(?![a-z])")
+_TRAINED_BESIDE_LORA = ("lora_modules_to_save", "modules_to_save", "additional_target")
 _ONLY_IN_OLDER_TRL = ("max_seq_length", "evaluation_strategy", "dataset_mixer", "max_prompt_length")
 _ACCELERATE_COUNTS = ("accelerate.num_processes", "accelerate.num_machines")
 _NO_REFERENCE = ("orpo", "simpo", "cpo")
@@ -124,6 +127,18 @@ class TrainerImporter(Importer):
         }:
             sheet.assumed["lora_rank"] = "The job gives no rank for LoRA, so it is taken as 8."
 
+    def finish(self, sheet: SettingSheet, job: Job) -> Job:
+        if not job.lora_rank:
+            return job
+        if sheet.get(whole := sheet.first(*_TRAINED_BESIDE_LORA)):
+            sheet.ignore(whole, "trains whole modules, which are priced as frozen.")
+        name = self.model_setting(sheet, "actor")
+        is_guess = "model" in sheet.assumed
+        if is_guess and _FOUR_BIT_CHECKPOINT.search(Path(sheet.text(name)).name.lower()):
+            sheet.ignore(name, "is named as a 4-bit checkpoint, and is priced as QLoRA.")
+            return replace(job, qlora=True)
+        return job
+
     def default_precision(self, sheet: SettingSheet, job: Job) -> None:
         if sheet.get("bf16") == "auto" or ("bf16" not in sheet and self.engine.prefers_bf16):
             has_bf16 = job.cluster.device.has_bf16
@@ -171,6 +186,22 @@ def _ranks_for(total: int, steps: int, micro_batch: int | None) -> int | None:
 
 
 class TrlImporter(TrainerImporter):
+    def gather(self, sheet: SettingSheet) -> None:
+        super().gather(sheet)
+        is_older = any(name in sheet for name in (*_ONLY_IN_OLDER_TRL, "vllm_device"))
+        if sheet.get("use_vllm") and "vllm_mode" not in sheet and is_older:
+            sheet.put("vllm_mode", "server", "use_vllm")
+            sheet.assumed["colocated"] = (
+                "Its settings are those of TRL before 1.0, where vLLM has GPUs of its own unless "
+                "`vllm_mode` is colocate."
+            )
+        if sheet.get("vllm_mode") == "server" or "vllm_server_host" in sheet:
+            sheet.put("vllm_server", bool(sheet.get("use_vllm")), "vllm_mode")
+            sheet.drop("vllm_mode")
+
+    def server_gpus(self, sheet: SettingSheet) -> int:
+        return prod(_server_degrees(sheet) or (1, 1)) if sheet.get("vllm_server") else 0
+
     def translate_own(self, sheet: SettingSheet, job: Job) -> None:
         self._translate_flow(sheet)
         sheet.rename("max_length", *_LENGTHS)
@@ -185,23 +216,10 @@ class TrlImporter(TrainerImporter):
             sheet.state("call.fused_loss", bool, "use_liger_kernel")
         if "vllm_device" in sheet:  # Only releases up to 0.15 have it.
             sheet.default("beta", 0.04)
-        if (
-            sheet.get("use_vllm")
-            and "vllm_mode" not in sheet
-            and (is_older or "vllm_device" in sheet)
-        ):
-            sheet.put("vllm_mode", "server", "use_vllm")
-            sheet.assumed["colocated"] = (
-                "Its settings are those of TRL before 1.0, where vLLM has GPUs of its own unless "
-                "`vllm_mode` is colocate."
-            )
         if sheet.get("trl.scripts") == "grpo" and "beta" not in sheet:
             sheet.assumed["has_reference"] = (
                 "Without `beta` there is no reference, as since TRL 0.18. Earlier releases had one."
             )
-        if sheet.get("vllm_mode") == "server" or "vllm_server_host" in sheet:
-            sheet.put("vllm_server", bool(sheet.get("use_vllm")), "vllm_mode")
-            sheet.drop("vllm_mode")
 
     def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
         switches = super().switches(sheet, job)
@@ -229,22 +247,30 @@ class TrlImporter(TrainerImporter):
             sheet.put("trl.scripts", flow)
 
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
+        job = super().finish(sheet, job)
         if not (sheet.get("vllm_server") and job.flow == "grpo"):
             return job
-        reading = sheet.entry.reading
-        commands = reading.commands if reading else ()
-        servers = [c for c in commands if "vllm-serve" in (word.text for word in c.positional)]
-        sizes = {}
-        for kind in ("tensor", "data"):
-            names = (f"--{kind}_parallel_size", f"--{kind}-parallel-size")
-            found = servers[-1].get(*names) if servers else None
-            sizes[kind] = int(found.value) if found and str(found.value).isdecimal() else 1
-        gpus = max(sizes["tensor"] * sizes["data"], 1)
-        if not servers:
+        degrees = _server_degrees(sheet)
+        if not degrees:
             sheet.assumed["rollout_gpus"] = "The vLLM server is taken to have one GPU of its own."
-        pin = Pin(first_gpu=job.cluster.gpus, gpus=gpus, tp=sizes["tensor"], dp=sizes["data"])
+        tp, dp = degrees or (1, 1)
+        gpus = tp * dp
+        pin = Pin(first_gpu=job.cluster.gpus, gpus=gpus, tp=tp, dp=dp)
         pins = {**job.pins, "actor_generate": job.pins["actor_generate"] | pin}
         return replace(job, pins=pins, cluster=replace(job.cluster, gpus=job.cluster.gpus + gpus))
+
+
+def _server_degrees(sheet: SettingSheet) -> tuple[int, int] | None:
+    """Return the tp and dp of the vLLM server, if the job's script starts one."""
+    reading = sheet.entry.reading
+    commands = reading.commands if reading else ()
+    servers = [c for c in commands if "vllm-serve" in (word.text for word in c.positional)]
+
+    def degree(kind: str) -> int:
+        found = servers[-1].get(f"--{kind}_parallel_size", f"--{kind}-parallel-size")
+        return max(int(found.value), 1) if found and str(found.value).isdecimal() else 1
+
+    return (degree("tensor"), degree("data")) if servers else None
 
 
 class AxolotlImporter(TrainerImporter):

@@ -57,6 +57,10 @@ class Importer:
         """Return the GPUs in all and in a node, if the settings count them. 0 is not stated."""
         return None
 
+    def server_gpus(self, sheet: SettingSheet) -> int:
+        """Return the GPUs that the job uses beside those of its launcher's ranks."""
+        return 0
+
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         """Return the model that the settings give for `actor`, `critic` or another role."""
         name = self.model_setting(sheet, role)

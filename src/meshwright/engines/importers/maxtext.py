@@ -101,6 +101,13 @@ class MaxTextImporter(Importer):
         if sheet.get("quantization") and "fp8" not in sheet.text("quantization"):
             sheet.ignore("quantization", "is not priced, so the job may be faster.")
 
+    def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
+        if sheet.get("weight_dtype") != "bfloat16":
+            return {}
+        if sheet.get("mu_dtype") == "float32":
+            sheet.ignore("mu_dtype", "is priced as 16 bits, so the job needs more memory.")
+        return {"pure_16_bit": 1}
+
 
 def _recompute(policy: str) -> str:
     return policy if policy in ("none", "full") else "selective"

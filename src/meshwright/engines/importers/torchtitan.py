@@ -39,7 +39,7 @@ OLDER_NAMES = {
         for name in (f"{degree}_parallel_degree" for degree in _DEGREES)
     },
 }
-_SAVE_MEMORY = {"training.dtype": "bfloat16", "optimizer.early_step_in_backward": True}
+_EARLY_STEP = "optimizer.early_step_in_backward"
 _ONE_STAGE_PER_RANK = ("1f1b", "gpipe")
 _FP8_SWITCHES = (
     "float8.enable_float8_linear",
@@ -102,10 +102,12 @@ class TorchtitanImporter(Importer):
         _translate_tokens(sheet)
         _translate_pipeline(sheet)
         _translate_accumulation(sheet, job)
-        for name, value in _SAVE_MEMORY.items():
-            if sheet.get(name) == value:
-                sheet.ignore(name, "is not priced, so the job needs less memory.")
+        if sheet.get(_EARLY_STEP):
+            sheet.ignore(_EARLY_STEP, "is not priced, so the job needs less memory.")
         _state_sharding_group(sheet, job)
+
+    def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:
+        return {"pure_16_bit": 1} if sheet.get("training.dtype") == "bfloat16" else {}
 
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
         pin = job.pins["train"]

@@ -62,7 +62,7 @@ class _Import:
         self.sheet.values[PROGRAM] = entry.program
         self.hardware: JobHardware = find_hardware(self.importer, self.sheet, flags)
         cluster = self.hardware.cluster
-        cluster = replace(cluster, gpus=usual_gpus or cluster.gpus)
+        cluster = replace(cluster, gpus=usual_gpus or cluster.gpus - self._server_gpus_in_flag())
         model = flags.model("actor") or self.importer.model(self.sheet, "actor")
         if model is None:
             raise self._no_model()
@@ -78,6 +78,17 @@ class _Import:
     def _places_its_calls(self) -> bool:
         """Whether the engine's own settings count the GPUs of each call, as in RL."""
         return self.importer.engine.per == "job"
+
+    def _server_gpus_in_flag(self) -> int:
+        """Return how many of `--gpus` go to a generation server, which no launcher counts."""
+        given = self.flags.gpus
+        if not given:
+            return 0
+        taken = self.importer.server_gpus(self.sheet)
+        if taken >= given:
+            message = f"its generation server takes {taken} of --gpus {given}, leaving no trainer"
+            raise self.sheet.entry.error(message, "Count the server's GPUs in --gpus.")
+        return taken
 
     def _check_flow(self) -> None:
         engine, flow = self.importer.engine, self.flags.flow

@@ -36,6 +36,7 @@ def commands(options):
         "accuracy": accuracy or "--data",
         "generation": generation or "--data",
         "rollout-formula": rollouts or "--data",
+        "rl-accuracy": ["fit_rl_constants.py", data / "rl-runs.csv"] if data else "--data",
         "megatron-pins": ["megatron_pins.py", data / "runs.csv"] if data else "--data",
         "estimates": ["estimates.py", *([data / "runs.csv"] if data else [])],
         "memory": ["memory.py"],

@@ -2,14 +2,17 @@
 
 import json
 import re
+import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
+import meshwright
 from meshwright.backends.interface import Outage, Refused
 from meshwright.backends.kubernetes import roster
 from meshwright.backends.kubernetes.kubectl import error_from
@@ -140,6 +143,13 @@ def test_a_resume_keeps_the_run_s_folder_and_a_copy_may_not_share_it(rehearse, t
     assert replace(second, name=first.address.name) == first.address != second
     with pytest.raises(InputError, match="is a copy of"):
         render(compiled.launch, copy, 2)
+
+
+def test_what_runs_in_a_pod_needs_only_the_standard_library():
+    modules = "kubernetes.pod kubernetes.backend driver diagnosis evidence node_faults node_check"
+    code = "".join(f"import meshwright.backends.{name}\n" for name in modules.split())
+    env = {"PYTHONPATH": str(Path(meshwright.__file__).parents[1])}
+    subprocess.run([sys.executable, "-S", "-c", code], env=env, check=True)
 
 
 @given(st.text("$()A\\ "))

@@ -10,7 +10,6 @@ from meshwright.base.errors import InputError
 from meshwright.base.launch import load_launch
 from meshwright.base.rundir import Attempt
 from meshwright.measure.dialects import choose_dialect
-from meshwright.measure.loss_log import loss_readers
 
 _TAIL_LINES, _TAIL_BYTES = 4000, 1 << 19
 _PLAIN_STEP = re.compile(r"(?i)^\W*(?:step|iter(?:ation)?)\W{1,9}(\d{1,12})\b")
@@ -42,7 +41,11 @@ def step_of_both(first: Attempt, second: Attempt, failure: Failure) -> int | Non
 def _last_step(attempt: Attempt, failure: Failure) -> int | None:
     with suppress(InputError):
         launch = load_launch(attempt.launch)
-        readers = loss_readers(choose_dialect(launch.log.dialect, launch.log.pattern))
+        readers = []
+        with suppress(ImportError):  # Under Kubernetes we run in an image, which may lack numpy.
+            from meshwright.measure.loss_log import loss_readers
+
+            readers = list(loss_readers(choose_dialect(launch.log.dialect, launch.log.pattern)))
         for role in (role for role in launch.roles if role.name == failure.role):
             for rank in dict.fromkeys((0, launch.world_size(role) - 1, failure.rank or 0)):
                 lines = tail_lines(attempt.log(role.name, rank), _TAIL_LINES, _TAIL_BYTES)

@@ -12,7 +12,7 @@ import numpy as np
 
 from meshwright.cost.decoding import ForwardPasses
 from meshwright.cost.estimate import call_setup, estimate
-from meshwright.cost.kv_cache import PAGE_TOKENS, KVCache
+from meshwright.cost.kv_cache import PAGE_TOKENS, CacheSize
 from meshwright.cost.layouts import Layouts
 from meshwright.spec.catalogue import resolve_model
 from meshwright.spec.cluster import Cluster
@@ -79,7 +79,7 @@ def schedule(lengths, prompt, samples, room_tokens, limit):
 def simulated_s(call, cluster, layout, lengths, rng, draws):
     """Return the mean time of a rollout whose responses are drawn from `lengths`."""
     setup = call_setup(call, cluster, Layouts.of([layout]), framework="vllm")
-    cache, passes = KVCache(setup), ForwardPasses(setup)
+    cache, passes = CacheSize(setup), ForwardPasses(setup)
     prompt = call.seq_len - call.response_len
     room_tokens = float(cache.size_bytes / cache.sequence_bytes(1.0))
     sequences = call.global_batch // layout.dp

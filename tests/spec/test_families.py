@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from meshwright.base.errors import InputError
 from meshwright.cli import main
-from meshwright.spec.families.config import Config, NoNativeReaderError, transformers_defaults
+from meshwright.spec.families.config import ModelConfig, NoNativeReaderError, transformers_defaults
 from meshwright.spec.families.shared import readers
 from meshwright.spec.hf_config import model_from_config
 from meshwright.spec.layers.attention import Attention
@@ -127,7 +127,7 @@ def test_a_classifier_has_no_language_head(task):
 def test_a_key_that_no_reader_understands_is_left_to_the_tracer(change):
     config = LLAMA | change
     with pytest.raises(NoNativeReaderError):
-        readers()[config["model_type"]](Config.of(config["model_type"], config))
+        readers()[config["model_type"]](ModelConfig.of(config["model_type"], config))
 
 
 @pytest.mark.parametrize(

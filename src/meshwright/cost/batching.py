@@ -12,7 +12,7 @@ import numpy as np
 
 from meshwright.cost.call_setup import CallSetup
 from meshwright.cost.columns import Num, largest, some
-from meshwright.cost.kv_cache import KVCache
+from meshwright.cost.kv_cache import CacheSize
 
 LATE_SHARES = (1, 1 / 2, 1 / 4, 1 / 10, 1 / 30, 1 / 100)
 """The shares of the waiting sequences, counted from the last, among which the latest may be."""
@@ -55,7 +55,7 @@ def in_waves(setup: CallSetup) -> Batching:
     return Batching(setup.sequences, size, [Stretch(steps, size, longest / 2)])
 
 
-def steadily(cache: KVCache, limit: Num) -> Batching:
+def steadily(cache: CacheSize, limit: Num) -> Batching:
     """Start a sequence whenever one ends, and never wait for the last."""
     setup, responses = cache.setup, cache.setup.responses
     ranks = np.clip(setup.work.in_flight, 1, setup.layout.dp)
@@ -68,7 +68,7 @@ def steadily(cache: KVCache, limit: Num) -> Batching:
     return Batching(sequences, running, [stretch], crowded * tokens)
 
 
-def until_the_last(cache: KVCache, limit: Num) -> Batching:
+def until_the_last(cache: CacheSize, limit: Num) -> Batching:
     """Start all sequences as room allows, and go on until the last one ends.
 
     Those that never wait decode as one batch that thins out. The others add steps at full load.
@@ -99,7 +99,7 @@ def until_the_last(cache: KVCache, limit: Num) -> Batching:
     return Batching(sequences, first, stretches, recomputed, own - delay - ends[-1], slowest - own)
 
 
-def _turns(cache: KVCache, turns: Num, crowded: Num) -> Num:
+def _turns(cache: CacheSize, turns: Num, crowded: Num) -> Num:
     """Return the last sequence's wait in mean responses, when the waiting fill `turns` batches."""
     variation, whole = cache.setup.responses.variation, np.ceil(turns - 1e-6)
     # Sequences of one length end together, so they run in waves until their lengths blur them.
@@ -111,7 +111,7 @@ def _turns(cache: KVCache, turns: Num, crowded: Num) -> Num:
     return waited
 
 
-def _paused_steps(cache: KVCache, overload: Num) -> Num:
+def _paused_steps(cache: CacheSize, overload: Num) -> Num:
     """Return the further wait of the youngest sequences, in a batch that outgrows its cache.
 
     They are preempted when it fills, and resume only once the others are well past their peak.

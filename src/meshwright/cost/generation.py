@@ -8,7 +8,7 @@ from meshwright.cost.batching import Batching, in_waves, steadily, until_the_las
 from meshwright.cost.call_setup import CallSetup
 from meshwright.cost.columns import Num, Parts, larger, largest_score, pick, some, total
 from meshwright.cost.decoding import ForwardPasses
-from meshwright.cost.kv_cache import KVCache, prompt_samples
+from meshwright.cost.kv_cache import CacheSize, prompt_samples
 from meshwright.cost.memory import PeakMemory, idle_on_host, resident
 from meshwright.cost.training import reload_seconds
 from meshwright.cost.weights import rank_weights
@@ -16,7 +16,7 @@ from meshwright.cost.weights import rank_weights
 
 def generation(setup: CallSetup) -> tuple[Parts, PeakMemory]:
     """Return the time and the memory of a call that generates."""
-    cache, passes = KVCache(setup), ForwardPasses(setup)
+    cache, passes = CacheSize(setup), ForwardPasses(setup)
     continuous: Num = 1.0 * (setup.traits.refills > 0)
     steady: Num = 1.0 * (setup.work.in_flight > 0)
     parts: Parts = {}
@@ -35,7 +35,7 @@ def generation(setup: CallSetup) -> tuple[Parts, PeakMemory]:
 
 
 def _continuous_time(
-    passes: ForwardPasses, cache: KVCache, batching: Callable[[KVCache, Num], Batching]
+    passes: ForwardPasses, cache: CacheSize, batching: Callable[[CacheSize, Num], Batching]
 ) -> Parts:
     """Return the time under the limit on running sequences, which is taken never to save any.
 

@@ -33,7 +33,7 @@ def prompt_samples(setup: CallSetup) -> Num:
 
 
 @dataclass(frozen=True)
-class KVCache:
+class CacheSize:
     """The cache of a call's fullest rank. It is paged if the framework batches continuously."""
 
     setup: CallSetup

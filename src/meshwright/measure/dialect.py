@@ -50,7 +50,7 @@ class Field:
         return literal[0] if literal and "|" not in outside_groups else ""
 
 
-class Span(NamedTuple):
+class ColumnSpan(NamedTuple):
     column: str
     start: int
     end: int
@@ -91,7 +91,7 @@ class Line:
 
         return [(each, each.prefix, re.compile(expand(each.pattern))) for each in self.fields]
 
-    def locate(self, text: str) -> list[Span] | None:
+    def locate(self, text: str) -> list[ColumnSpan] | None:
         """Return where the numbers stand in `text`, which includes its line end, if it has one."""
         if (bracket := text.rfind("[")) >= 0:
             # Colours mostly stand in the prefix, and searching a long line for them is slow.
@@ -110,8 +110,8 @@ class Line:
             end = start
         return None
 
-    def _fields(self, text: str, start: int, end: int) -> list[Span]:
-        spans: list[Span] = []
+    def _fields(self, text: str, start: int, end: int) -> list[ColumnSpan]:
+        spans: list[ColumnSpan] = []
         found = set()
         for each, prefix, search in self._searches:
             # A plain search for the prefix is several times faster than the pattern's own.
@@ -120,11 +120,11 @@ class Line:
             if each.columns:
                 for keyed in search.finditer(text, first, end):
                     if column := each.columns.get(keyed[1]):
-                        spans.append(Span(column, *keyed.span(2), each.scale))
+                        spans.append(ColumnSpan(column, *keyed.span(2), each.scale))
                 continue
             match = search.search(text, first, end)
             while match:
-                spans.append(Span(each.column, *match.span(1), each.scale))
+                spans.append(ColumnSpan(each.column, *match.span(1), each.scale))
                 found.add(each.column)
                 match = search.search(text, match.end(), end) if each.total else None
         return spans
@@ -140,11 +140,11 @@ class Line:
         return values
 
 
-def prefix_spans(text: str) -> list[Span]:
+def prefix_spans(text: str) -> list[ColumnSpan]:
     """Return the rank and the time of day in the text before a record."""
-    spans = [Span("rank", *span)] if (span := rank_span(text)) else []
+    spans = [ColumnSpan("rank", *span)] if (span := rank_span(text)) else []
     if ":" in text and (clocks := list(re.finditer(CLOCK, text))):
-        spans.append(Span("clock_s", *clocks[-1].span(1)))
+        spans.append(ColumnSpan("clock_s", *clocks[-1].span(1)))
     return spans
 
 

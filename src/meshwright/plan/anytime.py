@@ -11,7 +11,7 @@ from random import Random
 
 from meshwright.plan.annealer import Annealer
 from meshwright.plan.regions import Region, every_region, region_near, region_of
-from meshwright.plan.relax import Stage, find_stages, plain_bound_us, stage_table
+from meshwright.plan.relax import FlowStage, find_stages, plain_bound_us, stage_table
 from meshwright.plan.schedule import Choice, makespan_us, overlaps
 from meshwright.plan.table import CostTable
 from meshwright.plan.tree import Tree
@@ -99,7 +99,7 @@ class AnytimeSearch:
                 del used[worker]
             yield work
 
-    def _bound_stages(self) -> Generator[int, None, list[Stage]]:
+    def _bound_stages(self) -> Generator[int, None, list[FlowStage]]:
         """Find the least time of each stage by searching it alone, as far as a budget allows."""
         stages = []
         for stage in find_stages(self.table):

@@ -10,7 +10,7 @@ _MOST_STAGES = 3
 
 
 @dataclass(frozen=True)
-class Stage:
+class FlowStage:
     """Calls that must all run between one call's end and another's start, such as the scoring.
 
     They compete for the GPUs, so the stage lasts longer than its longest call. The first three
@@ -23,13 +23,13 @@ class Stage:
     least_us: int = 0
 
 
-def find_stages(table: CostTable) -> list[Stage]:
+def find_stages(table: CostTable) -> list[FlowStage]:
     """Return the largest stages of a flow that hold several calls."""
     calls, ancestors, descendants = range(len(table.calls)), table.ancestors, table.descendants
     between = {descendants[first] & ancestors[last] for first, last in product(calls, calls)}
     largest = sorted(between, key=lambda members: (-members.bit_count(), members))
     return [
-        Stage(
+        FlowStage(
             members,
             after=sum(1 << call for call in calls if not members & ~descendants[call]),
             before=sum(1 << call for call in calls if not members & ~ancestors[call]),
@@ -39,7 +39,7 @@ def find_stages(table: CostTable) -> list[Stage]:
     ]
 
 
-def stage_table(table: CostTable, stage: Stage) -> CostTable:
+def stage_table(table: CostTable, stage: FlowStage) -> CostTable:
     """Return the problem of running a stage once, with the cluster to itself."""
     members = [call for at, call in enumerate(table.calls) if stage.members >> at & 1]
     names = {call.name for call in members}

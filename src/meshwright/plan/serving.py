@@ -13,7 +13,7 @@ import numpy as np
 from meshwright.cost.columns import Num, total
 from meshwright.cost.estimate import call_setup
 from meshwright.cost.frameworks import FRAMEWORKS, key_for_call
-from meshwright.cost.kv_cache import USUAL_PERCENT, KVCache
+from meshwright.cost.kv_cache import USUAL_PERCENT, CacheSize
 from meshwright.cost.layouts import Ints, Layouts
 from meshwright.cost.rl.engines import rl_traits
 from meshwright.cost.rl.rollout import staleness_of
@@ -117,7 +117,7 @@ class ServingSearch:
         step, at = np.nonzero(wanted)
         return replace(layouts.take(at), memory_percent=steps[step, at])
 
-    def _cache(self, layouts: Layouts) -> KVCache:
+    def _cache(self, layouts: Layouts) -> CacheSize:
         return _cache_of(self.search, self.framework, self.profile, layouts)
 
 
@@ -130,19 +130,19 @@ def least_percent(
 
 def _cache_of(
     search: LayoutSearch, framework: str, profile: Profile | None, layouts: Layouts
-) -> KVCache:
+) -> CacheSize:
     """Return the caches of a call, with all the sequences that may be offered to it at once."""
     call, cluster = search.call, search.cluster
     offered = ceil(call.global_batch * call.oversample * (1 + staleness_of(call)))
     busiest, server = replace(call, global_batch=offered), server_of(framework, call, cluster)
-    return KVCache(call_setup(busiest, cluster, layouts, profile=profile, framework=server))
+    return CacheSize(call_setup(busiest, cluster, layouts, profile=profile, framework=server))
 
 
-def _least_percent(cache: KVCache, layouts: Layouts) -> Ints:
+def _least_percent(cache: CacheSize, layouts: Layouts) -> Ints:
     return _percent(cache, cache.share_overhead_bytes + cache.longest_bytes, layouts, np.ceil)
 
 
-def _percent(cache: KVCache, size_bytes: Num, layouts: Layouts, rounded: np.ufunc) -> Ints:
+def _percent(cache: CacheSize, size_bytes: Num, layouts: Layouts, rounded: np.ufunc) -> Ints:
     percent = 100 * size_bytes / cache.setup.hardware.memory_bytes
     return np.asarray(rounded(percent + np.zeros(len(layouts))), np.int64)
 

@@ -14,7 +14,7 @@ from meshwright.plan.kernel.dominance import USELESS, mark_dominated
 from meshwright.plan.kernel.search import search
 from meshwright.plan.kernel.state import ALIGN, AREA, GPUS, HUGE, KEY, SPARE, TIME
 from meshwright.plan.regions import Region
-from meshwright.plan.relax import Stage
+from meshwright.plan.relax import FlowStage
 from meshwright.plan.schedule import AFTER, CALL, SOURCE, Choice, list_tasks
 from meshwright.plan.table import CostTable, ranked_keys
 from meshwright.spec.space import Group
@@ -42,7 +42,7 @@ def _without_gpus(time_us: int, area_us: int) -> Ints:
 
 class Tree:
     def __init__(
-        self, table: CostTable, groups: tuple[Group, ...] = (), stages: Sequence[Stage] = ()
+        self, table: CostTable, groups: tuple[Group, ...] = (), stages: Sequence[FlowStage] = ()
     ) -> None:
         """`groups` each share one span, apart from the others.
 

@@ -17,7 +17,7 @@ class ConfigSyntaxError(Exception):
         self.problem, self.offset = problem, offset
 
 
-class Entry(NamedTuple):
+class ConfigEntry(NamedTuple):
     """A key with its value, as offsets of the text. The whole text is the entry with no key."""
 
     key: Key
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     """`inline` for a table in braces, `block` for one that takes whole lines, and else empty."""
 
 
-def entries_of(text: str, format: str) -> list[Entry]:
+def entries_of(text: str, format: str) -> list[ConfigEntry]:
     """Return a config's tables and values, each table before what it holds."""
     if len(re.findall(r",|^[ \t]*[^\s#]", text, re.MULTILINE)) > 2 * MAX_ENTRIES:
         raise ConfigSyntaxError(f"more than the limit of {MAX_ENTRIES:,} values", 0)
@@ -57,11 +57,11 @@ class _Scanner:
 
     def __init__(self, text: str, format: str) -> None:
         self._text, self._format, self._at = text, format, 0
-        self._entries: list[Entry] = []
+        self._entries: list[ConfigEntry] = []
         self._keys: set[Key] = set()
         self._count = 0
 
-    def json(self) -> list[Entry]:
+    def json(self) -> list[ConfigEntry]:
         if self._peek() != "{":
             raise ConfigSyntaxError("expected an object, {...}", self._at)
         self._value((), self._at, True)
@@ -69,8 +69,8 @@ class _Scanner:
             raise ConfigSyntaxError("there is more after the object's end", self._at)
         return self._entries
 
-    def toml(self) -> list[Entry]:
-        self._entries.append(Entry((), 0, 0, 0, table="block"))
+    def toml(self) -> list[ConfigEntry]:
+        self._entries.append(ConfigEntry((), 0, 0, 0, table="block"))
         table: Key = ()
         arrays: dict[Key, int] = {}
         while self._peek():
@@ -83,7 +83,7 @@ class _Scanner:
                 if is_array:
                     arrays[table] = arrays.get(table, -1) + 1
                     table += (str(arrays[table]),)
-                self._entries.append(Entry(table, start, start, self._at, table="block"))
+                self._entries.append(ConfigEntry(table, start, start, self._at, table="block"))
             else:
                 self._member(table, True)
         return self._entries
@@ -140,7 +140,7 @@ class _Scanner:
             raise ConfigSyntaxError("expected a value", start)
         if keep:
             table = "inline" if opener == "{" else ""
-            self._entries.insert(index, Entry(key, key_start, start, self._at, value, table))
+            self._entries.insert(index, ConfigEntry(key, key_start, start, self._at, value, table))
         return value
 
     def _scalar(self, written: str) -> Any:
@@ -182,7 +182,7 @@ class _Yaml:
     def __init__(self, text: str) -> None:
         self._text, self._count = text, 0
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ConfigEntry]:
         from ruamel.yaml import YAML
         from ruamel.yaml.error import YAMLError
 
@@ -203,7 +203,7 @@ class _Yaml:
             problem = getattr(error, "problem", None) or "it holds a character that is not allowed"
             raise ConfigSyntaxError(problem, mark.index if mark else 0) from None
         if root is None:
-            return [Entry((), 0, 0, 0, table="block")]
+            return [ConfigEntry((), 0, 0, 0, table="block")]
         if root.id != "mapping":
             raise ConfigSyntaxError("expected keys with values", root.start_mark.index)
         return list(self._walk((), 0, root, root.start_mark.index, root.end_mark.index))
@@ -226,11 +226,13 @@ class _Yaml:
             problem = f"more than the limit of {MAX_ENTRIES:,} values"
             raise ConfigSyntaxError(problem, node.start_mark.index)
 
-    def _walk(self, key: Key, key_start: int, node: Any, start: int, end: int) -> Iterator[Entry]:
+    def _walk(
+        self, key: Key, key_start: int, node: Any, start: int, end: int
+    ) -> Iterator[ConfigEntry]:
         if node.id != "mapping":
-            yield Entry(key, key_start, start, end, self._plain(node))
+            yield ConfigEntry(key, key_start, start, end, self._plain(node))
             return
-        yield Entry(key, key_start, start, end, {}, "inline" if node.flow_style else "block")
+        yield ConfigEntry(key, key_start, start, end, {}, "inline" if node.flow_style else "block")
         for name, (label, value) in self._members(node).items():
             after = label.end_mark.index
             if alias := _ALIAS.match(self._text, after):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.base.errors import InputError
-from meshwright.readers.config_syntax import ConfigSyntaxError, Entry, entries_of
+from meshwright.readers.config_syntax import ConfigEntry, ConfigSyntaxError, entries_of
 from meshwright.readers.secrecy import masked
 from meshwright.readers.settings import Setting, setting_of
 from meshwright.readers.values import Passage, Value, Word, text_of
@@ -43,7 +43,7 @@ class Config:
     def comments(self) -> list[str]:
         return [masked(found[1]) for found in re.finditer(r"(?:^|\s)(#.*)", self.passage.text)]
 
-    def _setting(self, name: str, entry: Entry) -> Setting:
+    def _setting(self, name: str, entry: ConfigEntry) -> Setting:
         start, end = entry.start, entry.end
         if isinstance(entry.value, str) and self.passage.text[start + 1 : end - 1] == entry.value:
             start, end = start + 1, end - 1

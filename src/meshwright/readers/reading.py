@@ -170,7 +170,7 @@ def _as_called(path: Path, folder: Path) -> str:
 def new_shell(caller: Caller, files: Files) -> "Shell":
     """Return a shell as the caller would start it."""
     from meshwright.readers.bash.interpreter import Shell
-    from meshwright.readers.bash.state import State, Variable
+    from meshwright.readers.bash.state import ShellVariable, State
 
     env = {name: value for name, value in caller.env.items() if name not in ("PWD", "IFS")}
     for name, count in (
@@ -181,8 +181,8 @@ def new_shell(caller: Caller, files: Files) -> "Shell":
             env.setdefault(name, str(count))
     if caller.nodes:
         env.setdefault("SLURM_JOB_NUM_NODES", str(caller.nodes))
-    variables = {name: Variable({0: concealed(literal(env[name]), name)}, "x") for name in env}
-    variables["IFS"] = Variable({0: literal(" \t\n")})
+    variables = {name: ShellVariable({0: concealed(literal(env[name]), name)}, "x") for name in env}
+    variables["IFS"] = ShellVariable({0: literal(" \t\n")})
     state = State(variables, literal(str(caller.folder)))
     state.arguments = tuple(concealed(literal(argument)) for argument in caller.arguments)
     shell = Shell(state, files)

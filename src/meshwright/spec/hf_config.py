@@ -23,7 +23,7 @@ _USUAL_TASKS = ("CausalLM", "ConditionalGeneration", "ImageClassification")
 
 def model_from_config(config: Mapping[str, Any], name: str, source: str = "") -> Model:
     """Return the model that a `config.json` describes. One that no reader knows is traced."""
-    from meshwright.spec.families.config import Config, NoNativeReaderError
+    from meshwright.spec.families.config import ModelConfig, NoNativeReaderError
     from meshwright.spec.families.shared import readers
 
     kind = config.get("model_type")
@@ -33,7 +33,7 @@ def model_from_config(config: Mapping[str, Any], name: str, source: str = "") ->
     try:
         head = classifier_head(config)
         if read := readers().get(kind):
-            shape = read(Config.of(kind, config)) | head
+            shape = read(ModelConfig.of(kind, config)) | head
             return model_from_shape(shape | {"name": name, "source": source})
     except NoNativeReaderError as error:
         unread = error.message

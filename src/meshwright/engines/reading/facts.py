@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from meshwright.engines.reading.partial import PartialCall, Unknown
+from meshwright.engines.reading.partial import NotKnownError, PartialCall
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import Formula
 from meshwright.spec.cluster import Cluster
@@ -127,7 +127,7 @@ class Facts:
         supposed = supposed or {}
         try:
             result = formula(self._partial(call, supposed))
-        except Unknown as lack:
+        except NotKnownError as lack:
             slot = self.slot(lack.call, lack.quantity) if lack.call else None
             values = self.possible(slot) if slot and len(supposed) < _MOST_BRANCHED else ()
             if slot and values:
@@ -151,7 +151,7 @@ class Facts:
                 return JOB_KEYS[quantity.removeprefix("call.")].default
             value = supposed.get(slot, self.value(slot))
             if value is UNKNOWN:
-                raise Unknown(owner, quantity)
+                raise NotKnownError(owner, quantity)
             return value
 
         derived = {

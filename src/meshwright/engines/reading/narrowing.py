@@ -10,7 +10,12 @@ import numpy as np
 
 from meshwright.cost.layouts import Layouts, Mask, as_numbers
 from meshwright.engines.reading.facts import UNKNOWN, Contradiction, Fact, Facts
-from meshwright.engines.reading.partial import NOT_EXPORTED, PartialCall, Unknown, exported_value
+from meshwright.engines.reading.partial import (
+    NOT_EXPORTED,
+    NotKnownError,
+    PartialCall,
+    exported_value,
+)
 from meshwright.engines.reading.rows import Entry, fixed_rows
 from meshwright.engines.shared.syntax import Values, same_value, shown
 from meshwright.engines.shared.table import SettingRow
@@ -39,7 +44,7 @@ class _Agreement:
         try:
             planned = PartialCall(lookup, self.flow, cluster, self.call, self.given, {})
             return exported_value(self.rows, planned)
-        except (Unknown, KeyError, ZeroDivisionError):  # Other rules refuse such a layout.
+        except (NotKnownError, KeyError, ZeroDivisionError):  # Other rules refuse such a layout.
             return UNKNOWN
 
     def _lookup(self, layout: Layout, call: Call, quantity: str) -> Any:
@@ -47,7 +52,7 @@ class _Agreement:
         if section in ("call", "flow"):
             return attrgetter(quantity)(SimpleNamespace(call=call, flow=self.flow))
         if section != "layout" or call is not self.call:
-            raise Unknown
+            raise NotKnownError
         needed = [key] if key in LAYOUT_KEYS else ["dp", "tp", "pp", "cp"]
         self.keys += [each for each in needed if each not in self.keys]
         return getattr(layout, key)

@@ -19,7 +19,7 @@ _STRUCTURE = {
 }
 
 
-class Unknown(Exception):
+class NotKnownError(Exception):
     """A formula needs a quantity or a setting that is not known."""
 
     def __init__(self, call: Call | None = None, quantity: str = "") -> None:

@@ -15,7 +15,7 @@ from meshwright.engines.reading.facts import (
     Slot,
     derived_fact,
 )
-from meshwright.engines.reading.partial import NOT_EXPORTED, Unknown, exported_value
+from meshwright.engines.reading.partial import NOT_EXPORTED, NotKnownError, exported_value
 from meshwright.engines.shared.syntax import Values, same_value, shown
 from meshwright.engines.shared.table import (
     PlannedCall,
@@ -154,7 +154,7 @@ class RowReader:
                 used[name] = None
                 return given[name]
             if self.defaults is None or name in given:
-                raise Unknown
+                raise NotKnownError
             return self.defaults.get(name)
 
         def run(call: PlannedCall) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from meshwright.base.errors import InputError, nearest
 from meshwright.base.terminal import COLOUR
 from meshwright.base.units import GIB, MIB
-from meshwright.measure.dialect import NUMBER, Dialect, Line, Span, prefix_spans
+from meshwright.measure.dialect import NUMBER, ColumnSpan, Dialect, Line, prefix_spans
 from meshwright.measure.dialects.common import SAVING
 
 GROUPS = {
@@ -33,12 +33,12 @@ class _PatternLine(Line):
         # The pattern was written for the text that the user sees.
         return super().read(COLOUR.sub("", text) if "[" in text else text)
 
-    def locate(self, text: str) -> list[Span] | None:
+    def locate(self, text: str) -> list[ColumnSpan] | None:
         match = re.search(self.begins, text)
         if match is None:
             return None
         spans = [
-            Span(GROUPS[name][0], *match.span(name), GROUPS[name][1])
+            ColumnSpan(GROUPS[name][0], *match.span(name), GROUPS[name][1])
             for name, value in match.groupdict().items()
             if re.fullmatch(rf"\s*{NUMBER}[KMGBT]?", value or "")
         ]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from meshwright.readers.bash.expansion import Expander, quoting
-from meshwright.readers.bash.state import Variable
+from meshwright.readers.bash.state import ShellVariable
 from meshwright.readers.bash.variables import Variables
 from meshwright.readers.bash.words import ArrayLiteral, Parts, ShellWord, Text
 from meshwright.readers.values import Unknown, Value, any_words, literal, part, text_of
@@ -41,7 +41,7 @@ def _split(word: ShellWord, found: re.Match[str]) -> _Assignment:
 class Assignments:
     def __init__(self, shell: Variables, expander: Expander) -> None:
         self._shell, self._expander = shell, expander
-        self._scopes: list[dict[str, Variable | None]] = []
+        self._scopes: list[dict[str, ShellVariable | None]] = []
         """For each function that is being read, the variables that its locals hide."""
 
     def perform(self, word: ShellWord, before: "Declaration | None" = None) -> None:
@@ -67,14 +67,14 @@ class Assignments:
             sign = literal("+") if "i" in old.attributes else ()
             value = old.items.get(index, ()) + sign + value
         if before and "n" in before.added:
-            shell.state.variables[name] = Variable({0: value}, "n")
+            shell.state.variables[name] = ShellVariable({0: value}, "n")
         else:
             shell.assign(name, value if subscript is None else quoting(value, True), index)
 
     def _items(
         self, name: str, array: ArrayLiteral, appends: bool, is_keyed: bool
     ) -> dict[int | str, Value]:
-        old = self._shell.variable(name) or Variable({})
+        old = self._shell.variable(name) or ShellVariable({})
         items = dict(old.items) if appends else {}
         is_keyed = is_keyed or "A" in old.attributes
         position = 0 if is_keyed else max(map(int, items), default=-1) + 1
@@ -129,18 +129,18 @@ class Assignments:
         variables = self._shell.state.variables
         if declaration.is_local and self._scopes and name not in self._scopes[-1]:
             hidden = self._scopes[-1][name] = variables.get(name)
-            variables[name] = Variable({}, "x" if hidden and "x" in hidden.attributes else "")
+            variables[name] = ShellVariable({}, "x" if hidden and "x" in hidden.attributes else "")
         added = "".join(letter for letter in declaration.added if letter in "aAilux")
         self.mark(name, added, declaration.removed)
 
     def mark(self, name: str, added: str, removed: str = "") -> None:
         """Give a variable some of `declare`'s attributes, and take others away."""
         variables = self._shell.state.variables
-        old = variables.get(name) or Variable({})
+        old = variables.get(name) or ShellVariable({})
         attributes = "".join(sorted({*old.attributes, *added} - {*removed}))
-        variables[name] = Variable(old.items, attributes)
+        variables[name] = ShellVariable(old.items, attributes)
 
-    def restore(self, saved: Mapping[str, Variable | None]) -> None:
+    def restore(self, saved: Mapping[str, ShellVariable | None]) -> None:
         variables = self._shell.state.variables
         for name, variable in saved.items():
             if variable is None:

@@ -8,7 +8,7 @@ from meshwright.readers.bash import printing
 from meshwright.readers.bash.branching import Jump
 from meshwright.readers.bash.conditions import bracket_test
 from meshwright.readers.bash.expansion import quoting
-from meshwright.readers.bash.state import Status, Variable
+from meshwright.readers.bash.state import ShellVariable, Status
 from meshwright.readers.values import (
     Unknown,
     Value,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _SETS_UP_TOOLS = re.compile("conda|mamba|pyenv|spack|modulecmd|ssh-agent|direnv|brew")
 
 
-class Call(NamedTuple):
+class BuiltinCall(NamedTuple):
     shell: "Shell"
     name: str
     words: list[Word]
@@ -45,11 +45,11 @@ class Call(NamedTuple):
         return [text_of(value) for value in self.values]
 
 
-def _echo(call: Call) -> None:
+def _echo(call: BuiltinCall) -> None:
     call.shell.print(printing.echo([word.value for word in call.words]))
 
 
-def _printf(call: Call) -> None:
+def _printf(call: BuiltinCall) -> None:
     shell, stores = call.shell, call.texts[:1] == ["-v"] and len(call.texts) > 2
     output = printing.printf(call.values[2:] if stores else call.values)
     if output is None:
@@ -61,7 +61,7 @@ def _printf(call: Call) -> None:
         shell.print(output)
 
 
-def _test(call: Call) -> None:
+def _test(call: BuiltinCall) -> None:
     values = [word.value for word in call.words]
     if call.name == "[" and (not values or text_of(values.pop()) != "]"):
         call.shell.state.status = 2
@@ -69,7 +69,7 @@ def _test(call: Call) -> None:
         call.shell.state.status = bracket_test(call.shell, values)
 
 
-def _jump(call: Call) -> None:
+def _jump(call: BuiltinCall) -> None:
     shell, status = call.shell, call.last_status
     number = shell.evaluate(call.values[0]) if call.values else None
     if call.name in ("break", "continue"):
@@ -85,7 +85,7 @@ def _jump(call: Call) -> None:
     raise Jump(call.name, failure=failure)
 
 
-def _set(call: Call) -> None:
+def _set(call: BuiltinCall) -> None:
     state, values = call.shell.state, call.values
     while values and text_of(values[0])[:1] in ("-", "+"):
         option, values = text_of(values[0]), values[1:]
@@ -101,7 +101,7 @@ def _set(call: Call) -> None:
         state.arguments = tuple(values)
 
 
-def _shift(call: Call) -> None:
+def _shift(call: BuiltinCall) -> None:
     state = call.shell.state
     count = call.shell.evaluate(call.values[0]) if call.values else 1
     unknown = count if isinstance(count, Unknown) else None
@@ -115,7 +115,7 @@ def _shift(call: Call) -> None:
         state.arguments = (unknown_value(unknown.derived()),)
 
 
-def _unset(call: Call) -> None:
+def _unset(call: BuiltinCall) -> None:
     state = call.shell.state
     for text in call.texts:
         name, index = call.shell.reference(text)
@@ -130,18 +130,18 @@ def _unset(call: Call) -> None:
             call.shell.assign(name, (), index)
         elif old and name != text:
             items = {key: value for key, value in old.items.items() if key != index}
-            state.variables[name] = Variable(items, old.attributes)
+            state.variables[name] = ShellVariable(items, old.attributes)
         else:
             state.variables.pop(name, None)
 
 
-def _let(call: Call) -> None:
+def _let(call: BuiltinCall) -> None:
     for value in call.values:
         number = call.shell.evaluate(value)
         call.shell.state.status = number if isinstance(number, Unknown) else int(number == 0)
 
 
-def _cd(call: Call) -> None:
+def _cd(call: BuiltinCall) -> None:
     state = call.shell.state
     targets = [v for v in call.values if text_of(v) not in ("--", "-P", "-L")]
     old = state.folder
@@ -149,7 +149,7 @@ def _cd(call: Call) -> None:
         state.folder = (state.folder_stack or (old,))[-1]
         state.folder_stack = state.folder_stack[:-1]
     elif targets and text_of(targets[0]) == "-":
-        state.folder = state.variables.get("OLDPWD", Variable({})).items.get(0, old)
+        state.folder = state.variables.get("OLDPWD", ShellVariable({})).items.get(0, old)
     elif targets:
         state.folder = call.shell.written.full_path(targets[0])
     if call.name == "pushd":
@@ -158,7 +158,7 @@ def _cd(call: Call) -> None:
     state.variables.pop("PWD", None)
 
 
-def _eval(call: Call) -> None:
+def _eval(call: BuiltinCall) -> None:
     shell, text = call.shell, joined(word.value for word in call.words)
     if (unknown := any_words(quoting(text, False))) and not unknown.options:
         if not _SETS_UP_TOOLS.search(unknown.cause):
@@ -170,19 +170,19 @@ def _eval(call: Call) -> None:
         shell.run_text(text)
 
 
-def _source(call: Call) -> None:
+def _source(call: BuiltinCall) -> None:
     words = [word for word in call.words if not vanishes(word.value)]
     if words:
         call.shell.programs.source(words[0], words[1:] or None)
 
 
-def _exec(call: Call) -> None:
+def _exec(call: BuiltinCall) -> None:
     if call.values:
         call.shell.call(call.words, functions=False)
         raise Jump("exit")
 
 
-def _command(call: Call) -> None:
+def _command(call: BuiltinCall) -> None:
     """`command`, `builtin`, and the ways to ask where a program is."""
     shell = call.shell
     if call.name in ("which", "type", "hash") or call.texts[:1] in (["-v"], ["-V"]):
@@ -201,7 +201,7 @@ def _command(call: Call) -> None:
             shell.call(call.words, functions=False)
 
 
-def _options(call: Call, valued: str) -> tuple[dict[str, str], list[str]]:
+def _options(call: BuiltinCall, valued: str) -> tuple[dict[str, str], list[str]]:
     options, texts = {}, call.texts
     while texts and texts[0].startswith("-"):
         letters, texts = texts[0][1:], texts[1:]
@@ -214,7 +214,7 @@ def _options(call: Call, valued: str) -> tuple[dict[str, str], list[str]]:
     return options, texts
 
 
-def _read(call: Call) -> None:
+def _read(call: BuiltinCall) -> None:
     shell, (options, names) = call.shell, _options(call, "adnNptu")
     given = shell.state.input if not {*"nNu"} & {*options} else None
     text, names = text_of(given or ()), names or ["REPLY"]
@@ -243,7 +243,7 @@ def _read(call: Call) -> None:
         shell.assign(name, value)
 
 
-def _mapfile(call: Call) -> None:
+def _mapfile(call: BuiltinCall) -> None:
     shell, (options, names) = call.shell, _options(call, "dnOsuCc")
     given = shell.state.input if set(options) <= {"t"} else None
     if given is None:
@@ -252,13 +252,15 @@ def _mapfile(call: Call) -> None:
     shell.assign_array((names or ["MAPFILE"])[0], dict(enumerate(lines)))
 
 
-def _getopts(call: Call) -> None:
+def _getopts(call: BuiltinCall) -> None:
     shell = call.shell
     if len(call.texts) < 2:
         return
     letters, name = call.texts[:2]
     arguments = call.values[2:] or shell.state.arguments
-    position = shell.evaluate(shell.state.variables.get("OPTIND", Variable({})).items.get(0, ()))
+    position = shell.evaluate(
+        shell.state.variables.get("OPTIND", ShellVariable({})).items.get(0, ())
+    )
     index = max(position, 1) - 1 if isinstance(position, int) else 0
     current = arguments[index] if index < len(arguments) else ()
     text = text_of(current)
@@ -282,7 +284,7 @@ def _getopts(call: Call) -> None:
 
 
 _NO_EFFECT = ": true trap ulimit umask wait shopt alias unalias disown kill jobs sleep module"
-BUILTINS: dict[str, Callable[[Call], None]] = {
+BUILTINS: dict[str, Callable[[BuiltinCall], None]] = {
     **dict.fromkeys(_NO_EFFECT.split(), lambda call: None),
     **dict.fromkeys(("exit", "return", "break", "continue"), _jump),
     **dict.fromkeys(("cd", "pushd", "popd"), _cd),

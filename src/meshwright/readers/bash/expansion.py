@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from meshwright.readers.bash import patterns
-from meshwright.readers.bash.state import Variable
+from meshwright.readers.bash.state import ShellVariable
 from meshwright.readers.bash.variables import Variables
 from meshwright.readers.bash.words import (
     ArithmeticExpansion,
@@ -251,7 +251,7 @@ class Expander:
             if isinstance(target, Unknown):
                 return [unknown_value(target.derived())], ""
             if target.endswith(("[@]", "[*]")):
-                return (shell.variable(target[:-3]) or Variable({})).elements(), target[-2]
+                return (shell.variable(target[:-3]) or ShellVariable({})).elements(), target[-2]
             name, index = shell.reference(target)
             variable = shell.variable(name)
             value = unknown_value(index) if isinstance(index, Unknown) else None

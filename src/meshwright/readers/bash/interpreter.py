@@ -13,7 +13,7 @@ from meshwright.readers.bash.conditions import Truth, negated, status_of, truth_
 from meshwright.readers.bash.expansion import Expander, quoting
 from meshwright.readers.bash.outline import Simple, outline_of
 from meshwright.readers.bash.programs import Programs
-from meshwright.readers.bash.state import EitherFunction, State, Status, Variable
+from meshwright.readers.bash.state import EitherFunction, ShellVariable, State, Status
 from meshwright.readers.bash.syntax import Statement, statements_of
 from meshwright.readers.bash.words import ShellWord, Substitution, Text
 from meshwright.readers.bash.written_files import WrittenFiles
@@ -328,7 +328,7 @@ class Shell(Branching):
 
     @contextmanager
     def _temporarily(self, prefixes: list[ShellWord]) -> Iterator[None]:
-        saved: dict[str, Variable | None] = {}
+        saved: dict[str, ShellVariable | None] = {}
         for word in prefixes:
             name = re.split(r"[\[+=]", word.text, maxsplit=1)[0]
             saved.setdefault(name, self.state.variables.get(name))
@@ -346,7 +346,7 @@ class Shell(Branching):
             self._function(self.state.functions[name], words[1:])
         elif name in builtins.BUILTINS:
             self.state.status, last = 0, self.state.status
-            builtins.BUILTINS[name](builtins.Call(self, name, words[1:], last))
+            builtins.BUILTINS[name](builtins.BuiltinCall(self, name, words[1:], last))
         else:
             self.programs.start(words)
 

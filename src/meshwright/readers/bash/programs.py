@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from meshwright.base.errors import InputError
 from meshwright.readers.bash import printing, schedulers
-from meshwright.readers.bash.state import State, Variable
+from meshwright.readers.bash.state import ShellVariable, State
 from meshwright.readers.bash.wrappers import (
     PYTHON,
     SHELL,
@@ -238,7 +238,7 @@ class Programs:
             name, equals, _ = text_of(word.value).partition("=")
             value = part(word.value, len(name) + 1) if equals else shell.state.exported().get(name)
             if value is not None:
-                state.variables[name] = Variable({0: value}, "x")
+                state.variables[name] = ShellVariable({0: value}, "x")
         if wrapper.name == "srun":
             self._export(schedulers.slurm_variables(wrapper, None, None, is_step=True), state)
         if text or unwrapped.starts == "text":
@@ -261,7 +261,7 @@ class Programs:
             self._wrappers = outer
 
     def _export(self, values: Mapping[str, Value], state: State) -> None:
-        state.variables |= {name: Variable({0: value}, "x") for name, value in values.items()}
+        state.variables |= {name: ShellVariable({0: value}, "x") for name, value in values.items()}
 
     def _shell_command(self, words: list[Word]) -> None:
         shell, has_text = self._shell, False

@@ -27,7 +27,7 @@ Status = int | Unknown
 Items = Mapping[int | str, Value]
 
 
-class Variable(NamedTuple):
+class ShellVariable(NamedTuple):
     """A scalar is an array with the single index 0, as in bash."""
 
     items: Items
@@ -55,7 +55,7 @@ class EitherFunction(NamedTuple):
 class State:
     """Everything in it is replaced rather than changed, but for the table of variables."""
 
-    def __init__(self, variables: dict[str, Variable], folder: Value) -> None:
+    def __init__(self, variables: dict[str, ShellVariable], folder: Value) -> None:
         self.variables = variables
         self.folder = folder
         self.folder_stack: tuple[Value, ...] = ()
@@ -111,15 +111,17 @@ class State:
             self.status = cause
 
 
-def _either_variable(first: Variable | None, second: Variable | None, cause: Unknown) -> Variable:
-    first, second = first or Variable({}), second or Variable({})
+def _either_variable(
+    first: ShellVariable | None, second: ShellVariable | None, cause: Unknown
+) -> ShellVariable:
+    first, second = first or ShellVariable({}), second or ShellVariable({})
     attributes = "".join(sorted({*first.attributes, *second.attributes}))
     if "a" in attributes:
         elements = _either_list(first.elements(), second.elements(), cause)
-        return Variable(dict(enumerate(elements)), attributes)
+        return ShellVariable(dict(enumerate(elements)), attributes)
     keys = dict.fromkeys([*first.items, *second.items])
     items = {k: either(first.items.get(k, ()), second.items.get(k, ()), cause) for k in keys}
-    return Variable(items, attributes)
+    return ShellVariable(items, attributes)
 
 
 def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from meshwright.base.errors import InputError
 from meshwright.readers.bash.arithmetic import Expression, NotComputable, Number
-from meshwright.readers.bash.state import State, Variable
+from meshwright.readers.bash.state import ShellVariable, State
 from meshwright.readers.secrecy import concealed
 from meshwright.readers.values import (
     UNKNOWN,
@@ -92,16 +92,16 @@ class Variables:
         self.spend(size // 4096 + len(value) // 128)
         return value
 
-    def variable(self, name: str) -> Variable | None:
+    def variable(self, name: str) -> ShellVariable | None:
         """Return a variable or a special parameter, or None if it is unset."""
         state = self.state
         if found := state.variables.get(name):
             return self.variable(self._target(name)) if "n" in found.attributes else found
         value: Value | None = None
         if name in ("@", "*"):
-            return Variable(dict(enumerate(state.arguments)), "a")
+            return ShellVariable(dict(enumerate(state.arguments)), "a")
         if name.isdigit():
-            arguments = Variable(dict(enumerate([state.name, *state.arguments])), "a")
+            arguments = ShellVariable(dict(enumerate([state.name, *state.arguments])), "a")
             value = self.element(arguments, int(name[:9]))
         elif name == "#":
             value = self.count(list(state.arguments))
@@ -112,13 +112,13 @@ class Variables:
         elif name == "PWD":
             value = state.folder
         elif name == "BASH_SOURCE":
-            return Variable(dict(enumerate(reversed(self.scripts))), "a")
+            return ShellVariable(dict(enumerate(reversed(self.scripts))), "a")
         elif name in ("-", "BASH_VERSION", "OSTYPE"):
             value = literal({"-": "hB", "BASH_VERSION": "5.2", "OSTYPE": "linux-gnu"}[name])
         elif name in _ONLY_AT_RUN_TIME:
             unknown = self.unknown(f"${name} is known only at run time", one_word=True)
             value = unknown_value(unknown._replace(variable="" if "RANDOM" in name else name))
-        return None if value is None else Variable({0: value})
+        return None if value is None else ShellVariable({0: value})
 
     def _target(self, name: str) -> str:
         """Return the variable that a name reference leads to."""
@@ -148,7 +148,7 @@ class Variables:
             self.last_unset = unknown
         return as_bash_sees(value)
 
-    def element(self, variable: Variable, index: int | str) -> Value | None:
+    def element(self, variable: ShellVariable, index: int | str) -> Value | None:
         if "a" in variable.attributes and isinstance(index, int):
             values = variable.elements()
             before = values if index < 0 else values[: index + 1]
@@ -175,7 +175,7 @@ class Variables:
 
     def assign(self, name: str, value: Value, index: int | str | Unknown = 0) -> None:
         name = self._target(name)
-        old = self.state.variables.get(name) or Variable({})
+        old = self.state.variables.get(name) or ShellVariable({})
         attributes = old.attributes
         if "i" in attributes:
             value = self.number_value(self.evaluate(value))
@@ -197,13 +197,15 @@ class Variables:
             self.spend(len(old.items) // 256)
             items = {**old.items, index: value}
         if "r" not in attributes or not old.items:
-            self.state.variables[name] = Variable(items, attributes)
+            self.state.variables[name] = ShellVariable(items, attributes)
 
     def assign_array(self, name: str, items: dict[int | str, Value]) -> None:
         name = self._target(name)
-        old = self.state.variables.get(name) or Variable({})
+        old = self.state.variables.get(name) or ShellVariable({})
         self.spend(len(items) // 128)
-        self.state.variables[name] = Variable(items, old.attributes + ("" if old.is_array else "a"))
+        self.state.variables[name] = ShellVariable(
+            items, old.attributes + ("" if old.is_array else "a")
+        )
 
     def evaluate(self, value: Value, *, is_test: bool = False) -> Number:
         """Return the value of an arithmetic expression. In a test, an unset variable is 0."""

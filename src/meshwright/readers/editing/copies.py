@@ -9,7 +9,7 @@ from pathlib import Path
 from meshwright.base.errors import InputError
 from meshwright.base.files import write_atomic
 from meshwright.readers.editing.changes import Splice, places_of, spellings
-from meshwright.readers.editing.draft import Draft, path_of
+from meshwright.readers.editing.draft import EditedText, path_of
 from meshwright.readers.files import Files, Reference, absolute
 from meshwright.readers.reading import Reading
 from meshwright.readers.values import Span, text_of
@@ -19,7 +19,7 @@ _MAX_CHOICES = 16
 _ELSEWHERE = "Write the copy into the folder of the original."
 
 
-def write_copies(draft: Draft, destination: Path) -> list[Path]:
+def write_copies(draft: EditedText, destination: Path) -> list[Path]:
     """Write a draft. It is first read back as it will lie, and no input is overwritten."""
     sources = _inputs(draft.original)
     if destination.is_dir():
@@ -54,7 +54,7 @@ def _inputs(reading: Reading) -> set[Path]:
     return paths
 
 
-def _references(draft: Draft) -> list[tuple[Reference, list[Span]]]:
+def _references(draft: EditedText) -> list[tuple[Reference, list[Span]]]:
     """Return each reference to another file, with the places that may give its name."""
     found = []
     for reference in draft.references:
@@ -64,7 +64,7 @@ def _references(draft: Draft) -> list[tuple[Reference, list[Span]]]:
     return found
 
 
-def _moves(draft: Draft, destination: Path) -> dict[Path | None, Path]:
+def _moves(draft: EditedText, destination: Path) -> dict[Path | None, Path]:
     """Return the new path of each file that is edited, or that names one which is."""
     moves = {path_of(draft.original.source): destination}
     pending, references = list(draft.texts), _references(draft)
@@ -85,7 +85,7 @@ def _moves(draft: Draft, destination: Path) -> dict[Path | None, Path]:
     return moves
 
 
-def _relocated(draft: Draft, moves: _Moves) -> Draft:
+def _relocated(draft: EditedText, moves: _Moves) -> EditedText:
     """Return the draft with its references to other files right for the copies' places."""
     renamed: dict[str, str] = {}
     choices: list[list[Splice]] = []
@@ -153,7 +153,7 @@ def _overlaps(splice: Splice, others: Sequence[Splice]) -> bool:
     )
 
 
-def _reads_alike(draft: Draft, final: Draft, renamed: dict[str, str]) -> bool:
+def _reads_alike(draft: EditedText, final: EditedText, renamed: dict[str, str]) -> bool:
     def restored(fact: object) -> str:
         text = repr(fact)
         for new, old in sorted(renamed.items(), key=lambda pair: -len(pair[0])):

@@ -23,7 +23,7 @@ def path_of(source: Source) -> Path | None:
     return source.path and absolute(source.path)
 
 
-class Draft:
+class EditedText:
     """`steps` are the splices so far, each in the offsets of the text that those before it left."""
 
     def __init__(
@@ -82,12 +82,12 @@ class Draft:
 
     def spliced(
         self, splices: Iterable[Splice], moved: Mapping[Path | None, Path] | None = None
-    ) -> "Draft | None":
+    ) -> "EditedText | None":
         """Return the draft with more edits, or None if it can then no longer be read."""
         unique = {(path_of(s.source), s.start, s.end, s.text) for s in splices}
         steps = sorted(unique, key=lambda step: step[1:], reverse=True)
         with suppress(InputError, LookupError):
-            draft = Draft(self.original, (*self.steps, *steps), moved)
+            draft = EditedText(self.original, (*self.steps, *steps), moved)
             return draft if draft.facts else None
         return None
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from meshwright.readers.config_syntax import Entry, yaml_scalar
+from meshwright.readers.config_syntax import ConfigEntry, yaml_scalar
 from meshwright.readers.configs import Config
 from meshwright.readers.editing.changes import (
     REMOVED,
@@ -95,7 +95,7 @@ def _settings(config: Config, name: str, value: object) -> Iterator[list[_Rewrit
             yield [(parent.start, parent.end, table if parent.start < parent.end else f" {table}")]
 
 
-def _children(config: Config, table: Entry) -> list[Entry]:
+def _children(config: Config, table: ConfigEntry) -> list[ConfigEntry]:
     depth = len(table.key)
     entries = config.entries.values()
     return [e for e in entries if e.key[:depth] == table.key and len(e.key) == depth + 1]
@@ -107,7 +107,9 @@ def _indent(text: str, offset: int) -> str | None:
     return None if before.strip() else before
 
 
-def _additions(config: Config, table: Entry, path: list[str], value: object) -> Iterator[_Rewrite]:
+def _additions(
+    config: Config, table: ConfigEntry, path: list[str], value: object
+) -> Iterator[_Rewrite]:
     text, format, children = config.passage.text, config.format, _children(config, table)
     if table.table == "inline":
         at, member = children[-1].end if children else table.start + 1, _member(path, value, format)
@@ -127,7 +129,7 @@ def _additions(config: Config, table: Entry, path: list[str], value: object) -> 
 
 
 def _toml_additions(
-    config: Config, table: Entry, path: list[str], value: object
+    config: Config, table: ConfigEntry, path: list[str], value: object
 ) -> Iterator[_Rewrite]:
     text = config.passage.text
     if path[1:]:
@@ -146,7 +148,7 @@ def _toml_additions(
         yield 0, 0, f"{line}\n"
 
 
-def _removals(config: Config, entry: Entry) -> Iterator[list[_Rewrite]]:
+def _removals(config: Config, entry: ConfigEntry) -> Iterator[list[_Rewrite]]:
     text, parent = config.passage.text, config.entries.get(".".join(entry.key[:-1]))
     if parent and parent.table == "inline":
         siblings = _children(config, parent)

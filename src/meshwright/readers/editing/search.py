@@ -11,7 +11,7 @@ from meshwright.readers.configs import Config
 from meshwright.readers.editing import arguments, keys
 from meshwright.readers.editing.changes import REMOVED, Attempt, Change, Edit, described
 from meshwright.readers.editing.copies import write_copies
-from meshwright.readers.editing.draft import Draft
+from meshwright.readers.editing.draft import EditedText
 from meshwright.readers.editing.facts import Facts, Owner, argument_facts, wrappers_of
 from meshwright.readers.reading import Reading
 from meshwright.readers.settings import Setting, last_of
@@ -37,7 +37,7 @@ class _Goal(NamedTuple):
 class EditedCopy:
     """A job with some settings changed. Nothing is stored until `write` is called."""
 
-    def __init__(self, draft: Draft, edits: list[Edit]) -> None:
+    def __init__(self, draft: EditedText, edits: list[Edit]) -> None:
         self._draft = draft
         self.edits = edits
 
@@ -92,7 +92,7 @@ def _twins(reading: Reading, command: Command) -> list[int]:
 
 class _Search:
     def __init__(self, reading: Reading, goals: list[_Goal]) -> None:
-        self._draft, self._goals = Draft(reading), goals
+        self._draft, self._goals = EditedText(reading), goals
         self._before = self._draft.facts
         self._edits: list[Edit] = []
         self._keys = {(goal.owner, goal.name) for goal in goals}

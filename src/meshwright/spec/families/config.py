@@ -11,7 +11,7 @@ from meshwright.base.errors import InputError
 from meshwright.spec.shapes import LARGEST_DIMENSION, MOST_LAYERS
 
 Shape = dict[str, Any]
-Reader = Callable[["Config"], Shape]
+Reader = Callable[["ModelConfig"], Shape]
 # The names that older checkpoints give to layer types.
 _RENAMED_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
@@ -26,7 +26,7 @@ def transformers_defaults() -> dict[str, dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
     """A config, or a section of one. Methods that take several keys take synonyms."""
 
     kind: str
@@ -37,18 +37,18 @@ class Config:
     """The section's name and a dot, for messages."""
 
     @classmethod
-    def of(cls, kind: str, given: Mapping[str, Any], prefix: str = "") -> "Config":
+    def of(cls, kind: str, given: Mapping[str, Any], prefix: str = "") -> "ModelConfig":
         return cls(kind, given, transformers_defaults().get(kind, {}), prefix)
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ModelConfig":
         return replace(self, defaults={**self.defaults, **defaults})
 
-    def section(self, key: str, kind: str) -> "Config":
+    def section(self, key: str, kind: str) -> "ModelConfig":
         """Return a nested config, read as one of this `model_type`."""
         given = {} if self.get(key) is None else self.get(key)
         if not isinstance(given, Mapping):
             raise InputError(f"{self.prefix}{key} is of the wrong type: it must be an object")
-        return Config.of(kind, given, f"{self.prefix}{key}.")
+        return ModelConfig.of(kind, given, f"{self.prefix}{key}.")
 
     def get(self, *keys: str) -> Any:
         """Return a value unchecked. An explicit null stays None, as it does in transformers."""

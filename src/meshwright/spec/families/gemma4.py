@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import gcd
 
-from meshwright.spec.families.config import Config, Reader, Shape
+from meshwright.spec.families.config import ModelConfig, Reader, Shape
 from meshwright.spec.families.shared import (
     FULL,
     SLIDING,
@@ -22,7 +22,7 @@ EXPERT_NORMS = 6
 """Before and after both the MLP and the experts, before the router, and after their sum."""
 
 
-def _gemma4_text(config: Config) -> Shape:
+def _gemma4_text(config: ModelConfig) -> Shape:
     if config.get("use_bidirectional_attention") == "all":
         raise config.not_understood("bidirectional attention")
     shape = dimensions(config)
@@ -55,7 +55,7 @@ def _gemma4_text(config: Config) -> Shape:
     return patterned(shape, config.kind, blocks)
 
 
-def _heads_by_layer(config: Config, shape: Shape, types: list[str]) -> list[tuple[int, int]]:
+def _heads_by_layer(config: ModelConfig, shape: Shape, types: list[str]) -> list[tuple[int, int]]:
     """Return each layer's number of KV heads and their size."""
     kv_heads, head_dim = shape["kv_heads"], shape["head_dim"]
     if "per_layer_config" not in config.given:
@@ -67,7 +67,7 @@ def _heads_by_layer(config: Config, shape: Shape, types: list[str]) -> list[tupl
     for key, changes in overrides.given.items():
         if not str(key).isdecimal() or not isinstance(changes, Mapping):
             raise config.invalid("per_layer_config", "an object of changes by layer number")
-        layer = Config(config.kind, changes, prefix=f"{overrides.prefix}{key}.")
+        layer = ModelConfig(config.kind, changes, prefix=f"{overrides.prefix}{key}.")
         if others := changes.keys() - {"num_key_value_heads", "head_dim"}:
             raise config.not_understood(layer.prefix + min(others))
         if int(key) < len(types):
@@ -76,7 +76,7 @@ def _heads_by_layer(config: Config, shape: Shape, types: list[str]) -> list[tupl
     return heads
 
 
-def _feed_forward(config: Config, width: int) -> Layer:
+def _feed_forward(config: ModelConfig, width: int) -> Layer:
     hidden = config.size("hidden_size")
     if not config.flag("enable_moe_block"):
         return Mlp(hidden=hidden, width=width, norms=2)
@@ -91,7 +91,7 @@ def _feed_forward(config: Config, width: int) -> Layer:
     )
 
 
-def _layer_embedding(config: Config, *, first: bool) -> list[Layer]:
+def _layer_embedding(config: ModelConfig, *, first: bool) -> list[Layer]:
     if not (width := config.count("hidden_size_per_layer_input")):
         return []
     hidden, rows = config.size("hidden_size"), config.size("vocab_size_per_layer_input")

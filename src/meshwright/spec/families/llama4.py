@@ -1,6 +1,6 @@
 """Llama 4's language model: chunked attention and experts, each in a pattern of its own."""
 
-from meshwright.spec.families.config import Config, Reader, Shape
+from meshwright.spec.families.config import ModelConfig, Reader, Shape
 from meshwright.spec.families.shared import FULL, attention, dimensions, patterned
 from meshwright.spec.layers.experts import Experts
 from meshwright.spec.layers.mlp import Mlp
@@ -8,7 +8,7 @@ from meshwright.spec.layers.mlp import Mlp
 CHUNKED = "chunked_attention"
 
 
-def _llama4_text(config: Config) -> Shape:
+def _llama4_text(config: ModelConfig) -> Shape:
     config.require_unset("per_layer_config")
     shape = dimensions(config) | {"ffn": config.size("intermediate_size_mlp")}
     hidden, layers, chunk = shape["hidden"], shape["layers"], config.count("attention_chunk_size")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from meshwright.base.errors import InputError
 from meshwright.spec.families import towers
-from meshwright.spec.families.config import Config, Reader, Shape, transformers_defaults
+from meshwright.spec.families.config import ModelConfig, Reader, Shape, transformers_defaults
 from meshwright.spec.families.shared import readers
 
 # The language model that transformers gives a Mistral 3 config that names none.
@@ -19,14 +19,14 @@ _PARTICULAR = ("architectures", "hidden_size", "num_hidden_layers", "vision_conf
 class _Multimodal:
     text: str
     """The language model's `model_type`."""
-    tower: Callable[[Config, int], Shape | None]
+    tower: Callable[[ModelConfig, int], Shape | None]
     """Reads the tower, given the whole config and the language model's hidden size."""
     any_text: bool = False
     """Whether `text_config` may name another `model_type`."""
     tied_by: tuple[str, ...] = ("outer",)
     """Which of the outer config and the text config can tie the embeddings."""
 
-    def __call__(self, config: Config) -> Shape:
+    def __call__(self, config: ModelConfig) -> Shape:
         config.require_unset("audio_config")
         text = self._text_config(config)
         if text.kind not in readers() or text.kind in READERS:
@@ -36,7 +36,7 @@ class _Multimodal:
         tied = any(sides[side].flag("tie_word_embeddings") for side in self.tied_by)
         return shape | {"tied_embeddings": tied, "vision": self.tower(config, shape["hidden"])}
 
-    def _text_config(self, config: Config) -> Config:
+    def _text_config(self, config: ModelConfig) -> ModelConfig:
         text = config.section("text_config", self.text)
         if self.any_text and (named := text.get("model_type")):
             return config.section("text_config", str(named))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from meshwright.base.errors import InputError
-from meshwright.spec.families.config import Config, Reader, Shape
+from meshwright.spec.families.config import ModelConfig, Reader, Shape
 from meshwright.spec.families.shared import (
     FULL,
     LINEAR,
@@ -24,7 +24,7 @@ from meshwright.spec.shapes import MOST_LAYERS
 _NEMOTRON_LETTERS = {"M": LINEAR, "E": "moe", "*": FULL, "-": "mlp"}
 
 
-def _qwen(config: Config) -> Shape:
+def _qwen(config: ModelConfig) -> Shape:
     config.require_unset("per_layer_config")
     shape = dimensions(config)
     hidden, layers = shape["hidden"], shape["layers"]
@@ -65,7 +65,7 @@ def _qwen(config: Config) -> Shape:
     return patterned(shape, config.kind, blocks)
 
 
-def _minimax(config: Config) -> Shape:
+def _minimax(config: ModelConfig) -> Shape:
     config.require_unset("per_layer_config")
     shape = dimensions(config)
     hidden, heads, head_dim = shape["hidden"], shape["heads"], shape["head_dim"]
@@ -92,7 +92,7 @@ def _minimax(config: Config) -> Shape:
     return patterned(shape, config.kind, [(mixers[each], experts) for each in types])
 
 
-def _nemotron_types(config: Config) -> list[str]:
+def _nemotron_types(config: ModelConfig) -> list[str]:
     """Return the layer types. As in transformers, they overrule `num_hidden_layers`."""
     key = "layer_types" if config.get("layer_types") else "layers_block_type"
     if listed := config.get(key):
@@ -111,7 +111,7 @@ def _nemotron_types(config: Config) -> list[str]:
     return types
 
 
-def _nemotron_experts(config: Config, hidden: int) -> Experts:
+def _nemotron_experts(config: ModelConfig, hidden: int) -> Experts:
     config.require_unset("mlp_bias")
     shape: Shape = {
         "hidden": hidden,
@@ -127,7 +127,7 @@ def _nemotron_experts(config: Config, hidden: int) -> Experts:
     return Experts(**shape)
 
 
-def _nemotron_h(config: Config) -> Shape:
+def _nemotron_h(config: ModelConfig) -> Shape:
     config.require_unset("per_layer_config")
     types = _nemotron_types(config)
     shape = dimensions(replace(config, given={**config.given, "num_hidden_layers": len(types)}))
@@ -156,7 +156,7 @@ def _nemotron_h(config: Config) -> Shape:
     return patterned(shape, config.kind, [(layers[each],) for each in types])
 
 
-def _mamba2(config: Config) -> Shape:
+def _mamba2(config: ModelConfig) -> Shape:
     config.require_unset("per_layer_config")
     mixer = Mamba2(
         hidden=config.size("hidden_size"),

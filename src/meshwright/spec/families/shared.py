@@ -7,7 +7,7 @@ from itertools import groupby
 from pkgutil import iter_modules
 from typing import Any
 
-from meshwright.spec.families.config import Config, Reader, Shape
+from meshwright.spec.families.config import ModelConfig, Reader, Shape
 from meshwright.spec.layers.attention import Attention
 from meshwright.spec.layers.interface import Layer
 from meshwright.spec.model import Block
@@ -25,7 +25,7 @@ def readers() -> dict[str, Reader]:
     return found
 
 
-def dimensions(config: Config) -> Shape:
+def dimensions(config: ModelConfig) -> Shape:
     """Return the dimensions that most decoders name alike."""
     hidden = config.size("hidden_size", "n_embd", "d_model")
     heads = config.size("num_attention_heads", "n_head", "n_heads")
@@ -41,7 +41,7 @@ def dimensions(config: Config) -> Shape:
     } | export_constants(config)
 
 
-def export_constants(config: Config) -> Shape:
+def export_constants(config: ModelConfig) -> Shape:
     """Return the constants that cost nothing, and that exports pass on."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if not isinstance(rope, Mapping):
@@ -79,7 +79,7 @@ def full_every(period: int, layers: int, otherwise: str) -> list[str]:
     return [otherwise if (index + 1) % period else FULL for index in range(layers)]
 
 
-def qwen_expert_layers(config: Config) -> list[bool]:
+def qwen_expert_layers(config: ModelConfig) -> list[bool]:
     """Return whether each layer has experts, by the rule of Qwen's configs."""
     dense, step = set(config.numbers("mlp_only_layers")), config.size("decoder_sparse_step")
     return [index not in dense and (index + 1) % step == 0 for index in range(config.layers)]

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from meshwright.base.errors import InputError
-from meshwright.spec.families.config import Config, Reader, Shape
+from meshwright.spec.families.config import ModelConfig, Reader, Shape
 from meshwright.spec.families.shared import SLIDING, export_constants
 
 SELECTED, COMPRESSED = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -16,11 +16,11 @@ _TYPES_BY_RATIO = {0: SLIDING, 4: SELECTED, 128: COMPRESSED}
 _INDEXER_LETTERS = {"F": "full", "S": "shared"}
 
 
-def _sizes(config: Config, **keys: str) -> Shape:
+def _sizes(config: ModelConfig, **keys: str) -> Shape:
     return {ours: config.size(theirs) for ours, theirs in keys.items()}
 
 
-def _decoded(config: Config, key: str, layers: int, names: Mapping[Any, str]) -> list[str]:
+def _decoded(config: ModelConfig, key: str, layers: int, names: Mapping[Any, str]) -> list[str]:
     """Return the layer types of a key that has a number or a letter for each layer."""
     codes = config.get(key) if isinstance(config.get(key), str) else config.numbers(key)
     if len(codes) < layers or not set(codes[:layers]) <= names.keys():
@@ -28,7 +28,7 @@ def _decoded(config: Config, key: str, layers: int, names: Mapping[Any, str]) ->
     return [names[code] for code in codes[:layers]]
 
 
-def _dimensions(config: Config, unsupported: str) -> Shape:
+def _dimensions(config: ModelConfig, unsupported: str) -> Shape:
     config.require_unset(unsupported, "per_layer_config")
     return {
         "family": config.kind,
@@ -46,7 +46,7 @@ def _experts(shape: Shape) -> Shape:
     return {"kind": "experts", "width": shape["shared_experts"] * width} | routed
 
 
-def _indexer(config: Config) -> Shape:
+def _indexer(config: ModelConfig) -> Shape:
     return _sizes(config, index_heads="index_n_heads", index_dim="index_head_dim")
 
 
@@ -58,7 +58,7 @@ def _with_pattern(shape: Shape, blocks: list[list[Shape]]) -> Shape:
     return shape | {"pattern": pattern}
 
 
-def _sparse_latent(config: Config) -> Shape:
+def _sparse_latent(config: ModelConfig) -> Shape:
     shape = _dimensions(config, "attention_bias") | _sizes(config, ffn="intermediate_size")
     shape["shared_experts"] = config.count("n_shared_experts")
     layers, heads = shape["layers"], shape["heads"]
@@ -79,7 +79,7 @@ def _sparse_latent(config: Config) -> Shape:
     return _with_pattern(shape, [[mixers[a], feed_forward[b]] for a, b in pairs])
 
 
-def _glm_indexers(config: Config, layers: int) -> list[str]:
+def _glm_indexers(config: ModelConfig, layers: int) -> list[str]:
     """Return for each layer whether it has an indexer ("full") or reuses one's ("shared")."""
     key = "indexer_types" if config.get("indexer_types") else "index_topk_pattern"
     if isinstance(config.get(key), str):
@@ -93,7 +93,7 @@ def _glm_indexers(config: Config, layers: int) -> list[str]:
     return types
 
 
-def _deepseek_v4(config: Config) -> Shape:
+def _deepseek_v4(config: ModelConfig) -> Shape:
     # transformers builds one shared expert whatever the config says. A layer that routes by hash
     # has a router's weights too, and does the same work.
     shape = _dimensions(config, "mlp_bias") | {"kv_heads": 1, "shared_experts": 1}
@@ -117,14 +117,14 @@ def _deepseek_v4(config: Config) -> Shape:
     return _with_pattern(shape, blocks)
 
 
-def _rate(config: Config, layer_type: str, older_key: str) -> int:
+def _rate(config: ModelConfig, layer_type: str, older_key: str) -> int:
     if config.get(older_key) is not None:
         return config.size(older_key)
     usual = {name: ratio for ratio, name in _TYPES_BY_RATIO.items()}
     return config.section("compress_rates", "").with_defaults(usual).size(layer_type)
 
 
-def _v4_layer_types(config: Config, layers: int) -> list[str]:
+def _v4_layer_types(config: ModelConfig, layers: int) -> list[str]:
     if config.get("layer_types"):
         return config.per_layer("layer_types", layers, _TYPES_BY_RATIO.values())
     if config.get("compress_ratios") is None:

@@ -4,7 +4,7 @@
 positions, the outer norms and the projector. A tower with a fixed image size sees one image.
 """
 
-from meshwright.spec.families.config import Config, Shape
+from meshwright.spec.families.config import ModelConfig, Shape
 from meshwright.spec.shapes import MOST_LAYERS
 
 GEMMA4_IMAGE_TOKENS = 280
@@ -13,7 +13,7 @@ _CLIP_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layer
 _CLIP_LARGE |= {"num_attention_heads": 16, "patch_size": 14, "image_size": 336}
 
 
-def _vision(config: Config, kind: str) -> Config:
+def _vision(config: ModelConfig, kind: str) -> ModelConfig:
     """Return the tower's config, for a family that lets it name its `model_type`."""
     vision = config.section("vision_config", kind)
     if (named := vision.get("model_type")) not in (None, kind):
@@ -21,7 +21,7 @@ def _vision(config: Config, kind: str) -> Config:
     return vision
 
 
-def _encoder(vision: Config) -> Shape:
+def _encoder(vision: ModelConfig) -> Shape:
     """Return the encoder's dimensions. Kimi's checkpoints prefix them with `vt_`."""
     layers = ("num_hidden_layers", "vt_num_hidden_layers", "depth")
     return {
@@ -32,13 +32,13 @@ def _encoder(vision: Config) -> Shape:
     }
 
 
-def _pixels(vision: Config) -> int:
+def _pixels(vision: ModelConfig) -> int:
     """Return the number of values in one patch."""
     channels = vision.count("num_channels", "in_channels") or 3
     return channels * vision.size("patch_size") ** 2 * (vision.count("temporal_patch_size") or 1)
 
 
-def _patches(vision: Config) -> int:
+def _patches(vision: ModelConfig) -> int:
     return (vision.size("image_size") // vision.size("patch_size")) ** 2
 
 
@@ -47,14 +47,14 @@ def _merger(merged: int, outputs: int) -> int:
     return (merged + 1) * (merged + outputs)
 
 
-def _projector(config: Config, hidden: int, text_hidden: int) -> int:
+def _projector(config: ModelConfig, hidden: int, text_hidden: int) -> int:
     """Return the parameters of LLaVA's two projections."""
     taps = config.get("vision_feature_layer")
     inputs = hidden * (len(taps) if isinstance(taps, list) else 1)
     return text_hidden * (inputs + text_hidden + 2 * config.flag("multimodal_projector_bias"))
 
 
-def kimi(config: Config, text_hidden: int) -> Shape:
+def kimi(config: ModelConfig, text_hidden: int) -> Shape:
     vision = config.section("vision_config", "kimi_k25_vision")
     tower = _encoder(vision)
     rows, columns = vision.numbers("merge_kernel_size")
@@ -65,7 +65,7 @@ def kimi(config: Config, text_hidden: int) -> Shape:
     return tower | {"other_parameters": other}
 
 
-def qwen2(config: Config, _text_hidden: int) -> Shape:
+def qwen2(config: ModelConfig, _text_hidden: int) -> Shape:
     vision = config.section("vision_config", "qwen2_vl_vision")
     hidden = vision.size("embed_dim")
     merger = _merger(hidden * vision.size("spatial_merge_size") ** 2, vision.size("hidden_size"))
@@ -78,7 +78,7 @@ def qwen2(config: Config, _text_hidden: int) -> Shape:
     }
 
 
-def qwen2_5(config: Config, _text_hidden: int) -> Shape:
+def qwen2_5(config: ModelConfig, _text_hidden: int) -> Shape:
     vision = config.section("vision_config", "qwen2_5_vl_vision")
     tower = _encoder(vision)
     merged = tower["hidden"] * vision.size("spatial_merge_size") ** 2
@@ -87,7 +87,7 @@ def qwen2_5(config: Config, _text_hidden: int) -> Shape:
     return tower | {"gated": True, "other_parameters": other}
 
 
-def qwen3(config: Config, _text_hidden: int) -> Shape:
+def qwen3(config: ModelConfig, _text_hidden: int) -> Shape:
     vision = config.section("vision_config", "qwen3_vl_vision")
     tower = _encoder(vision)
     merged = tower["hidden"] * vision.size("spatial_merge_size") ** 2
@@ -99,7 +99,7 @@ def qwen3(config: Config, _text_hidden: int) -> Shape:
     return tower | {"other_parameters": other}
 
 
-def gemma3(config: Config, text_hidden: int) -> Shape:
+def gemma3(config: ModelConfig, text_hidden: int) -> Shape:
     vision = _vision(config, "siglip_vision_model")
     tower, patches = _encoder(vision), _patches(vision)
     hidden, ffn = tower["hidden"], tower["ffn"]
@@ -110,7 +110,7 @@ def gemma3(config: Config, text_hidden: int) -> Shape:
     return tower | {"patches": patches, "other_parameters": other}
 
 
-def gemma4(config: Config, text_hidden: int) -> Shape | None:
+def gemma4(config: ModelConfig, text_hidden: int) -> Shape | None:
     if config.get("vision_config") is None:
         return None
     vision = config.section("vision_config", "gemma4_vision")
@@ -127,7 +127,7 @@ def gemma4(config: Config, text_hidden: int) -> Shape | None:
     return tower | {"gated": True, "bias": False, "patches": patches, "other_parameters": other}
 
 
-def llama4(config: Config, text_hidden: int) -> Shape:
+def llama4(config: ModelConfig, text_hidden: int) -> Shape:
     vision = config.section("vision_config", "llama4_vision_model")
     tower, patches = _encoder(vision), _patches(vision) + 1
     adapter = tower["ffn"] * vision.size("projector_input_dim")
@@ -137,7 +137,7 @@ def llama4(config: Config, text_hidden: int) -> Shape:
     return tower | {"patches": patches, "other_parameters": other}
 
 
-def mistral3(config: Config, text_hidden: int) -> Shape:
+def mistral3(config: ModelConfig, text_hidden: int) -> Shape:
     vision = _vision(config, "pixtral")
     if config.get("vision_config") is None:
         vision = vision.with_defaults({"patch_size": 14})
@@ -148,7 +148,7 @@ def mistral3(config: Config, text_hidden: int) -> Shape:
     return tower | {"gated": True, "bias": False, "other_parameters": other}
 
 
-def llava(config: Config, text_hidden: int) -> Shape:
+def llava(config: ModelConfig, text_hidden: int) -> Shape:
     vision = _vision(config, "clip_vision_model")
     if config.get("vision_config") is None:
         vision = vision.with_defaults(_CLIP_LARGE)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from meshwright.base.errors import InputError
 from meshwright.spec.architectures import ARCHITECTURES
-from meshwright.spec.families.config import Config, Reader, Shape
+from meshwright.spec.families.config import ModelConfig, Reader, Shape
 from meshwright.spec.families.shared import (
     FULL,
     SLIDING,
@@ -51,7 +51,7 @@ _ESSENTIAL |= {"n_layer", "n_embd", "n_head", "n_layers", "d_model", "n_heads", 
 _ESSENTIAL |= {*_EXPERTS, *_TOP_K}
 
 
-def read_uniform(config: Config) -> Shape:
+def read_uniform(config: ModelConfig) -> Shape:
     family = _SAME_AS.get(config.kind, config.kind)
     features = ARCHITECTURES[family]
     if not config.prefix:
@@ -81,11 +81,11 @@ def read_uniform(config: Config) -> Shape:
     return _with_irregular_layers(config, shape)
 
 
-def _option(config: Config, key: str) -> bool:
+def _option(config: ModelConfig, key: str) -> bool:
     return key in config.defaults and config.flag(key)
 
 
-def _refuse_other_architectures(config: Config, family: str) -> None:
+def _refuse_other_architectures(config: ModelConfig, family: str) -> None:
     features = ARCHITECTURES[family]
     config.require_unset("per_layer_config", "add_cross_attention", "use_bidirectional_attention")
     if features.mla:
@@ -108,7 +108,7 @@ def _refuse_other_architectures(config: Config, family: str) -> None:
         )
 
 
-def _vit(config: Config) -> Shape:
+def _vit(config: ModelConfig) -> Shape:
     return export_constants(config) | {
         "family": "vit",
         "layers": config.layers,
@@ -121,7 +121,7 @@ def _vit(config: Config) -> Shape:
     }
 
 
-def _expert_layers(config: Config, family: str) -> list[bool]:
+def _expert_layers(config: ModelConfig, family: str) -> list[bool]:
     if not ARCHITECTURES[family].moe:
         return [False] * config.layers
     if family.startswith("qwen"):
@@ -130,7 +130,7 @@ def _expert_layers(config: Config, family: str) -> list[bool]:
     return [index >= dense for index in range(config.layers)]
 
 
-def _experts(config: Config, family: str) -> Shape:
+def _experts(config: ModelConfig, family: str) -> Shape:
     own_width = "moe_intermediate_size" in config.defaults
     width = config.size("moe_intermediate_size" if own_width else "intermediate_size")
     shared = config.count("n_shared_experts") if "n_shared_experts" in config.defaults else 0
@@ -145,23 +145,23 @@ def _experts(config: Config, family: str) -> Shape:
     }
 
 
-def _smollm3_slides(config: Config) -> list[bool]:
+def _smollm3_slides(config: ModelConfig) -> list[bool]:
     rotary = config.numbers("no_rope_layers") or [
         (index + 1) % config.size("no_rope_layer_interval") for index in range(config.layers)
     ]
     return [not each for each in rotary[: config.layers]]
 
 
-def _slides_between_full(config: Config, period: int) -> list[bool]:
+def _slides_between_full(config: ModelConfig, period: int) -> list[bool]:
     return [each == SLIDING for each in full_every(period, config.layers, SLIDING)]
 
 
-def _from_max_window_layers(config: Config) -> list[bool]:
+def _from_max_window_layers(config: ModelConfig) -> list[bool]:
     return [index >= config.count("max_window_layers") for index in range(config.layers)]
 
 
 # Which layers slide, where a config has a window and lists no layer types.
-_SLIDES: dict[str, Callable[[Config], list[bool]]] = {
+_SLIDES: dict[str, Callable[[ModelConfig], list[bool]]] = {
     **dict.fromkeys(
         ("mistral", "ministral3", "mixtral", "phi3", "qwen3_moe"), lambda c: [True] * c.layers
     ),
@@ -175,7 +175,7 @@ _SLIDES: dict[str, Callable[[Config], list[bool]]] = {
 }
 
 
-def _sliding_layers(config: Config, family: str) -> list[bool]:
+def _sliding_layers(config: ModelConfig, family: str) -> list[bool]:
     types = config.per_layer("layer_types", config.layers, (FULL, SLIDING))
     optional = family.startswith(("qwen", "smollm"))
     enabled = config.flag("use_sliding_window") or not optional
@@ -184,7 +184,7 @@ def _sliding_layers(config: Config, family: str) -> list[bool]:
     return [each == SLIDING for each in types] or _SLIDES[family](config)
 
 
-def _with_irregular_layers(config: Config, shape: Shape) -> Shape:
+def _with_irregular_layers(config: ModelConfig, shape: Shape) -> Shape:
     """Add a pattern to `shape` if the config has anything that the dimensions cannot say."""
     family = shape["family"]
     routed = _expert_layers(config, family)

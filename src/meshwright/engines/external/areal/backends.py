@@ -13,7 +13,7 @@ SERVERS = ("sglang", "vllm")
 _COMPONENT = re.compile(r"(?:([a-z]+)(?:\[(\w+)\])?[:.])?(\([^)]*\)|(?:[dtmpce]\d{1,9})+)")
 
 
-class Backend(NamedTuple):
+class ArealBackend(NamedTuple):
     name: str
     degrees: Mapping[str, int]
     """By letter: d, t, p and c of attention, and e of the experts."""
@@ -29,7 +29,7 @@ def _degrees(text: str) -> dict[str, int]:
     return {letter: int(size) for letter, size in found}
 
 
-def _components(text: object) -> list[Backend]:
+def _components(text: object) -> list[ArealBackend]:
     found = []
     for name, _, sizes in _COMPONENT.findall(str(text)):
         attention, _, experts = sizes.partition("|")
@@ -37,7 +37,7 @@ def _components(text: object) -> list[Backend]:
         degrees["e"] = _degrees(experts).get("e", degrees["e"])
         # A trainer without a name is FSDP, unless it has degrees that only Megatron has.
         usual = "megatron" if degrees["p"] > 1 or degrees["e"] > 1 else "fsdp"
-        found.append(Backend(name or usual, degrees))
+        found.append(ArealBackend(name or usual, degrees))
     return found
 
 
@@ -49,7 +49,7 @@ def setting_of(section: str, given: Values) -> str:
     return own if has_own or not given.get("allocation_mode") else "allocation_mode"
 
 
-def stated_backend(section: str, given: Values) -> Backend | None:
+def stated_backend(section: str, given: Values) -> ArealBackend | None:
     """Return the backend of `rollout`, `actor`, `ref` or `critic`, if the settings state one."""
     components = _components(given.get(setting_of(section, given)))
     serves = section == "rollout"

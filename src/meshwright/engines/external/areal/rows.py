@@ -5,7 +5,7 @@ from typing import Any
 
 from meshwright.engines.external import megatron
 from meshwright.engines.external.areal import backends
-from meshwright.engines.external.areal.backends import Backend, uses_vllm
+from meshwright.engines.external.areal.backends import ArealBackend, uses_vllm
 from meshwright.engines.shared import rl, rl_rows, table
 from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE
 from meshwright.engines.shared.rl_rows import NEGATED, generates, read_as
@@ -43,7 +43,7 @@ DEFAULTS = {
 }
 
 
-def _backend(section: str, c: PlannedCall) -> Backend | None:
+def _backend(section: str, c: PlannedCall) -> ArealBackend | None:
     c.setting(backends.setting_of(section, c.given))
     return backends.stated_backend(section, c.given)
 

@@ -13,6 +13,7 @@ MEGATRON = (
     "torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 24 --hidden-size 2048 "
     "--num-attention-heads 16 --seq-length 2048 --micro-batch-size 1"
 )
+MAXTEXT = "python -m MaxText.train base.yml model_name=llama3-8b hardware=gpu"
 GRPO = "model_name_or_path: Qwen/Qwen3-4B\nper_device_train_batch_size: 4\nnum_generations: 4\n"
 
 
@@ -106,6 +107,42 @@ def test_lora_on_a_checkpoint_that_is_named_as_quantised(name, is_4_bit):
     job = job_of("job.yaml", f"{text}lora_modules_to_save: [lm_head]", gpus=1)
     assert bool(job.job.qlora) == is_4_bit
     assert "priced as frozen" in job.assumed["lora_modules_to_save"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("job.sh", "python -m trl.scripts.online_dpo --model_name_or_path qwen3-4b"),
+        ("job.sh", f"{MAXTEXT} use_dpo=true"),
+        ("job.yaml", "base_model: qwen3-4b\nsequence_len: 512\nkd_trainer: true"),
+    ],
+)
+def test_other_methods_are_not_taken_for_those_that_they_build_on(name, text):
+    with pytest.raises(InputError, match="cannot be estimated"):
+        job_of(name, text)
+
+
+def test_maxtext_takes_settings_from_its_environment():
+    script = f"export M_PER_DEVICE_BATCH_SIZE=2 M_RUN_NAME=$(date)\nM_REMAT_POLICY=none {MAXTEXT}"
+    job = job_of("job.sh", script, gpus=8)
+    assert_reads(job, global_batch=16, recompute="none")
+    assert not job.unread
+    assert_reads(job_of("job.sh", script, overrides=["remat_policy=full"]), recompute="full")
+
+
+def test_llama_factorys_ray_workers_and_own_reference():
+    text = """\
+        model_name_or_path: qwen3-4b
+        stage: dpo
+        finetuning_type: full
+        ref_model: qwen3-8b
+        ray_num_workers: 4
+        use_adam_mini: true
+    """
+    job = job_of("job.yaml", text)
+    assert_reads(job, gpus=4, dp=4)
+    assert {call.model.name for call in job.flow.calls} == {"qwen3-4b", "qwen3-8b"}
+    assert "not priced" in job.assumed["use_adam_mini"]
 
 
 def test_a_pipe_without_a_writer_is_refused(monkeypatch):
@@ -302,7 +339,7 @@ def test_torchtitan_accumulates_over_runs_of_its_pipeline():
     "command",
     [
         "torchrun -m torchtitan.train --model.name llama3 --model.flavor 8B --training.dtype {}",
-        "python -m MaxText.train base.yml model_name=llama3-8b hardware=gpu weight_dtype={}",
+        MAXTEXT + " weight_dtype={}",
     ],
 )
 @pytest.mark.parametrize(("dtype", "bytes_each"), [("float32", 12), ("bfloat16", 6)])

@@ -46,6 +46,10 @@ _LORA_KINDS = ("train_type", "peft_type", "finetune_type")
 _FOUR_BITS = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantization", "use_4bit")
 _FOUR_BIT_CHECKPOINT = re.compile(r"(?<![a-z])(gptq(?!.int8)|awq|4.?bit|int4)(?![a-z])")
 _TRAINED_BESIDE_LORA = ("lora_modules_to_save", "modules_to_save", "additional_target")
+_SAVE_MEMORY = (
+    *("load_in_8bit", "use_galore", "use_badam", "use_apollo", "use_unsloth", "use_adam_mini"),
+    *("use_llama_pro", "lisa_n_layers", "spectrum_top_fraction"),
+)
 _ONLY_IN_OLDER_TRL = ("max_seq_length", "evaluation_strategy", "dataset_mixer", "max_prompt_length")
 _ACCELERATE_COUNTS = ("accelerate.num_processes", "accelerate.num_machines")
 _NO_REFERENCE = ("orpo", "simpo", "cpo")
@@ -66,7 +70,11 @@ class TrainerImporter(Importer):
     """Reads `TrainingArguments`, and the names that users' own scripts usually add to them."""
 
     engine: TrainerFamily
-    model_settings: ClassVar = {"actor": _MODELS, "reward": ("reward_model_name_or_path",)}
+    model_settings: ClassVar = {
+        "actor": _MODELS,
+        "reference": ("ref_model", "ref_model_name_or_path"),
+        "reward": ("reward_model_name_or_path",),
+    }
 
     def gather(self, sheet: SettingSheet) -> None:
         super().gather(sheet)
@@ -89,7 +97,7 @@ class TrainerImporter(Importer):
         accelerate_files.translate_sharding(sheet, job.cluster)
         self.default_precision(sheet, job)
         sheet.state("call.dtype", lambda on: "fp8" if on else None, "fp8")
-        for name in ("load_in_8bit", "use_galore", "use_badam", "use_apollo", "use_unsloth"):
+        for name in _SAVE_MEMORY:
             if sheet.get(name):
                 sheet.ignore(name, "is not priced, so the job may need less memory.")
         # Some forks state the total, and so the number of ranks.
@@ -231,7 +239,8 @@ class TrlImporter(TrainerImporter):
         entry = sheet.entry
         method = entry.words[0] if entry.program == "trl" else Path(entry.program).name.lower()
         flow = next((name for name in ("grpo", "dpo", "sft") if name in method), "")
-        if not flow and _OTHER_METHODS.search(method.removesuffix(".py")):
+        is_online_dpo = flow == "dpo" and "online" in method
+        if is_online_dpo or (not flow and _OTHER_METHODS.search(method.removesuffix(".py"))):
             raise entry.error(
                 f"{method} is a method that cannot be estimated", "SFT, DPO and GRPO can."
             )
@@ -288,6 +297,8 @@ class AxolotlImporter(TrainerImporter):
         for name in ("reward_model", "process_reward_model"):
             if sheet.get(name):
                 raise sheet.error(name, "training a reward model cannot be estimated")
+        if sheet.get("kd_trainer"):
+            raise sheet.error("kd_trainer", "distillation cannot be estimated")
         sheet.derive("fp16", lambda on: on or None, "float16")
         sheet.rename("context_parallel_size", "sequence_parallel_degree")
         sheet.state("layout.ep", lambda size: size, "expert_parallel_size")
@@ -303,7 +314,11 @@ class AxolotlImporter(TrainerImporter):
             sheet.put("gradient_checkpointing", True, "gradient_checkpointing")
         sheet.state("call.offload_activations", bool, "activation_offloading")
         sheet.state("call.compile", lambda on: on is True, "torch_compile")
-        sheet.state("call.qlora", lambda kind, on: bool(kind and on), "adapter", "load_in_4bit")
+        sheet.state(
+            "call.qlora",
+            lambda kind, *four_bits: bool(kind and any(four_bits)),
+            *("adapter", "load_in_4bit", "gptq"),
+        )
         if any(name.startswith("fsdp_config.") for name in sheet.values):
             sheet.default("fsdp_version", 2)
         mesh = ("dp_shard_size", "dp_replicate_size", "context_parallel_size")
@@ -319,6 +334,8 @@ class LlamaFactoryImporter(TrainerImporter):
     starts_ranks = True
 
     def gpus(self, sheet: SettingSheet) -> tuple[int, int] | None:
+        if "ray_num_workers" in sheet:
+            return sheet.count("ray_num_workers", "--gpus N"), 0
         command = sheet.entry.command
         if command and not command.processes:
             names = ("NNODES", "NPROC_PER_NODE")
@@ -334,7 +351,7 @@ class LlamaFactoryImporter(TrainerImporter):
         return each * sheet.count("NNODES", "--gpus N", 1), each
 
     def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
-        return ("NPROC_PER_NODE", "NNODES", *super().gpu_settings(sheet))
+        return ("ray_num_workers", "NPROC_PER_NODE", "NNODES", *super().gpu_settings(sheet))
 
     def translate_own(self, sheet: SettingSheet, job: Job) -> None:
         if sheet.get("do_train") is not True and (sheet.get("do_predict") or "export_dir" in sheet):
@@ -351,6 +368,8 @@ class LlamaFactoryImporter(TrainerImporter):
         sheet.derive("bf16", lambda on: on or None, "pure_bf16")
         sheet.derive("neat_packing", lambda on: on or None, "packing")
         sheet.state("layout.cp", lambda size: size, "sequence_parallel_size")
+        if sheet.get("use_asft_loss"):
+            sheet.ignore("use_asft_loss", "adds a reference, whose pass and memory are not priced.")
         if sheet.get("finetuning_type") in ("freeze", "oft"):
             sheet.ignore("finetuning_type", "is priced as training every parameter.")
         if sheet.get("quantization_bit", 4) != 4:

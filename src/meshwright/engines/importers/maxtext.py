@@ -41,6 +41,7 @@ class MaxTextImporter(Importer):
                 return super().gather(sheet)
             load_inherited(sheet, entry.config, "base_config", built_in=("base.yml",))
         sheet.load_arguments()
+        _load_environment(sheet)
 
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         if role != "actor":
@@ -78,6 +79,8 @@ class MaxTextImporter(Importer):
                 f"The job is set up for TPUs, and is estimated on {job.cluster.device.name}."
             )
         sheet.drop("hardware")
+        if sheet.get("use_dpo"):
+            raise sheet.error("use_dpo", "MaxText's DPO cannot be estimated")
         degrees = _fill_mesh(sheet, job)
         names = [f"{link}_{axis}_parallelism" for link in ("ici", "dcn") for axis in _AXES]
         batch_axes = [name for name in names if name.split("_")[1] in ("data", "fsdp", "expert")]
@@ -98,6 +101,8 @@ class MaxTextImporter(Importer):
             sheet.state("call.recompute_modules", _recomputed_modules, policy)
         if sheet.get(policy, "full") not in ("none", "full", "minimal_with_context"):
             sheet.ignore(policy, "is priced as selective recomputation.")
+        if "adam" not in sheet.text("opt_type") and "opt_type" in sheet:
+            sheet.ignore("opt_type", "is priced as AdamW.")
         if sheet.get("quantization") and "fp8" not in sheet.text("quantization"):
             sheet.ignore("quantization", "is not priced, so the job may be faster.")
 
@@ -107,6 +112,17 @@ class MaxTextImporter(Importer):
         if sheet.get("mu_dtype") == "float32":
             sheet.ignore("mu_dtype", "is priced as 16 bits, so the job needs more memory.")
         return {"pure_16_bit": 1}
+
+
+def _load_environment(sheet: SettingSheet) -> None:
+    """Apply variables such as M_REMAT_POLICY, which MaxText puts on top of its config."""
+    command = sheet.entry.command
+    overridden = {setting.key for setting in sheet.overrides}
+    for variable, setting in command.env.items() if command else ():
+        name = variable.removeprefix("M_").lower()
+        if variable == f"M_{name.upper()}" and name not in overridden:
+            sheet.load(None, [setting])
+            sheet.derive(name, lambda value: value, sheet.key(variable))
 
 
 def _recompute(policy: str) -> str:

@@ -104,6 +104,8 @@ class TorchtitanImporter(Importer):
         _translate_accumulation(sheet, job)
         if sheet.get(_EARLY_STEP):
             sheet.ignore(_EARLY_STEP, "is not priced, so the job needs less memory.")
+        if "lora" in sheet.text("model.converters").lower():
+            sheet.ignore("model.converters", "is priced as training every parameter.")
         _state_sharding_group(sheet, job)
 
     def switches(self, sheet: SettingSheet, job: Job) -> dict[str, int]:

@@ -87,7 +87,7 @@ class Context(NamedTuple):
     """What it is given on standard input, if that is known."""
 
 
-class Command:
+class ProgramStart:
     """One start of a program, with Python and the wrappers around it taken off."""
 
     def __init__(

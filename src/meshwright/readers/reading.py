@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from meshwright.base.errors import InputError
-from meshwright.readers.commands import Command
+from meshwright.readers.commands import ProgramStart
 from meshwright.readers.configs import Config
 from meshwright.readers.files import CONFIG_FORMATS, Files, absolute
 from meshwright.readers.secrecy import concealed, masked
@@ -46,7 +46,7 @@ class Reading:
     def __init__(self, source: Source, files: Files, caller: Caller | None) -> None:
         self.source, self.files, self.caller = source, files, caller
         self.path = source.path
-        self.commands: list[Command] = []
+        self.commands: list[ProgramStart] = []
         self.directives: list[Setting] = []
         self.stopped: Unknown | None = None
         """Where the script is certain to give up, by `exit` or by a syntax error."""
@@ -107,7 +107,7 @@ class Reading:
         return self._configs[key]
 
     def config(
-        self, named_by: Setting | Word | None, command: Command | None = None
+        self, named_by: Setting | Word | None, command: ProgramStart | None = None
     ) -> Config | None:
         """Return the config that a setting or an argument names, or None if it is not there."""
         words = named_by.words if isinstance(named_by, Setting) else [named_by]

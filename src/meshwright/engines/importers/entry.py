@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.base.errors import InputError
-from meshwright.readers.commands import Command as ShellCommand
+from meshwright.readers.commands import ProgramStart as ShellCommand
 from meshwright.readers.configs import Config
 from meshwright.readers.reading import Reading
 from meshwright.readers.settings import Setting, setting_of

@@ -4,7 +4,7 @@ from typing import Any
 
 from meshwright.engines.importers.sheet import SettingSource
 from meshwright.engines.knobs.base import EngineKnobs
-from meshwright.readers.commands import Command, Wrapper
+from meshwright.readers.commands import ProgramStart, Wrapper
 from meshwright.readers.configs import Config
 from meshwright.readers.editing import REMOVED, Change
 
@@ -43,7 +43,7 @@ def _is_inherited(knobs: EngineKnobs, name: str, source: SettingSource) -> bool:
 
 def _spelled(
     knobs: EngineKnobs,
-    holder: Command | Wrapper | Config,
+    holder: ProgramStart | Wrapper | Config,
     name: str,
     value: Any,
     source: SettingSource | None,

@@ -19,7 +19,7 @@ from meshwright.readers.bash.wrappers import (
     unwrap,
 )
 from meshwright.readers.bash.written_files import FILE_UTILITIES
-from meshwright.readers.commands import Command, Context, Environment, Wrapper
+from meshwright.readers.commands import Context, Environment, ProgramStart, Wrapper
 from meshwright.readers.secrecy import concealed_words, masked
 from meshwright.readers.values import (
     UNKNOWN,
@@ -59,7 +59,7 @@ class Programs:
 
     def __init__(self, shell: "Shell") -> None:
         self._shell = shell
-        self.commands: list[Command] = []
+        self.commands: list[ProgramStart] = []
         self.comments: list[str] = []
         self.allocation: Wrapper | None = None
         self.nodes: int | None = None
@@ -134,7 +134,7 @@ class Programs:
                 *(file, line, shell.written.folder, Environment(env), self._wrappers, condition),
                 *(state.files, state.folder, state.input),
             )
-            self.commands.append(Command(words, context, self.allocation, kind))
+            self.commands.append(ProgramStart(words, context, self.allocation, kind))
         name = "python" if kind == "-c" else masked(words[0].text.rpartition("/")[2])
         if name in ("yq", "perl", "dasel"):
             shell.written.rewrite_unknown(name, words[1:])

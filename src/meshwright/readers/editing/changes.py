@@ -7,7 +7,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from meshwright.readers.commands import Command, Wrapper
+from meshwright.readers.commands import ProgramStart, Wrapper
 from meshwright.readers.configs import Config
 from meshwright.readers.secrecy import masked
 from meshwright.readers.values import Piece, Source, Span, Value, text_of
@@ -24,7 +24,7 @@ REMOVED = _Removal.REMOVED
 class Change(NamedTuple):
     """A new value for a setting, which is added if the target lacks it."""
 
-    target: Command | Wrapper | Config
+    target: ProgramStart | Wrapper | Config
     name: str
     value: object
 

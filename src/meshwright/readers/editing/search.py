@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meshwright.base.errors import InputError
-from meshwright.readers.commands import Command, Wrapper
+from meshwright.readers.commands import ProgramStart, Wrapper
 from meshwright.readers.configs import Config
 from meshwright.readers.editing import arguments, keys
 from meshwright.readers.editing.changes import REMOVED, Attempt, Change, Edit, described
@@ -70,7 +70,7 @@ def _goals(reading: Reading, change: Change) -> Iterator[_Goal]:
     wanted = arguments.wanted_texts(name, value, old)
     name = old.name if old else name.lstrip("+")
     # A script may start one job from several branches, such as one for rank 0 and one for the rest.
-    if isinstance(target, Command):
+    if isinstance(target, ProgramStart):
         for index in _twins(reading, target):
             yield _Goal(change, ("command", index), name, wanted, old)
         return
@@ -81,7 +81,7 @@ def _goals(reading: Reading, change: Change) -> Iterator[_Goal]:
             yield _Goal(change, ("wrapper", index), name, wanted, old)
 
 
-def _twins(reading: Reading, command: Command) -> list[int]:
+def _twins(reading: Reading, command: ProgramStart) -> list[int]:
     facts = argument_facts(command.settings)
     return [
         index
@@ -128,7 +128,7 @@ class _Search:
         if kind == "config":
             config = self._draft.configs[index]
             return keys.attempts(config, goal.name, goal.change.value) if config else iter(())
-        target: Command | Wrapper = (
+        target: ProgramStart | Wrapper = (
             reading.commands if kind == "command" else wrappers_of(reading)
         )[index]
         last = target.words[-1]

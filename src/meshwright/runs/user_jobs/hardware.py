@@ -8,7 +8,7 @@ from meshwright.base.files import read_text
 from meshwright.base.units import MIB
 from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.sheet import SettingSheet, SettingSource
-from meshwright.readers.commands import Command
+from meshwright.readers.commands import ProgramStart
 from meshwright.readers.settings import Setting
 from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.spec.cluster import Cluster, Device
@@ -98,7 +98,7 @@ def _count_gpus(importer: Importer, sheet: SettingSheet, node: int, has_flag: bo
 
 
 def _launched_gpus(
-    sheet: SettingSheet, command: Command, importer: Importer, node: int
+    sheet: SettingSheet, command: ProgramStart, importer: Importer, node: int
 ) -> _GpuCount:
     def number(setting: Setting | None) -> int:
         return int(setting.value) if setting and not setting.unknown else 0
@@ -131,12 +131,12 @@ def _launched_gpus(
     return _GpuCount((number(nodes) or 1) * per_node, per_node, sources(each, nodes))
 
 
-def _hosts(command: Command) -> Setting | None:
+def _hosts(command: ProgramStart) -> Setting | None:
     launchers = (wrapper for wrapper in command.wrappers if wrapper.name == "deepspeed")
     return next((wrapper.get("--hostfile", "-H") for wrapper in launchers), None)
 
 
-def _hostfile(command: Command) -> list[int]:
+def _hostfile(command: ProgramStart) -> list[int]:
     """Return each host's GPUs in DeepSpeed's hostfile, if the command names one that is here."""
     named = _hosts(command)
     if not (named and os.path.isfile(path := command.folder / named.text)):  # noqa: PTH113

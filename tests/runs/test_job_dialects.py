@@ -1,6 +1,5 @@
 """Jobs for forks and early releases, whose settings the engines of today spell otherwise."""
 
-import os
 from pathlib import Path
 from textwrap import dedent
 
@@ -143,13 +142,6 @@ def test_llama_factorys_ray_workers_and_own_reference():
     assert_reads(job, gpus=4, dp=4)
     assert {call.model.name for call in job.flow.calls} == {"qwen3-4b", "qwen3-8b"}
     assert "not priced" in job.assumed["use_adam_mini"]
-
-
-def test_a_pipe_without_a_writer_is_refused(monkeypatch):
-    monkeypatch.setattr("meshwright.base.files.WRITER_WAIT_S", 0.01)
-    os.mkfifo("job.sh")
-    with pytest.raises(InputError, match="nothing writes to this pipe"):
-        read_job("job.sh")
 
 
 def test_simpo_has_no_reference():

@@ -15,7 +15,6 @@ from meshwright.base.json_types import Mismatch, from_json, require_keys
 from meshwright.base.units import MIB, format_bytes
 
 MAX_FILE_BYTES = 64 * MIB
-WRITER_WAIT_S = 2.0
 _RESTORE = "Restore it from a copy, or make it again."
 
 T = TypeVar("T")
@@ -32,8 +31,7 @@ class UnreadableFile(InputError):
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     """Return a UTF-8 file's text, without a byte-order mark and with Unix line ends."""
     try:
-        with open(path, encoding="utf-8-sig", opener=_open_at_once) as file:
-            is_silent = _is_silent_pipe(file.fileno())
+        with path.open(encoding="utf-8-sig") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
             # A pipe has no size, so the read is bounded too.
             text = "" if too_large else file.read(max_bytes + 1)
@@ -49,25 +47,7 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
         ) from None
     if too_large or len(text) > max_bytes:
         raise InputError(f"larger than the limit of {format_bytes(max_bytes)}", file=path)
-    if is_silent and not text:
-        raise InputError("nothing writes to this pipe", file=path, remedy="Give a regular file.")
     return text
-
-
-def _open_at_once(path: str, flags: int) -> int:
-    """Open a file without waiting, as one otherwise does until a named pipe has a writer."""
-    descriptor = os.open(path, flags | os.O_NONBLOCK)
-    os.set_blocking(descriptor, True)
-    return descriptor
-
-
-def _is_silent_pipe(descriptor: int) -> bool:
-    """Give a pipe's writer a moment to start, and return whether nothing came."""
-    if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-        return False
-    import select
-
-    return not select.select([descriptor], [], [], WRITER_WAIT_S)[0]
 
 
 def parse_json(text: str, path: Path, line: int | None = None, remedy: str = "") -> Any:

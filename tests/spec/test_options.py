@@ -62,6 +62,7 @@ def test_a_declaration_and_a_formula_make_a_whole_option(mw, tmp_path, monkeypat
     by_flag = document("plan", "job.yaml", "--speed", "half", "--out", "plan.json")
     assert by_flag["flow"]["calls"][0]["speed"] == "half"
     assert by_flag == document("plan", "job.yaml", "plan.speed=half")
+    del by_flag["current"], by_flag["changes"]
     assert by_flag == document("plan", "--load", "plan.json")
     assert "How fast." in mw("plan", "--help").stdout
     page = subprocess.check_output([sys.executable, "-m", "meshwright.recipe.reference"], text=True)

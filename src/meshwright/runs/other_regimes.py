@@ -72,7 +72,8 @@ def other_regimes(request: Request, plan: Plan) -> tuple[OtherRegime, ...]:
             request, job=_in_regime(job, request.job, regime), settings={}, arguments=()
         )
         try:
-            other = asked.plan()
+            other_job, other_space = asked.prepared()
+            other = asked.plan_in(other_job, replace(other_space, coarse_splits=True))
         except MeshwrightError as error:
             changes = not {own, regime} <= {*SYNCHRONOUS}
             found.append(OtherRegime(regime, None, None, changes, error.message))

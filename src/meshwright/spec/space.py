@@ -37,6 +37,8 @@ class Space:
     """Whether an RL job that gives no token budget and pins no micro-batch gets the best budget."""
     may_offload_trainer: bool = False
     """Whether the planner may let an RL job's trainers wait in host memory."""
+    coarse_splits: bool = False
+    """Whether a large cluster is split between trainer and rollout in large steps only."""
     partial_recompute: bool = False
     """Whether full recomputation can be limited to some layers."""
     ends_in_split: bool = False

@@ -66,7 +66,8 @@ class ServerGroup:
     @cached_property
     def sizes(self) -> Ints:
         each = zip(self.calls, self.pins, strict=True)
-        return min((group_sizes(call.name, pin, self.job.cluster) for call, pin in each), key=len)
+        cluster, space = self.job.cluster, self.space
+        return min((group_sizes(call.name, pin, cluster, space) for call, pin in each), key=len)
 
     def rows(self, room_bytes: int, size: int = 0) -> list[Rows]:
         """Return each call's candidates on `size` GPUs or, by default, on every size."""

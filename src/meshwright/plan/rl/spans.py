@@ -7,9 +7,13 @@ from meshwright.cost.layouts import Ints, Layouts, Mask
 from meshwright.plan.spans import span_sizes
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.job import Pin
+from meshwright.spec.space import Space
 
 
-def group_sizes(name: str, pin: Pin, cluster: Cluster) -> Ints:
+_MOST_COARSE_STEPS = 32
+
+
+def group_sizes(name: str, pin: Pin, cluster: Cluster, space: Space) -> Ints:
     """Return the sizes of a group: part of a node, whole nodes, or an even share of every node."""
     sizes = set(span_sizes(cluster).tolist())
     if cluster.nodes == 1 or cluster.gpus % cluster.gpus_per_node == 0:
@@ -26,7 +30,17 @@ def group_sizes(name: str, pin: Pin, cluster: Cluster) -> Ints:
             f"{name} is pinned to {pinned} GPUs, which is neither a run of whole nodes of "
             f"{cluster.gpus_per_node} nor an even share of all {cluster.nodes}"
         )
-    return np.array([pinned] if pinned else sorted(sizes))
+    if pinned:
+        return np.array([pinned])
+    return np.array(sorted(_coarse(sizes, cluster) if space.coarse_splits else sizes))
+
+
+def _coarse(sizes: set[int], cluster: Cluster) -> set[int]:
+    """Keep the powers of two, and sizes in steps that cross the cluster in a few dozen."""
+    step = cluster.gpus_per_node << ((cluster.nodes - 1) // _MOST_COARSE_STEPS).bit_length()
+    if step == cluster.gpus_per_node:
+        return sizes
+    return {x for x in sizes if x % step == 0 or x.bit_count() == 1 or x == cluster.gpus}
 
 
 def may_follow(cluster: Cluster, first: int, size: int) -> bool:

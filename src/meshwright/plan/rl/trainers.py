@@ -86,7 +86,7 @@ class TrainerGroup:
         self.rules = (*space.all_rules, *([] if space.ends_in_split else [NO_EMPTY_STAGE]))
         own = [job.pin(call) for call in calls]
         shared = _shared_pin(calls, own)
-        sizes = group_sizes(calls[0].name, shared, job.cluster)
+        sizes = group_sizes(calls[0].name, shared, job.cluster, space)
         self.searches = [
             LayoutSearch(call, job.cluster, shared | pin, sizes, thorough=True)
             for call, pin in zip(calls, own, strict=True)

@@ -11,6 +11,7 @@ from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.cli import main
 from meshwright.engines import find_engine
 from meshwright.plan.infeasible import NothingFits
+from meshwright.plan.planner import plan_job
 from meshwright.runs.planning import Request
 from meshwright.runs.rl_estimating import completed_layouts, placed_step
 from meshwright.spec.catalogue import resolve_model
@@ -286,3 +287,11 @@ def test_an_engines_plan_needs_no_numba():
     )
     command = [sys.executable, "-c", program, "plan", *FLAGS, "--engine", "slime", "--no-cache"]
     subprocess.run(command, check=True, capture_output=True)
+
+
+def test_without_an_engine_a_slow_weight_sync_gets_servers_of_their_own():
+    asked = job("deepseek-v3", 512, batch=Batch())
+    free, colocated, split = (
+        plan_job(replace(asked, regime=regime)) for regime in (None, "colocated", "split")
+    )
+    assert free.iteration_s == split.iteration_s < colocated.iteration_s

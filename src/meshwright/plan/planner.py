@@ -13,7 +13,7 @@ from meshwright.plan.explanation import explained
 from meshwright.plan.host_limit import checked_host_bytes, host_shortfall
 from meshwright.plan.infeasible import NothingFits, fewest_for_job, fewest_for_table
 from meshwright.plan.job_table import table_for_job
-from meshwright.plan.memory_tradeoff import with_less_memory
+from meshwright.plan.memory_tradeoff import TIME_TOLERANCE, with_less_memory
 from meshwright.plan.ranking import by_time, preferred_row, runners_up
 from meshwright.plan.rl.arrangements import arranged, has_own_search
 from meshwright.plan.rl.planner import plan_rl
@@ -30,6 +30,8 @@ from meshwright.spec.placement import Plan
 from meshwright.spec.profile import Profile
 from meshwright.spec.space import Space
 
+_LARGE_SYNC = 0.1
+"""The share of a step from which a faster weight sync may make up for splitting the GPUs."""
 _MOST_ENLARGEMENTS = 30
 
 
@@ -60,12 +62,13 @@ def plan_job(
         if has_own_search(job, flow, narrowed):
             return plan_rl(job, flow, narrowed, profile)
         try:
-            return _plan_of_table(job, flow, narrowed, profile, time_limit_s)
+            plan = _plan_of_table(job, flow, narrowed, profile, time_limit_s)
         except NothingFits:
             if not (job.offload and job.offload_trainer is None and narrowed.may_offload_trainer):
                 raise
-        asleep = flow.with_options(offload_trainer=True)
-        return _plan_of_table(job, asleep, narrowed, profile, time_limit_s)
+            asleep = flow.with_options(offload_trainer=True)
+            plan = _plan_of_table(job, asleep, narrowed, profile, time_limit_s)
+        return _faster_split(plan, job, flow, narrowed, profile) or plan
 
     # Rules are code. An engine's are known by their source files; others cannot be hashed.
     sources = sorted({Path(rule.holds.__code__.co_filename) for rule in space.rules})
@@ -74,6 +77,27 @@ def plan_job(
     key = job, job.cluster.speed_scale, replace(space, rules=()), profile, time_limit_s
     inputs = repr(key).encode()
     return cached([inputs, *map(Path.read_bytes, sources)], make, timed=time_limit_s is not None)
+
+
+def _faster_split(
+    plan: Plan, job: Job, flow: Flow, space: Space, profile: Profile | None
+) -> Plan | None:
+    """Return an RL job's plan with servers on their own GPUs, if that beats the solver's `plan`.
+
+    Such servers get their weights faster, but a table has one price for the sync in any placement.
+    """
+    if flow.regime or not space.may_offload_trainer or flow.name == "custom":
+        return None
+    if plan.phases.get("sync_s", 0) < _LARGE_SYNC * plan.iteration_s:
+        return None
+    job = replace(job, regime="split")
+    with suppress(MeshwrightError):
+        flow = build_flow(job)
+        split = plan_rl(job, flow, arranged(job, flow, space), profile)
+        is_faster = split.iteration_s * (1 + TIME_TOLERANCE) < plan.iteration_s
+        if is_faster and split.verdict in ("fits", plan.verdict):
+            return split
+    return None
 
 
 def _plan_of_table(

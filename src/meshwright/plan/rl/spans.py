@@ -9,7 +9,6 @@ from meshwright.spec.cluster import Cluster
 from meshwright.spec.job import Pin
 from meshwright.spec.space import Space
 
-
 _MOST_COARSE_STEPS = 32
 
 

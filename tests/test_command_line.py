@@ -1,9 +1,12 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 
 import click
 import pytest
+from click.testing import CliRunner
 
 import meshwright
 from meshwright.cli import COMMANDS, main
@@ -61,8 +64,43 @@ def test_json_is_one_document_after_an_error_too(mw, args):
     assert "none" in json.dumps(json.loads(done.stdout))
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_option_is_explained_in_a_sentence(name):
-    for option in main.get_command(click.Context(main), name).params:
+def command_at(words):
+    """Return the command that the first words name, and the words after those."""
+    command = main
+    while words and isinstance(command, click.Group) and not words[0].startswith("-"):
+        command, words = command.get_command(click.Context(command), words[0]), words[1:]
+    return command, words
+
+
+PAGES = [
+    f"{name} {inner}".strip()
+    for name in COMMANDS
+    for inner in ("", *getattr(command_at([name])[0], "commands", ()))
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_help_gives_every_option_a_meaning_and_no_bounds(page):
+    text = CliRunner().invoke(main, [*page.split(), "--help"], catch_exceptions=False).stdout
+    assert not re.search(r"<=|x>=|RANGE|PARSE_", text)
+    for option in command_at(page.split())[0].params:
         if isinstance(option, click.Option):
-            assert len(option.help.split()) > 1 and option.help.endswith("."), option.name
+            assert len(option.help.split()) > 2 and option.help.endswith("."), option.name
+            assert "".join(option.help.split()) in "".join(text.split())
+            if not option.is_flag and isinstance(option.default, int | float | str):
+                assert "By default" in option.help, option.name
+
+
+@pytest.mark.parametrize("page", ["", *PAGES])
+def test_help_has_examples_whose_flags_exist(page):
+    examples = command_at(page.split())[0].examples
+    assert examples
+    for example in (each for each in examples if each.startswith("mw ")):
+        command, words = command_at(shlex.split(example.partition(" -- ")[0])[1:])
+        command.make_parser(click.Context(command)).parse_args(words)
+
+
+def test_help_states_the_defaults_of_declared_options():
+    text = " ".join(CliRunner().invoke(main, ["plan", "--help"]).stdout.split())
+    assert "chunked prefill. By default 8192." in text
+    assert "--[no-]qlora With --lora-rank, store" in text and "(NF4). By default off." in text

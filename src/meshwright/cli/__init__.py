@@ -9,39 +9,49 @@ import click
 from meshwright import __version__
 from meshwright.base.errors import MeshwrightError, nearest
 from meshwright.base.streams import open_standard_streams
+from meshwright.cli.help_page import HelpGroup
 from meshwright.cli.output import print_error
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 # The summaries stand here so that `mw --help` imports no command.
-COMMANDS = {
-    "plan": "Find the best placement of a job that fits.",
-    "estimate": "Break down one layout's time and memory.",
-    "calibrate": "Fit the cost model to your own runs.",
-    "run": "Check a recipe, start its job and follow it.",
-    "report": "Measure runs, or any engine's logs.",
-    "gate": "Fail if a run is worse than its baseline.",
-    "sweep": "Run a recipe at many points, and tabulate them.",
-    "fit": "Find the largest size that runs.",
-    "init": "Write a first recipe.",
-    "explain": "Show where each value of a recipe comes from.",
-    "status": "Show what has become of runs.",
-    "logs": "Print or follow a run's logs.",
-    "cancel": "Stop a run.",
-    "resume": "Start a run again, with its checkpoints.",
-    "fetch": "Copy a run's results from the machine that ran it.",
-    "connect": "Log in to a cluster once, for the commands that follow.",
-    "lease": "Run a command on a borrowed device.",
-    "score": "Check and time a kernel, or any program of an evolve task.",
-    "nodes": "List bad nodes, or check nodes.",
-    "cache": "List or prune the cached assets.",
-    "doctor": "Say what this machine has and lacks.",
-    "completion": "Print a shell's completion script.",
+_SECTIONS = {
+    "Speed up a job, make it fit, or plan a new one (no GPU needed)": {
+        "plan": "Find the fastest settings that fit, and a run's time and cost.",
+        "estimate": "Predict a job's step time and memory, and say whether it fits.",
+        "calibrate": "Fit the predictions to logs from your own cluster.",
+    },
+    "Run a job, here or on a cluster": {
+        "init": "Write a recipe, the YAML file that describes a job.",
+        "explain": "Show where each value of a recipe comes from.",
+        "run": "Check a recipe, start its job and follow it.",
+        "status": "Show the state and progress of runs.",
+        "logs": "Print or follow a run's logs.",
+        "cancel": "Stop a run.",
+        "resume": "Start a run again, from its last checkpoint.",
+        "fetch": "Copy a run's results from the machine that ran it.",
+    },
+    "Measure a job, or find out why it failed": {
+        "report": "Measure or compare runs and logs, and explain a failure.",
+        "gate": "Fail, in CI, if a run is worse than its baseline.",
+        "sweep": "Run a recipe with many values, and tabulate the results.",
+        "fit": "Find the largest batch, length or model that runs.",
+        "score": "Check and time a kernel, or another program.",
+    },
+    "Set up and look after machines": {
+        "doctor": "Say which tools and devices this machine has and lacks.",
+        "connect": "Log in to a cluster once, for the commands that follow.",
+        "nodes": "Check nodes' health, and list the bad ones.",
+        "lease": "Run a command on a shared GPU, once it is free.",
+        "cache": "List or prune cached models and data.",
+        "completion": "Print a shell's completion script.",
+    },
 }
+COMMANDS = {name: text for section in _SECTIONS.values() for name, text in section.items()}
 
 
-class _Commands(click.Group):
+class _Commands(HelpGroup):
     def main(self, *args: Any, **options: Any) -> Any:
         open_standard_streams()
         return super().main(*args, **options)
@@ -60,8 +70,10 @@ class _Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+        width = max(map(len, COMMANDS))
+        for heading, commands in _SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), text) for name, text in commands.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
         from click.shell_completion import CompletionItem
@@ -84,7 +96,16 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    examples=[
+        "mw plan train.sh",
+        "mw plan --model llama-3-8b --gpus 16 --tokens 100B",
+        "mw report train.log",
+        "mw plan --help",
+    ],
+)
 @click.version_option(__version__, prog_name="meshwright")
 def main() -> None:
     """Plan, launch and measure distributed LLM training and RL jobs."""

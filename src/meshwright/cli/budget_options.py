@@ -28,7 +28,10 @@ def _deadline_s(text: str) -> float:
 
 _OPTIONS = (
     click.option(
-        "--tokens", type=parse_count, metavar="N", help="The run's length, as 1T, 300B or 1.5e12."
+        "--tokens",
+        type=parse_count,
+        metavar="N",
+        help="The run's length in tokens, such as 1T, 300B or 1.5e12.",
     ),
     click.option("--steps", type=parse_count, metavar="N", help="The run's length in steps."),
     click.option(
@@ -36,7 +39,7 @@ _OPTIONS = (
         "deadline_s",
         type=_deadline_s,
         metavar="TIME",
-        help="Find the fewest GPUs that end the run in this time, as 30d. --gpus limits them.",
+        help="Find the fewest GPUs that end the run in this time, such as 30d. --gpus limits them.",
     ),
     click.option(
         "--failure-rate",
@@ -50,14 +53,14 @@ _OPTIONS = (
         "checkpoint_s",
         type=parse_duration,
         metavar="TIME",
-        help="How long training stops for a checkpoint. By default it follows from the size.",
+        help="How long training stops for a checkpoint. By default it follows from its size.",
     ),
     click.option(
         "--restart-time",
         "restart_s",
         type=parse_duration,
         metavar="TIME",
-        help="From a failure until training runs again. By default 10m.",
+        help="The time from a failure until training runs again. By default 10m.",
     ),
 )
 

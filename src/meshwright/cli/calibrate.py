@@ -8,6 +8,7 @@ import click
 from meshwright.base.errors import InputError
 from meshwright.base.files import check_destination
 from meshwright.cli.documents import FILE
+from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.output import json_option, notice, print_result
 from meshwright.experiments.calibrating import calibrate_from
 from meshwright.experiments.calibration.probing import (
@@ -19,16 +20,26 @@ from meshwright.spec.profile import load_profile, save_profile
 from meshwright.views.calibration_text import calibration_text, rates_text
 
 
-@click.command("calibrate")
-@click.argument("sources", nargs=-1, metavar="[LOG_RUN_OR_CSV]...")
-@click.option("--out", type=FILE, required=True, help="Where to store the profile.")
-@click.option("--probe", is_flag=True, help="Measure this machine's rates first (needs torch).")
-@click.option(
-    "--device", metavar="DEVICE", help="The device of the logs, or of --probe. By default detected."
+@click.command(
+    "calibrate",
+    cls=HelpCommand,
+    examples=[
+        "mw calibrate job1.log job2.log --device h100 --out profile.json",
+        "mw calibrate runs/* measured.csv --out profile.json",
+        "mw calibrate --probe --out this-machine.json",
+        "mw plan --model llama-3-8b --profile profile.json",
+    ],
+    sections={"What the logs do not say": "--device --model --gpus"},
 )
-@click.option("--model", metavar="MODEL", help="The logs' model, if they name only a local folder.")
+@click.argument("sources", nargs=-1, metavar="[LOG_RUN_OR_CSV]...")
+@click.option("--out", type=FILE, required=True, help="Where to store the profile. Required.")
+@click.option("--probe", is_flag=True, help="Benchmark this machine first. It needs torch.")
 @click.option(
-    "--gpus", type=click.IntRange(1, 10**7), metavar="N", help="The logs' GPUs, if they do not say."
+    "--device", metavar="DEVICE", help="The GPU of the logs, or of --probe. By default detected."
+)
+@click.option("--model", metavar="MODEL", help="The model, if the logs name only a local folder.")
+@click.option(
+    "--gpus", type=click.IntRange(1, 10**7), metavar="N", help="How many GPUs the jobs had."
 )
 @click.option("--profile", type=FILE, help="Start from this profile, not from the defaults.")
 @json_option
@@ -42,13 +53,9 @@ def command(
     profile: Path | None,
     as_json: bool,
 ) -> None:
-    """Fit the cost model to your own runs.
+    """Fit the cost model to your own runs, so that estimates match your cluster.
 
-    \b
-    mw calibrate job1.log job2.log --device h100 --out profile.json
-    mw calibrate runs/* measured.csv --out profile.json
-    mw calibrate --probe --out this-machine.json
-    mw plan --model llama-3-8b --profile profile.json
+    It reads logs, runs and CSV tables of measurements, and writes a profile for --profile.
     """
     if not (sources or probe):
         raise InputError(

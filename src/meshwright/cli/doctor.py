@@ -2,12 +2,13 @@
 
 import click
 
+from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.output import json_option, print_result
 from meshwright.compile.doctor import examine
 from meshwright.views.table import Table
 
 
-@click.command("doctor")
+@click.command("doctor", cls=HelpCommand, examples=["mw doctor"])
 @json_option
 def command(as_json: bool) -> None:
     """List the tools and devices that this machine has and lacks. Plans and reports need none."""

@@ -25,7 +25,13 @@ def csv_option(help: str) -> Callable[[Any], Any]:
         return path
 
     return click.option(
-        "--csv", type=OUTPUT, is_flag=False, flag_value="-", callback=check, help=help
+        "--csv",
+        type=OUTPUT,
+        is_flag=False,
+        flag_value="-",
+        metavar="[FILE]",
+        callback=check,
+        help=help,
     )
 
 

@@ -10,7 +10,13 @@ import click
 from meshwright.base.errors import InputError
 from meshwright.cli.documents import FILE, refuse_flags
 from meshwright.cli.job_argument import LAYOUT_OPTIONS, JobCommand, job_choice, read_job_argument
-from meshwright.cli.job_options import declared_flags, given_options, job_options, read_request
+from meshwright.cli.job_options import (
+    JOB_SECTIONS,
+    declared_flags,
+    given_options,
+    job_options,
+    read_request,
+)
 from meshwright.cli.output import json_option, notice, print_json, print_result
 from meshwright.cost.frameworks import framework_key
 from meshwright.cost.rl.engines import RL_ENGINES
@@ -24,35 +30,53 @@ if TYPE_CHECKING:
     from meshwright.runs.user_jobs.user_job import UserJob
 
 
-@click.command("estimate", cls=JobCommand)
+@click.command(
+    "estimate",
+    cls=JobCommand,
+    examples=[
+        "mw estimate train.sh",
+        "mw estimate --gpus 16 -- axolotl train qlora.yaml",
+        "mw estimate --model llama-3-70b --gpus 64 --tp 4 --pp 4 --vpp 5",
+        "mw estimate --runs runs.csv > predictions.csv",
+    ],
+    sections={
+        **JOB_SECTIONS,
+        "Overriding the framework": "--framework --etp --sequence-parallel --flash-attention",
+    },
+)
 @job_options
 @job_choice
 @click.option(
     "--gpus",
     type=click.IntRange(1, MAX_DEGREE),
     metavar="N",
-    help="How many GPUs. By default the job's, or as many as the layout needs, or one node.",
+    help="How many GPUs. By default as many as the layout needs, or one node.",
 )
 @declared_flags([*LAYOUT_OPTIONS, *options_of(Switches)])
-@click.option("--framework", metavar="NAME", help="The framework to model. By default the engine.")
-@click.option("--call", metavar="NAME", help="Estimate only this call of the flow.")
-@click.option("--runs", type=FILE, help="Estimate each row of a CSV, and print a CSV.")
+@click.option(
+    "--framework",
+    metavar="NAME",
+    help="Predict for this framework, such as megatron. By default the engine's.",
+)
+@click.option(
+    "--call",
+    metavar="NAME",
+    help="Estimate only this stage of an RL step, such as actor_train. By default all.",
+)
+@click.option(
+    "--runs", type=FILE, help="Estimate each row of a CSV table of jobs, and print a CSV."
+)
 @json_option
 def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
-    """Estimate the time and memory of a job, of one layout, or of a table of runs.
+    """Predict a job's step time and memory, and say whether it fits.
 
-    JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe, and flags go on
-    top of it. Scripts are read, never run. After --, give a script's arguments, or a command in
-    place of JOB.
+    JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe. Scripts are read,
+    never run. After --, give a script's arguments, or a command in place of JOB. Flags override
+    what JOB says, and KEY=VALUE overrides a key of a recipe. The defaults below hold where neither
+    says anything.
 
-    For a recipe or --model, the layout is the planner's. With any layout flag, dp takes the GPUs
-    that the other degrees leave, and ZeRO, micro-batch and recompute are the fastest that fit.
-
-    \b
-    mw estimate train.sh
-    mw estimate --gpus 16 -- axolotl train qlora.yaml
-    mw estimate --model llama-3-70b --gpus 64 --tp 4 --pp 4 --vpp 5
-    mw estimate --runs runs.csv > predictions.csv
+    For a recipe or --model, the planner chooses the layout. With any layout flag, dp takes the GPUs
+    that the other degrees leave, and ZeRO, micro-batch and recomputation are the fastest that fit.
     """
     if runs:
         _table(runs, flags, as_json)

@@ -6,10 +6,19 @@ from typing import Any
 import click
 
 from meshwright.cli.output import json_option, notice, print_result
-from meshwright.cli.recipe_options import RecipeCommand, recipe_options
+from meshwright.cli.recipe_options import RECIPE_SECTIONS, RecipeCommand, recipe_options
 
 
-@click.command("explain", cls=RecipeCommand)
+@click.command(
+    "explain",
+    cls=RecipeCommand,
+    examples=[
+        "mw explain recipe.yaml",
+        "mw explain recipe.yaml roles.train cluster.nodes=4",
+        "mw explain recipe.yaml --env --role train",
+    ],
+    sections=RECIPE_SECTIONS,
+)
 @recipe_options
 @click.option("--env", is_flag=True, help="Print the whole environment of a role's first rank.")
 @json_option
@@ -18,10 +27,7 @@ def command(
 ) -> None:
     """Show each value of a recipe, with its file and line and what it overrode.
 
-    \b
-    mw explain recipe.yaml
-    mw explain recipe.yaml roles.train cluster.nodes=4
-    mw explain recipe.yaml --env --role train
+    A KEY without a value shows only that part of the recipe.
     """
     from meshwright.compile.explain import explain_environment, explain_recipe
     from meshwright.recipe.explain import one_line

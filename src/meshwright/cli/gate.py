@@ -10,7 +10,8 @@ import click
 from meshwright.base.errors import InputError
 from meshwright.base.units import parse_share
 from meshwright.cli.documents import FILE, OUTPUT, check_outputs, write_output
-from meshwright.cli.log_options import log_options
+from meshwright.cli.help_page import HelpCommand
+from meshwright.cli.log_options import LOG_SECTIONS, log_options
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.measure.gate import Limits
 from meshwright.measure.metrics import Steps
@@ -19,12 +20,25 @@ from meshwright.report.load import load_report, require_content
 from meshwright.views import gate_text
 
 
-@click.command("gate")
+@click.command(
+    "gate",
+    cls=HelpCommand,
+    examples=[
+        "mw gate good.log --save baseline.json",
+        "mw gate new.log --baseline baseline.json --step-time 3% --junit gate.xml",
+    ],
+    sections={
+        "Baseline": "--baseline --save-baseline",
+        "Limits": "--step-time --memory --loss --min-steps",
+        **LOG_SECTIONS,
+        "Output": "--junit --markdown --json",
+    },
+)
 @click.argument("source", required=False, metavar="[RUN_OR_LOG]")
 @click.option(
     "--baseline",
-    metavar="RUN_OR_LOG_OR_JSON",
-    help="What to compare with. By default the baseline that the run's recipe names.",
+    metavar="SOURCE",
+    help="A run, log or saved baseline to compare with. By default what the recipe names.",
 )
 @click.option(
     "--step-time",
@@ -44,7 +58,7 @@ from meshwright.views import gate_text
     is_flag=False,
     flag_value="1%",
     metavar="[SHARE]",
-    help="Compare the loss too, allowing this difference; without a value, 1%.",
+    help="Compare the loss too, allowing this difference, or 1% without a value.",
 )
 @click.option(
     "--min-steps",
@@ -69,7 +83,11 @@ def command(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Fail, with status 1, if a run or log is slower or larger than its baseline, or crashed."""
+    """Check a run against a baseline, as a CI step does.
+
+    The exit status is 1 if the run crashed, got slower or took more memory. Without RUN_OR_LOG, the
+    latest run is checked.
+    """
     check_outputs([junit, markdown], [source, baseline], as_json)
     report, limits = load_report(source, **options), Limits()
     if report.run is None and not report.summary.steps:

@@ -10,7 +10,16 @@ from meshwright.cli.output import notice, print_json
 from meshwright.cli.recipe_options import RecipeCommand, passed_arguments
 
 
-@click.command("init", cls=RecipeCommand)
+@click.command(
+    "init",
+    cls=RecipeCommand,
+    examples=[
+        "mw init",
+        "mw init -- python train.py --lr 1e-4",
+        "mw init --from train.sh",
+        "mw init --site",
+    ],
+)
 @click.argument(
     "file", required=False, type=click.Path(path_type=Path), metavar="[FILE] [-- COMMAND...]"
 )
@@ -19,18 +28,27 @@ from meshwright.cli.recipe_options import RecipeCommand, passed_arguments
     "job",
     type=click.Path(path_type=Path),
     metavar="JOB",
-    help="Run this script or engine's config. Its own arguments go after --.",
+    help="Write a recipe that runs this script or engine's config. Its arguments go after --.",
 )
-@click.option("--gpus", type=click.IntRange(1), metavar="N", help="With --from, the job's GPUs.")
+@click.option(
+    "--gpus",
+    type=click.IntRange(1),
+    metavar="N",
+    help="With --from, how many GPUs the job has, if it does not say.",
+)
 @click.option(
     "--job",
     "choice",
     type=click.IntRange(1),
     metavar="N",
-    help="With --from, which job of several.",
+    help="With --from, which job is meant, in a script that starts several.",
 )
-@click.option("--site", is_flag=True, help="Draft site.yaml from what sinfo or qstat says instead.")
-@click.option("--schema", is_flag=True, help="Print the JSON Schema of recipes instead.")
+@click.option(
+    "--site",
+    is_flag=True,
+    help="Instead, describe this cluster in site.yaml, from what sinfo or qstat says.",
+)
+@click.option("--schema", is_flag=True, help="Instead, print the JSON Schema of recipes.")
 def command(
     file: Path | None,
     job: Path | None,
@@ -39,7 +57,11 @@ def command(
     site: bool,
     schema: bool,
 ) -> None:
-    """Write a first recipe, by default recipe.yaml, and a JSON Schema for editors."""
+    """Write a first recipe: the YAML file that tells `mw run` what to start, and where.
+
+    FILE is recipe.yaml by default. A JSON Schema is written beside it, with which editors check and
+    complete the keys.
+    """
     if job:
         refuse_flags("--from", site=site or None, schema=schema or None)
     elif gpus or choice:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.job_options import job_flags
 from meshwright.spec.declaration import options_of
 from meshwright.spec.layout import LAYOUT_KEYS, Pin
@@ -29,7 +30,7 @@ job_choice = click.option(
 )
 
 
-class JobCommand(click.Command):
+class JobCommand(HelpCommand):
     """A command that keeps the words after `--` apart from its own arguments."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

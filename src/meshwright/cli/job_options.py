@@ -1,5 +1,6 @@
 """The flags that describe a job, alone or on top of a recipe."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import isnan
@@ -27,6 +28,27 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 COUNT = click.IntRange(1, 10**9)
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+JOB_SECTIONS = {
+    "The job": "--model --flow --engine --job --lora-rank --qlora --mtp-layers --optimizer",
+    "The cluster": "--device --gpus --gpus-per-node --network-gbps --host-memory --profile",
+    "Batch and lengths": "--global-batch --seq-len --mean-seq-len --packing --token-budget",
+    "Parallel layout (what you leave out is chosen for you)": "--dp --tp --pp --vpp --cp --ep "
+    "--zero --fsdp-group --sharding --micro-batch --pin",
+    "Saving memory": "--recompute --recompute-layers --recompute-modules --fused-loss "
+    "--offload-optimizer --offload-parameters --offload-activations --expandable-segments "
+    "--headroom",
+    "Precision": "--dtype --grad-dtype --optimizer-dtype --fp8-recipe --fp8-param-gather",
+    "Kernels and communication": "--compile --training-graphs --tp-overlap --dp-overlap "
+    "--ep-overlap --dispatcher --expert-imbalance",
+    "RL: prompts and responses": "--samples-per-prompt --prompt-len --response-len "
+    "--mean-prompt-len --mean-response-len --prompt-quantiles --response-quantiles --lengths-from "
+    "--oversample --turns --tool-s --reward-s",
+    "RL: the step": "--regime --rollout-gpus --staleness --partial-rollout --minibatches --without "
+    "--recompute-logprobs --logprob-micro-batch --offload --offload-trainer --frozen-dtype",
+    "RL: generation": "--rollout --gpu-memory-utilization --memory-percent --max-num-seqs "
+    "--max-num-batched-tokens --rollout-dtype --kv-cache-dtype --cuda-graphs --prefix-caching",
+}
 
 
 class Real(click.FloatRange):
@@ -74,8 +96,20 @@ def _flag(option: Option) -> Callable[[Command], Command]:
     elif option.choices:
         how["type"] = click.Choice(option.choices, case_sensitive=False)
     else:
-        how |= {"type": option.value_type, "metavar": "N" if option.value_type is int else "X"}
-    return click.option(*names, option.name, help=option.help, callback=checked, **how)
+        how |= {"type": option.value_type, "metavar": _METAVARS[option.value_type]}
+    return click.option(*names, option.name, help=_help(option), callback=checked, **how)
+
+
+def _help(option: Option) -> str:
+    """Return an option's help with its default, and with flags in place of other options' keys."""
+    text = re.sub(r"`(\w+_\w+|dtype)`", lambda key: f"--{key[1].replace('_', '-')}", option.help)
+    if "default" in text or option.default is None:
+        return text
+    if option.value_type is bool:
+        return f"{text} By default {'on' if option.default else 'off'}."
+    if isinstance(option.default, float):
+        return f"{text} By default {option.default:g}."
+    return f"{text} By default {option.default or 'none'}."
 
 
 def given_options(owner: type, flags: dict[str, Any]) -> dict[str, Any]:
@@ -91,19 +125,21 @@ _OPTIONS = (
         "--model",
         multiple=True,
         metavar="[NAME=]MODEL",
-        help="A catalogue name, Hub id or folder. Repeat as critic=MODEL for one that differs.",
+        help="A built-in name such as llama-3-8b, a Hugging Face id, or a folder. In RL, repeat "
+        "it as critic=MODEL for a model that differs.",
         **_completing(model_names),
     ),
     click.option(
         "--flow",
         metavar="FLOW",
-        help=f"What the job does: {', '.join(FLOWS)}.",
+        help=f"What the job does: {', '.join(FLOWS)}. By default the engine's usual one, or "
+        "train, which is pretraining.",
         **_completing(FLOWS.keys),
     ),
     click.option(
         "--device",
         metavar="DEVICE",
-        help=f"A GPU's name, a file that describes one, or KEY=VALUE,... as in "
+        help=f"A GPU's name such as a100, a file that describes one, or KEY=VALUE,... as in "
         f"base=l40s,memory_gib=32. By default {DEFAULT_DEVICE}.",
         **_completing(DEVICES.keys),
     ),
@@ -117,7 +153,8 @@ _OPTIONS = (
         "--network-gbps",
         type=Real(0.001, 10**6),
         metavar="X",
-        help="Gbit/s per node and direction. By default the device's usual network.",
+        help="The network between nodes, in Gbit/s per node and direction. By default the "
+        "device's usual network.",
     ),
     click.option(
         "--host-memory",
@@ -129,11 +166,15 @@ _OPTIONS = (
     click.option(
         "--engine",
         metavar="ENGINE",
-        help="Consider only layouts that this engine can run.",
+        help="The framework that will run the job, such as megatron, trl or verl. Only what it "
+        "can run is considered, and its settings are shown. By default none.",
         **_completing(engine_names),
     ),
     click.option(
-        "--profile", type=click.Path(path_type=Path), help="A profile from `mw calibrate`."
+        "--profile",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Correct the predictions with a profile from `mw calibrate`.",
     ),
     declared_flags([*options_of(Batch), *options_of(JobOptions)]),
     click.option(
@@ -146,7 +187,8 @@ _OPTIONS = (
         "--pin",
         multiple=True,
         metavar="[CALL:]KEY=VALUE,...",
-        help="Fix part of a placement, as actor_train:gpus=64,tp=8.",
+        help="Fix keys of the layout, as in tp=8. In RL, name one stage of the step, as in "
+        "actor_train:gpus=64,tp=8.",
     ),
 )
 

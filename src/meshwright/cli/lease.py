@@ -12,20 +12,44 @@ from meshwright.agent.guard import ProcessSpec, run_guarded
 from meshwright.agent.leases import Lender, find_pool, listed_devices
 from meshwright.base.errors import InputError
 from meshwright.base.units import parse_duration
+from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.output import notice
 
 _QUIET_WAIT_S = 1
 
 
-@click.command()
+@click.command(
+    cls=HelpCommand,
+    examples=[
+        "mw lease eval -- python score.py",
+        "mw lease --gpus 6,7 -n 2 --timeout 10m -- python score.py",
+    ],
+)
 @click.argument("words", nargs=-1, metavar="[POOL] -- COMMAND...")
 @click.option("--gpus", metavar="IDS", help="Borrow among these devices, such as 6,7.")
-@click.option("-n", "--count", type=click.IntRange(1), default=1, help="Devices to borrow.")
 @click.option(
-    "--timeout", type=parse_duration, metavar="TIME", help="Stop waiting after this long."
+    "-n",
+    "--count",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="How many devices to borrow. By default 1.",
 )
-@click.option("--concurrency", type=click.IntRange(1), help="With --gpus: the most leases at once.")
-@click.option("--run", metavar="RUN", help="The pool's run, when called from outside it.")
+@click.option(
+    "--timeout",
+    type=parse_duration,
+    metavar="TIME",
+    help="Stop waiting after this long, such as 10m. By default never.",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1),
+    metavar="N",
+    help="With --gpus, the most commands at once. By default one for each device.",
+)
+@click.option(
+    "--run", metavar="RUN", help="The run that has the pool, when this is called from outside it."
+)
 def command(
     words: tuple[str, ...],
     gpus: str | None,
@@ -34,7 +58,11 @@ def command(
     concurrency: int | None,
     run: str | None,
 ) -> None:
-    """Wait for a device, run COMMAND on it, and exit with its status."""
+    """Wait for a free GPU, run COMMAND on it, and exit with its status.
+
+    Commands that share GPUs in this way take turns. POOL is one of the `pools` of a running recipe.
+    Outside a run, list the GPUs with --gpus.
+    """
     argv = words[1:] if gpus is None else words
     if not argv:
         raise InputError(

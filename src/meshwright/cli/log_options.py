@@ -9,6 +9,8 @@ import click
 from meshwright.measure.dialects import choose_dialect
 from meshwright.measure.metrics import Steps
 
+LOG_SECTIONS = {"Reading the log": "--warmup --window --last-step --dialect --pattern --role"}
+
 
 def _window(_: click.Context, __: click.Parameter, text: str | None) -> tuple[float, float] | None:
     if text is None:
@@ -30,10 +32,13 @@ def log_options(function: Callable[..., None]) -> Callable[..., None]:
         "--warmup",
         type=click.IntRange(0),
         metavar="N",
-        help="Leave out the first N records. By default the step times show the warm-up.",
+        help="Leave out the first N logged steps. By default the warm-up is detected.",
     )
     @click.option(
-        "--window", callback=_window, metavar="FIRST:LAST", help="Measure these step numbers only."
+        "--window",
+        callback=_window,
+        metavar="FIRST:LAST",
+        help="Measure only these steps, such as 101:200. By default all.",
     )
     @click.option(
         "--last-step",
@@ -41,11 +46,17 @@ def log_options(function: Callable[..., None]) -> Callable[..., None]:
         metavar="N",
         help="The step at which the job was meant to end. By default what its log says.",
     )
-    @click.option("--dialect", metavar="ENGINE", help="The log's format. By default detected.")
     @click.option(
-        "--pattern", metavar="REGEX", help="Your own format, with groups such as (?P<step>...)."
+        "--dialect", metavar="ENGINE", help="The engine that wrote the log. By default detected."
     )
-    @click.option("--role", metavar="ROLE", help="The role to measure. By default the main one.")
+    @click.option(
+        "--pattern",
+        metavar="REGEX",
+        help="A regular expression for your own step lines, with groups such as (?P<step>...).",
+    )
+    @click.option(
+        "--role", metavar="ROLE", help="The recipe's role to measure. By default the main one."
+    )
     @wraps(function)
     def command(**given: Any) -> None:
         options = {

@@ -6,6 +6,7 @@ from meshwright.base.errors import InputError, unknown
 from meshwright.base.launch import load_launch
 from meshwright.base.rundir import RunDir, find_run
 from meshwright.cli.console import Console
+from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.output import notice
 from meshwright.runs.follow import Lines, LogTail, follow, role_sizes
 from meshwright.runs.state import read_status
@@ -13,13 +14,16 @@ from meshwright.runs.submit import SubmittedJob
 from meshwright.views.status_text import status_text
 
 
-@click.command()
+@click.command(cls=HelpCommand, examples=["mw logs -f", "mw logs quickstart --rank 0 --raw"])
 @click.argument("run", required=False)
 @click.option("-f", "--follow", "following", is_flag=True, help="Keep printing until the run ends.")
-@click.option("--role", help="Print only this role's logs.")
-@click.option("--rank", type=click.IntRange(0), help="Print only this rank's log.")
+@click.option("--role", metavar="ROLE", help="Print only the logs of this role of the recipe.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="Print only this rank's log.")
 @click.option(
-    "--attempt", type=click.IntRange(1), help="The first attempt to print. By default the last."
+    "--attempt",
+    type=click.IntRange(1),
+    metavar="N",
+    help="If the job was restarted, print from this start on. By default the last.",
 )
 @click.option("--raw", is_flag=True, help="Leave out the [role.rank] before each line.")
 def command(
@@ -30,7 +34,11 @@ def command(
     attempt: int | None,
     raw: bool,
 ) -> None:
-    """Print the ranks' logs of RUN, by default the latest. Ctrl-C leaves the job running."""
+    """Print or follow the output of a run's processes.
+
+    Ctrl-C leaves the job running. RUN is a run's folder, its id or a part of that, or a recipe's
+    name. By default it is the latest run.
+    """
     found = find_run(run)
     mirrored = found.remote.exists()
     if mirrored or any(place.address.exists() for place in found.submissions()[-1:]):

@@ -14,27 +14,42 @@ from meshwright.backends.interface import Scheduler
 from meshwright.base.errors import InputError
 from meshwright.base.launch import Target
 from meshwright.base.units import parse_duration
+from meshwright.cli.help_page import HelpGroup
 from meshwright.cli.output import json_option, notice, print_result
 from meshwright.views.nodes_text import bad_nodes_text, health_text
 
 _site_option = click.option(
-    "--cluster", metavar="NAME", help="The site's name in `mw nodes`. By default this machine's."
+    "--cluster",
+    metavar="NAME",
+    help="The cluster, as `mw nodes` names it. By default this machine's.",
 )
 
 
-@click.group("nodes", invoke_without_command=True)
+@click.group(
+    "nodes",
+    invoke_without_command=True,
+    cls=HelpGroup,
+    examples=[
+        "mw nodes",
+        'mw nodes add gpu03 --for 7d --reason "slow disk"',
+        "mw nodes check recipe.yaml",
+    ],
+)
 @json_option
 @click.pass_context
 def command(ctx: click.Context, as_json: bool) -> None:
-    """List the bad nodes that jobs leave out, edit that list, or check nodes."""
+    """Keep the list of bad nodes that jobs leave out, or check nodes' health.
+
+    Without a subcommand, the list is shown.
+    """
     if ctx.invoked_subcommand is None:
         ctx.invoke(list_command, as_json=as_json)
 
 
-@command.command("list")
+@command.command("list", examples=["mw nodes list --json"])
 @json_option
 def list_command(as_json: bool) -> None:
-    """List every site's bad nodes, with the reason and the time left for each."""
+    """List the bad nodes, with each one's reason and time left."""
     lists = [BadNodeList(site) for site in listed_sites()]
     found = [(bad.site, node) for bad in lists for node in bad.nodes().values()]
     for damage in (text for bad in lists for text in bad.damaged):
@@ -43,9 +58,14 @@ def list_command(as_json: bool) -> None:
     print_result(as_json, {"root": str(lists_root()), "nodes": nodes}, bad_nodes_text(found))
 
 
-@command.command("add")
+@command.command("add", examples=['mw nodes add gpu03 gpu04 --for 7d --reason "slow disk"'])
 @click.argument("names", nargs=-1, required=True, metavar="NODE...")
-@click.option("--reason", default="added by hand", help="What is wrong with them.")
+@click.option(
+    "--reason",
+    default="added by hand",
+    metavar="TEXT",
+    help='What is wrong with them. By default "added by hand".',
+)
 @click.option(
     "--for",
     "duration_s",
@@ -67,9 +87,11 @@ def add_command(
     click.echo(bad_nodes_text([(bad.site, node) for node in bad.nodes().values()]))
 
 
-@command.command("remove")
+@command.command("remove", examples=["mw nodes remove gpu03"])
 @click.argument("names", nargs=-1, required=True, metavar="NODE...")
-@click.option("--cluster", metavar="NAME", help="The site's name in `mw nodes`. By default all.")
+@click.option(
+    "--cluster", metavar="NAME", help="The cluster, as `mw nodes` names it. By default all."
+)
 def remove_command(names: tuple[str, ...], cluster: str | None) -> None:
     """Let later jobs use nodes again."""
     lists = [BadNodeList(site) for site in ([cluster] if cluster else listed_sites())]
@@ -78,17 +100,24 @@ def remove_command(names: tuple[str, ...], cluster: str | None) -> None:
         raise InputError(f"not listed: {', '.join(unlisted)}", remedy="`mw nodes` shows the list.")
 
 
-@command.command("check")
+@command.command(
+    "check", examples=["mw nodes check", "mw nodes check recipe.yaml cluster.nodes=16"]
+)
 @click.argument("recipe", required=False, type=click.Path(path_type=Path))
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--site", metavar="SITE", help="A shipped site's name, or a site file.")
+@click.option(
+    "--site",
+    metavar="SITE",
+    help="The cluster's description: a site file, or a shipped name such as slurm-nvidia.",
+)
 @json_option
 def check_command(
     recipe: Path | None, overrides: tuple[str, ...], site: str | None, as_json: bool
 ) -> None:
-    """Check this machine's devices and links or, in a job, the nodes that a recipe would get.
+    """Test the GPUs and links of this machine, or of a recipe's nodes.
 
-    Those are also tested in pairs, and a bad one is listed. None of the recipe's roles starts.
+    With a RECIPE, a job asks for its nodes and tests them, alone and in pairs. A bad node goes on
+    the list. The recipe's own commands do not start.
     """
     if recipe is None:
         if site:

@@ -20,7 +20,7 @@ json_option = click.option(
     "as_json",
     is_flag=True,
     callback=_note_json,
-    help="Print one JSON document; all else goes to stderr.",
+    help="Print the result as one JSON document, and all else to stderr.",
 )
 
 

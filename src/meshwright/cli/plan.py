@@ -20,7 +20,14 @@ from meshwright.cli.job_argument import (
     names_a_job,
     read_job_argument,
 )
-from meshwright.cli.job_options import COUNT, Real, declared_flags, job_options, read_request
+from meshwright.cli.job_options import (
+    COUNT,
+    JOB_SECTIONS,
+    Real,
+    declared_flags,
+    job_options,
+    read_request,
+)
 from meshwright.cli.output import json_option, notice, print_json, print_result
 from meshwright.plan.planner import plan_table, with_default_margin
 from meshwright.plan.ranking import candidates
@@ -36,6 +43,14 @@ from meshwright.views import plan_text
 if TYPE_CHECKING:
     from meshwright.runs.user_jobs.user_job import UserJob
 
+_SECTIONS = {
+    **JOB_SECTIONS,
+    "Time and cost of the whole run": "--tokens --steps --price --deadline --failure-rate "
+    "--checkpoint-time --restart-time",
+    "Output": "--write --export --html --out --candidates --json",
+    "The search": "--time-limit --no-cache --table --load",
+}
+
 
 def _counts(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
     parts = text.split(",") if text is not None else []
@@ -44,7 +59,18 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
     return list(dict.fromkeys(COUNT(part, option, context) for part in parts))
 
 
-@click.command("plan", cls=JobCommand)
+@click.command(
+    "plan",
+    cls=JobCommand,
+    examples=[
+        "mw plan train.sh --write faster.sh",
+        "mw plan --model qwen3-8b --engine megatron --gpus 8,16,32 --price 2.5",
+        "mw plan --model llama-3-8b --batch 1024 --tokens 1T --deadline 30d",
+        "mw plan --model qwen3-8b --flow grpo --engine verl --gpus 16",
+        "mw plan recipe.yaml cluster.nodes=4",
+    ],
+    sections=_SECTIONS,
+)
 @job_options
 @job_choice
 @declared_flags(LAYOUT_OPTIONS)
@@ -52,12 +78,14 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
     "--gpus",
     callback=_counts,
     metavar="N[,N...]",
-    help="How many GPUs to plan for; by default one node. Give several counts to compare them.",
+    help="How many GPUs. Give several counts to compare them. By default one node.",
 )
-@click.option("--price", type=Real(0, 10**9), metavar="X", help="The price of one GPU hour.")
+@click.option(
+    "--price", type=Real(0, 10**9), metavar="X", help="The price of one GPU hour, to show costs."
+)
 @budget_options
-@click.option("--table", type=FILE, help="Plan from your own cost table.")
-@click.option("--load", type=FILE, help="Show a stored plan, without searching.")
+@click.option("--table", type=FILE, help="Plan from your own JSON table of times and memory.")
+@click.option("--load", type=FILE, help="Show a plan that --out stored, without searching.")
 @click.option(
     "--time-limit",
     type=click.FloatRange(0),
@@ -68,13 +96,13 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
     "--candidates",
     "listed",
     is_flag=True,
-    help="List each call's feasible layouts too: the fastest 20, or all with --json.",
+    help="Also list the layouts that fit: the fastest 20, or all with --json.",
 )
-@click.option("--write", type=FILE, help="Store a copy of JOB with the advised changes.")
-@click.option("--out", type=FILE, help="Store the plan in this file.")
-@click.option("--html", type=FILE, help="Write the timeline and memory as one page.")
-@click.option("--export", type=FOLDER, help="Write the engine's files into this folder.")
-@click.option("--no-cache", is_flag=True, help="Search even if this plan is cached.")
+@click.option("--write", type=FILE, help="Write a copy of JOB with the advised changes.")
+@click.option("--out", type=FILE, help="Store the plan as JSON, for --load.")
+@click.option("--html", type=FILE, help="Write the plan as a web page.")
+@click.option("--export", type=FOLDER, help="Write the engine's config files into this folder.")
+@click.option("--no-cache", is_flag=True, help="Search again, even if this plan is cached.")
 @json_option
 def command(
     gpus: list[int],
@@ -92,17 +120,15 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Find the best placement of a job that fits, or what to change in the job that you have.
+    """Find the fastest settings that fit, for a job that you have or for a new one.
 
-    JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe. After --, give a
-    script's arguments, or a command in place of JOB. A flag such as --tp 4 is short for --pin tp=4.
+    JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe. Scripts are read,
+    never run. After --, give a script's arguments, or a command in place of JOB. For a new job,
+    give --model instead.
 
-    \b
-    mw plan train.sh --write faster.sh
-    mw plan --model llama-3-70b --flow ppo --device h100 --gpus 128
-    mw plan --model qwen3-8b --engine megatron --gpus 8,16,32 --price 2.5
-    mw plan --model llama-3-8b --batch 1024 --tokens 1T --deadline 30d
-    mw plan recipe.yaml cluster.nodes=4
+    Flags override what JOB says, and KEY=VALUE overrides a key of a recipe. The defaults below hold
+    where neither says anything. A layout flag such as --tp 4 fixes that value, and the planner
+    chooses the rest.
     """
     # Collecting the objects that numba's import makes would slow this short process's exit.
     atexit.register(gc.freeze)

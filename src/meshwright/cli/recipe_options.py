@@ -7,10 +7,13 @@ from typing import Any
 
 import click
 
+from meshwright.cli.help_page import HelpCommand
+
+RECIPE_SECTIONS = {"Reading the recipe": "--site -e --role --offline --refresh"}
 _ARGS = "meshwright.args"
 
 
-class RecipeCommand(click.Command):
+class RecipeCommand(HelpCommand):
     """Keeps what follows `--` apart from the overrides, which click would run together."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -32,16 +35,32 @@ def recipe_options(function: Callable[..., None]) -> Callable[..., None]:
     @click.argument("recipe", type=click.Path(path_type=Path))
     @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]... [-- ARGS...]")
     @click.option(
-        "-e", "variables", multiple=True, metavar="NAME=VALUE", help="Set an environment variable."
+        "-e",
+        "variables",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Set an environment variable for the job. It can be repeated.",
     )
-    @click.option("--site", metavar="SITE", help="A shipped site's name, or a site file.")
     @click.option(
-        "--role", metavar="ROLE", help="The role that gets the ARGS, if there are several."
+        "--site",
+        metavar="SITE",
+        help="The cluster's description: a site file, or a shipped name such as slurm-nvidia.",
     )
     @click.option(
-        "--offline", is_flag=True, help="Take assets from the cache or this machine only."
+        "--role",
+        metavar="ROLE",
+        help="The role whose command gets the ARGS, if the recipe has several.",
     )
-    @click.option("--refresh", is_flag=True, help="Check each asset's source for changes.")
+    @click.option(
+        "--offline",
+        is_flag=True,
+        help="Download nothing: take models and data from the cache or this machine.",
+    )
+    @click.option(
+        "--refresh",
+        is_flag=True,
+        help="Check whether cached models and data have changed at their source.",
+    )
     @wraps(function)
     def command(*, variables: tuple[str, ...], **parameters: Any) -> None:
         from meshwright.recipe.overrides import parse_assignments

@@ -8,7 +8,8 @@ import click
 
 from meshwright.base.errors import InputError
 from meshwright.cli.documents import OUTPUT, check_outputs, csv_option, write_output
-from meshwright.cli.log_options import log_options
+from meshwright.cli.help_page import HelpCommand
+from meshwright.cli.log_options import LOG_SECTIONS, log_options
 from meshwright.cli.output import json_option, notice, print_json
 from meshwright.measure.work import Work
 from meshwright.report.load import Report, load_report, require_content
@@ -21,27 +22,39 @@ if TYPE_CHECKING:
 _COUNT = click.IntRange(1, 10**9)
 
 
-@click.command("report")
+@click.command(
+    "report",
+    cls=HelpCommand,
+    examples=[
+        "mw report",
+        "mw report train.log.gz --html page.html",
+        "mw report runs/a runs/b old.log",
+    ],
+    sections={
+        "Output": "--html --csv --steps-csv --track --json",
+        "What the log does not say, for throughput and MFU": "--model --device --gpus --seq-len "
+        "--global-batch --lora-rank",
+        **LOG_SECTIONS,
+    },
+)
 @click.argument("sources", nargs=-1, metavar="[RUN_OR_LOG]...")
 @log_options
-@click.option("--model", metavar="MODEL", help="The model, for MFU, if the log names none.")
-@click.option("--device", metavar="DEVICE", help="The kind of GPU, for MFU.")
-@click.option(
-    "--gpus", type=_COUNT, metavar="N", help="The number of GPUs, for MFU and rates per GPU."
-)
-@click.option(
-    "--seq-len", type=_COUNT, metavar="N", help="Tokens per sequence, for tokens/s and MFU."
-)
+@click.option("--model", metavar="MODEL", help="The model's name, Hub id or folder.")
+@click.option("--device", metavar="DEVICE", help="The kind of GPU, such as h100.")
+@click.option("--gpus", type=_COUNT, metavar="N", help="How many GPUs the job had.")
+@click.option("--seq-len", type=_COUNT, metavar="N", help="Tokens per sequence.")
 @click.option("--global-batch", "--batch", type=_COUNT, metavar="N", help="Sequences per step.")
-@click.option("--lora-rank", type=_COUNT, metavar="N", help="The rank of LoRA adapters, for MFU.")
-@click.option("--html", type=OUTPUT, help="Write one self-contained page.")
+@click.option(
+    "--lora-rank", type=_COUNT, metavar="N", help="The rank of the LoRA adapters, if any."
+)
+@click.option("--html", type=OUTPUT, help="Write the report as a self-contained web page.")
 @csv_option("Write a CSV row per run or log; without a file, to standard output.")
 @click.option("--steps-csv", type=OUTPUT, help="Write a CSV row per step.")
 @click.option(
     "--track",
     multiple=True,
     type=click.Choice(["tensorboard", "wandb"]),
-    help="Send the steps to a tracker.",
+    help="Send the steps to TensorBoard or Weights & Biases.",
 )
 @json_option
 def command(
@@ -54,9 +67,10 @@ def command(
     as_json: bool,
     **job: Any,
 ) -> None:
-    """Measure runs or logs of any engine; several are compared.
+    """Measure a run or any engine's log: step time, throughput, memory, and why it failed.
 
-    A log may be gzipped, and `-` is standard input. With no argument, the latest run.
+    Several are compared. A log may be gzipped, and `-` is standard input. With no argument, the
+    latest run is measured.
     """
     check_outputs([html, csv, steps_csv], sources, as_json)
     if steps_csv and len(sources) > 1:

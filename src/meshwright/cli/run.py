@@ -10,13 +10,22 @@ import click
 from meshwright.base.errors import InputError, unknown
 from meshwright.cli.documents import FOLDER
 from meshwright.cli.output import json_option, notice, print_json, print_result
-from meshwright.cli.recipe_options import RecipeCommand, recipe_options
+from meshwright.cli.recipe_options import RECIPE_SECTIONS, RecipeCommand, recipe_options
 
 if TYPE_CHECKING:
     from meshwright.recipe.load import Resolved
 
 
-@click.command("run", cls=RecipeCommand)
+@click.command(
+    "run",
+    cls=RecipeCommand,
+    examples=[
+        "mw run examples/quickstart.yaml",
+        "mw run job.yaml --site site.yaml cluster.nodes=4 --dry-run",
+        "mw run job.yaml --detach -- --lr 1e-4",
+    ],
+    sections={"Starting the job": "--dry-run --detach --out --debug-rank", **RECIPE_SECTIONS},
+)
 @recipe_options
 @click.option("--out", type=FOLDER, help="Where to make the run's directory. By default ./runs.")
 @click.option("--dry-run", is_flag=True, help="Print what would be submitted, and start nothing.")
@@ -39,8 +48,8 @@ def command(
 ) -> None:
     """Check a recipe, start its job, and follow it to its end.
 
-    KEY=VALUE overrides a key of the recipe. ARGS are appended, untouched, to the role's command;
-    `_env_NAME=VALUE` among them sets a variable.
+    RECIPE is a YAML file, such as `mw init` writes. KEY=VALUE overrides one of its keys. ARGS are
+    appended, untouched, to the job's command; `_env_NAME=VALUE` among them sets a variable.
     """
     from meshwright.cli.watch import reporting_failed_start, watch
     from meshwright.recipe.load import read_recipe

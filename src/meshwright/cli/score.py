@@ -9,6 +9,7 @@ import click
 
 from meshwright.agent.leases import Lender, find_pool, listed_devices
 from meshwright.base.errors import InputError
+from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.output import json_option, notice, print_result
 from meshwright.compile.machine import present_devices
 from meshwright.engines.builtin.settings import parse_settings
@@ -19,14 +20,29 @@ from meshwright.recipe.tree import typed
 from meshwright.views.score_text import score_text
 
 
-@click.command("score")
+@click.command(
+    "score",
+    cls=HelpCommand,
+    examples=[
+        "mw score 23_Softmax.py mine.py other.py --gpus 6,7",
+        "mw score trimul mine.py --cpu --size max_n=64",
+    ],
+    sections={
+        "Where to run": "--gpus --pool --cpu",
+        "The evaluation": "--size --dtype --tolerance --timeout --memory --set",
+    },
+)
 @click.argument("task")
 @click.argument("programs", nargs=-1, metavar="[PROGRAM]...")
 @click.option(
-    "--size", "sizes", multiple=True, metavar="NAME=VALUE", help="Set a size of the problem."
+    "--size",
+    "sizes",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Change a size of the problem. It can be repeated.",
 )
 @click.option("--gpus", metavar="IDS", help="Use these devices, such as 6,7. By default any.")
-@click.option("--pool", metavar="POOL", help="Inside a run, lease from its pool.")
+@click.option("--pool", metavar="POOL", help="Inside a run, borrow the devices from this pool.")
 @click.option("--cpu", is_flag=True, help="Run on the CPU, even where there is a GPU.")
 @click.option("--timeout", metavar="TIME", help="The time limit of one program. By default 5m.")
 @click.option(
@@ -34,7 +50,11 @@ from meshwright.views.score_text import score_text
     metavar="SIZE",
     help="The memory limit of one program. By default half of the machine's.",
 )
-@click.option("--dtype", metavar="TYPE", help="Cast a problem to fp32, fp16 or bf16.")
+@click.option(
+    "--dtype",
+    metavar="TYPE",
+    help="Cast the problem to fp32, fp16 or bf16. By default it is as written.",
+)
 @click.option(
     "--tolerance",
     metavar="X",
@@ -59,10 +79,10 @@ def command(
     as_json: bool,
     **named: str | None,
 ) -> None:
-    """Check and time programs, each in a sandbox. Exit with 1 if any has no score.
+    """Check and time kernels or other programs, each in a sandbox.
 
     TASK is a KernelBench problem file, `trimul`, or a folder with an evaluator. With no PROGRAM,
-    the task's own is scored.
+    the task's own is scored. The exit status is 1 if any program gets no score.
     """
     stated = {key: value for key, value in named.items() if value is not None}
     verdicts = score_programs(

@@ -13,11 +13,17 @@ import click
 from meshwright.base.errors import InputError
 from meshwright.cli.documents import FOLDER, OUTPUT, check_outputs, csv_option, write_output
 from meshwright.cli.output import json_option, notice, print_json
-from meshwright.cli.recipe_options import recipe_options
+from meshwright.cli.recipe_options import RECIPE_SECTIONS, recipe_options
 
 if TYPE_CHECKING:
     from meshwright.experiments.sweeps.series import Series
     from meshwright.views.sweep_table import SeriesResult
+
+SERIES_SECTIONS = {
+    "Order of the jobs": "--concurrency --largest-first",
+    "Output": "--out --csv --html --json",
+    **RECIPE_SECTIONS,
+}
 
 
 def series_options(function: Callable[..., SeriesResult | None]) -> Callable[..., None]:
@@ -25,19 +31,19 @@ def series_options(function: Callable[..., SeriesResult | None]) -> Callable[...
 
     @recipe_options
     @click.option("--out", type=FOLDER, help="Where to make the runs. By default ./runs.")
-    @click.option("--dry-run", is_flag=True, help="Check and list the points, and start nothing.")
-    @click.option("--largest-first", is_flag=True, help="Start the points with most nodes first.")
+    @click.option("--dry-run", is_flag=True, help="Check and list the jobs, and start nothing.")
+    @click.option("--largest-first", is_flag=True, help="Start the jobs with the most nodes first.")
     @click.option(
         "-j",
         "--concurrency",
         type=click.IntRange(1),
         metavar="N",
-        help="The most points queued or running at once. By default as many as have room.",
+        help="The most jobs queued or running at once. By default as many as have room.",
     )
-    @click.option("--fresh", is_flag=True, help="Start all points anew, whatever has run before.")
-    @click.option("--cancel", is_flag=True, help="Cancel the queued and running points.")
+    @click.option("--fresh", is_flag=True, help="Run everything again, ignoring earlier results.")
+    @click.option("--cancel", is_flag=True, help="Cancel the queued and running jobs.")
     @csv_option("Write the results as CSV; without a file, to standard output.")
-    @click.option("--html", type=OUTPUT, help="Write the results as one page.")
+    @click.option("--html", type=OUTPUT, help="Write the results as a web page.")
     @json_option
     @wraps(function)
     def command(

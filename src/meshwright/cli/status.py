@@ -12,6 +12,7 @@ import click
 
 from meshwright.base.private import remove_orphaned_private
 from meshwright.base.rundir import RunDir, find_run, is_run, list_runs, runs_root
+from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.output import json_option, print_result
 from meshwright.runs.state import Status, read_statuses
 from meshwright.views.status_text import status_text, statuses_text
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _LOCAL_EVERY_S, _SCHEDULER_EVERY_S = 2, 30
 
 
-@click.command()
+@click.command(cls=HelpCommand, examples=["mw status", "mw status latest --watch"])
 @click.argument("runs", nargs=-1, metavar="[RUN]...")
 @click.option("--watch", "-w", is_flag=True, help="Keep showing it until the runs have ended.")
 @click.option(
@@ -33,10 +34,10 @@ _LOCAL_EVERY_S, _SCHEDULER_EVERY_S = 2, 30
 )
 @json_option
 def command(runs: tuple[str, ...], watch: bool, every: float | None, as_json: bool) -> None:
-    """Show what has become of runs, and how far they are: one in full, or several as a table.
+    """Show whether runs are queued, running or ended, and how far they have got.
 
-    RUN is a path, an id or part of one, a recipe's name, `latest`, or a folder of runs. Without
-    one, every run in ./runs is listed.
+    RUN is a run's folder, its id or a part of that, a recipe's name, `latest`, or a folder of runs.
+    One run is shown in full, and several as a table. Without RUN, every run in ./runs is listed.
     """
     remove_orphaned_private()
     folders = {name: _runs_in(name) for name in runs}

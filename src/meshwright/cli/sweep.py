@@ -10,7 +10,7 @@ import click
 from meshwright.cli.documents import FILE
 from meshwright.cli.output import notice
 from meshwright.cli.recipe_options import RecipeCommand
-from meshwright.cli.series_options import cancel_all, series_options
+from meshwright.cli.series_options import SERIES_SECTIONS, cancel_all, series_options
 
 if TYPE_CHECKING:
     from meshwright.experiments.sweeps.series import Options
@@ -18,25 +18,41 @@ if TYPE_CHECKING:
     from meshwright.views.sweep_table import SeriesResult
 
 
-@click.command("sweep", cls=RecipeCommand)
-@click.option("--retry", is_flag=True, help="Also run again the points that did not succeed.")
-@click.option("--stop-on-failure", is_flag=True, help="Start no further point once one has failed.")
-@click.option("--detach", is_flag=True, help="Submit the points that have room now, and return.")
+@click.command(
+    "sweep",
+    cls=RecipeCommand,
+    examples=[
+        "mw sweep job.yaml --dry-run",
+        "mw sweep job.yaml -j 4 --csv results.csv",
+        "mw sweep job.yaml --best 5",
+    ],
+    sections={
+        "What to do": "--dry-run --detach --status --retry --fresh --stop-on-failure --cancel",
+        "Timing the planner's layouts": "--best --steps --save-profile",
+        **SERIES_SECTIONS,
+    },
+)
+@click.option("--retry", is_flag=True, help="Also run again the jobs that did not succeed.")
+@click.option("--stop-on-failure", is_flag=True, help="Start no further job once one has failed.")
+@click.option("--detach", is_flag=True, help="Submit the jobs that have room now, and return.")
 @click.option("--status", is_flag=True, help="Show the results so far, and start nothing.")
 @click.option(
-    "--best", type=click.IntRange(1, 100), metavar="N", help="Time the planner's N best layouts."
+    "--best",
+    type=click.IntRange(1, 100),
+    metavar="N",
+    help="Run the N layouts that the planner expects to be fastest, and time each.",
 )
 @click.option(
     "--steps",
     type=click.IntRange(2),
     default=8,
     metavar="N",
-    help="With --best: how many steps each layout runs. By default 8.",
+    help="With --best, how many steps each layout runs. By default 8.",
 )
 @click.option(
     "--save-profile",
     type=FILE,
-    help="With --best: where to store the calibration profile. By default beside the results.",
+    help="With --best, where to store the calibration profile. By default beside the results.",
 )
 @series_options
 def command(
@@ -52,9 +68,10 @@ def command(
     steps: int,
     save_profile: Path | None,
 ) -> SeriesResult | None:
-    """Run each point of a recipe's `sweep` once, and tabulate the results.
+    """Run a recipe once for each combination of values in its `sweep`, and tabulate the results.
 
-    Started again, it adopts the jobs in flight and repeats nothing that has finished.
+    The same command can be given again at any time. It follows the jobs that are still queued or
+    running, and repeats none that has finished.
     """
     if best and (detach or status):
         raise click.UsageError("--best takes neither --detach nor --status")

@@ -13,5 +13,9 @@ class Switches:
     etp: int | None = option(
         None, "The experts' tensor-parallel degree. By default tp / ep.", least=0, most=MAX_DEGREE
     )
-    sequence_parallel: bool | None = option(None, "Split the residual stream over tp.")
-    flash_attention: bool | None = option(None, "Use a fused attention kernel.")
+    sequence_parallel: bool | None = option(
+        None, "Split the activations between layers over tp. By default as the framework does."
+    )
+    flash_attention: bool | None = option(
+        None, "Use a fused attention kernel. By default as the framework does."
+    )

@@ -24,14 +24,23 @@ class LayoutKeys(Generic[_Count, _Recompute]):
     GPUs = dp x tp x pp x cp. Experts spread inside that, so `ep` can exceed `dp`.
     """
 
-    dp: _Count = option(1, "The data-parallel degree.", most=MAX_DEGREE)
-    tp: _Count = option(1, "The tensor-parallel degree.", most=MAX_DEGREE)
-    pp: _Count = option(1, "Pipeline stages.", most=MAX_DEGREE)
-    vpp: _Count = option(1, "Chunks of layers per pipeline rank.", most=MAX_DEGREE, kinds=["train"])
-    cp: _Count = option(
-        1, "The context-parallel degree.", most=MAX_DEGREE, kinds=["train", "inference"]
+    dp: _Count = option(1, "Data parallelism: how many ranks share the batch.", most=MAX_DEGREE)
+    tp: _Count = option(
+        1, "Tensor parallelism: how many GPUs split each layer's matrices.", most=MAX_DEGREE
     )
-    ep: _Count = option(1, "The expert-parallel degree.", most=MAX_DEGREE)
+    pp: _Count = option(
+        1, "Pipeline parallelism: how many stages split the layers.", most=MAX_DEGREE
+    )
+    vpp: _Count = option(
+        1, "Virtual pipeline: chunks of layers per pipeline rank.", most=MAX_DEGREE, kinds=["train"]
+    )
+    cp: _Count = option(
+        1,
+        "Context parallelism: how many GPUs split each sequence.",
+        most=MAX_DEGREE,
+        kinds=["train", "inference"],
+    )
+    ep: _Count = option(1, "Expert parallelism: how many GPUs split the experts.", most=MAX_DEGREE)
     zero: _Count = option(
         0,
         "The ZeRO stage, 0 to 3. Stage 3 shards everything, as FSDP does.",

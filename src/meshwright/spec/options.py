@@ -29,8 +29,9 @@ class RLOptions:
     # An engine's `regimes` say which it accepts, and the plan's placement carries it out.
     regime: Regime | None = option(
         None,
-        "How rollout and training share the GPUs and the time. By default the flow's: the faster "
-        "of colocated and split, or one step off in an `async-` flow.",
+        "Generation and training take turns on the same GPUs (colocated) or on their own (split), "
+        "or overlap (one-step-off, async). By default the faster of the first two, or "
+        "one-step-off in an `async-` flow.",
         column=False,
         exported=False,
     )
@@ -101,7 +102,7 @@ class RLOptions:
     )
     turns: float = option(
         1.0,
-        "The mean turns in a response, with a tool call between each two.",
+        "The mean number of turns in a response, with tool calls between them.",
         most=10**4,
         kinds=("generate",),
         column=False,
@@ -127,7 +128,9 @@ class CallOptions(RLOptions):
         "The precision of the arithmetic. By default bf16, or fp32 on a CPU.",
         numerics=("fp8",),
     )
-    offload: bool = option(False, "Keep frozen models in host memory while they are idle.")
+    offload: bool = option(
+        False, "Keep frozen models, such as the reference, in host memory while they are idle."
+    )
     """In a training call it stands for the job's `offload_optimizer`."""
     lora_rank: int = option(
         0,
@@ -223,7 +226,8 @@ class CallOptions(RLOptions):
         kinds=["train"],
     )
     tp_overlap: bool | None = option(
-        None, "Overlap tp's communication with arithmetic. By default the engine decides."
+        None,
+        "Overlap tensor-parallel communication with arithmetic. By default the engine decides.",
     )
     dp_overlap: bool = option(
         True, "Overlap reducing gradients and gathering weights with arithmetic.", kinds=["train"]
@@ -291,7 +295,9 @@ class JobOptions(CallOptions):
 
     offload_optimizer: bool = option(False, "Keep the optimizer's state in host memory.")
     recompute: Recompute | None = option(
-        None, "Which activations to recompute. By default the planner chooses."
+        None,
+        "Activation checkpointing: what to recompute in the backward pass. By default the planner "
+        "chooses.",
     )
     gpu_memory_utilization: float | None = option(
         None,
@@ -346,7 +352,10 @@ class CallSizes:
     )
     # A row of a table of runs is one optimizer step.
     minibatches: int = option(
-        1, "Optimizer steps in an iteration. By default 1.", kinds=("train",), column=False
+        1,
+        "Optimizer steps on each batch of rollouts. By default 1.",
+        kinds=("train",),
+        column=False,
     )
 
 
@@ -356,14 +365,18 @@ class Batch(CallSizes):
 
     global_batch: int | None = option(
         None,
-        "Prompts in an iteration; in flows that do not generate, sequences (pairs, in DPO). By "
-        "default it suits the number of GPUs.",
+        "Sequences per step; in RL, prompts, and in DPO, pairs. By default it suits the number of "
+        "GPUs.",
         flags=("--global-batch", "--batch"),
     )
     per_gpu: int | None = option(
         None, "The batch for each GPU. `${batch.global_batch}` gives the total.", flags=()
     )
-    seq_len: int | None = option(None, "Tokens in a sequence, prompt and response together.")
+    seq_len: int | None = option(
+        None,
+        "Tokens in a sequence, prompt and response together. By default 4096 in pretraining and "
+        "2048 in other flows, unless the model fixes it.",
+    )
     prompt_len: int | None = option(None, "The most tokens in a prompt. By default 1024.")
     response_len: int | None = option(None, "The most tokens in a response. By default 1024.")
     samples_per_prompt: int | None = option(

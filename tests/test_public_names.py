@@ -11,6 +11,7 @@ import pytest
 from test_released_names import DOCUMENTED
 
 import meshwright
+from meshwright.views.api_reference import api_page
 
 NEED_TORCH = {"generate", "step_advantages", "update_policy"}
 
@@ -51,11 +52,16 @@ def test_names_are_listed_once_and_hide_no_subpackage():
     assert set(meshwright.__all__) <= set(dir(meshwright))
 
 
-def test_the_manual_lists_every_name():
-    page = (Path(__file__).parent.parent / "docs" / "installing.md").read_text()
-    section = page.partition("## From Python")[2].partition("\n## ")[0]
-    listed = set(re.findall(r"`(\w+)`", section)) - {"rl", "evolve"}
-    assert listed == {*meshwright.__all__, *NEED_TORCH}
+def test_the_api_page_is_current_and_lists_every_name():
+    page = (Path(__file__).parent.parent / "docs" / "python-api.md").read_text()
+    assert page == api_page(), "run: python -m meshwright.views.api_reference > docs/python-api.md"
+    listed = re.findall(r"^- \*\*`(\w+)`", page, re.MULTILINE)
+    assert sorted(listed) == sorted({*meshwright.__all__, *NEED_TORCH})
+
+
+def test_the_api_pages_example_runs(capsys):
+    exec(api_page().partition("```python")[2].partition("```")[0], {})
+    assert capsys.readouterr().out.split()[1] == "fits"
 
 
 def test_an_unknown_name_is_an_import_error():

@@ -29,7 +29,7 @@ class LeaseTimeout(MeshwrightError):
 
 @dataclass
 class Lease:
-    """Devices that are ours until the `with` block and the children started in it have ended."""
+    """Devices borrowed with `lease`, until its block and the children started in it have ended."""
 
     ids: list[str]
     env: dict[str, str]

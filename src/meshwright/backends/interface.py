@@ -74,7 +74,7 @@ class JobState:
 
 
 class Backend:
-    """A way to start a job's agents. Subclasses hold no state."""
+    """The base class of the ways to start a job on its nodes. Subclasses hold no state."""
 
     name: str
 
@@ -123,7 +123,7 @@ class Interruption:
 
 
 class Scheduler(JobTracker):
-    """A batch system."""
+    """The base class for a batch system, such as Slurm: submitting, finding and ending jobs."""
 
     batch = True
     submits_from_inside = True

@@ -138,7 +138,7 @@ class SubmissionDir(_NumberedFolder):
 
 
 class RunDir(_Folder):
-    """A run directory. Its name is the run's id."""
+    """A run's directory, with the paths of its files. Its name is the run's id."""
 
     recipe = _Entry("recipe.json")
     plan = _Entry("plan.json")

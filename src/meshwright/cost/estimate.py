@@ -51,9 +51,10 @@ def estimate(
     framework: str = "",
     switches: Mapping[str, Any] | None = None,
 ) -> Estimates:
-    """Return the call's cost under each layout, on a span that starts at a node's first GPU.
+    """Return a call's predicted time and memory in many layouts at once, as arrays.
 
-    `switches` override the framework's `Traits`, such as `etp`.
+    The call is taken to start at a node's first GPU. `switches` override the framework's `Traits`,
+    such as `etp`.
     """
     plain = partial(_estimate_alone, cluster=cluster, profile=profile, switches=switches)
     if engine := rl_traits(framework, call, cluster):

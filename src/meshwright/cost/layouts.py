@@ -33,7 +33,10 @@ def as_columns(rows: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> dict[s
 
 @dataclass(frozen=True)
 class Layouts(LayoutKeys[Ints, Ints]):
-    """Many layouts, a column per key. `recompute` holds positions in `RECOMPUTE`."""
+    """Many layouts, as one array per key. `Layouts.of` makes them from a list of `Layout`.
+
+    `recompute` holds positions in `RECOMPUTE`.
+    """
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> "Layouts":

@@ -45,7 +45,10 @@ _USE_THE_PLAN = "Leave it out, or plan again with this setting in the recipe."
 
 
 class Exporter(Engine):
-    """An engine that takes named settings. A subclass gives at least its `table`."""
+    """The base class of an engine that is configured by named settings.
+
+    A subclass gives at least its `table`, which maps those settings to a plan's values.
+    """
 
     table: SettingsTable = ()
     layout_rules: tuple[Rule, ...] = ()

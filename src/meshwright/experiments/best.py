@@ -75,7 +75,7 @@ class BestPlan:
 
 
 def plan_best(source: ParsedRecipe, count: int, options: Options | None = None) -> BestPlan:
-    """Compile each point and choose its `count` best layouts. Nothing is written."""
+    """Prepare `mw sweep --best`: choose the `count` layouts to time. Nothing is written or run."""
     options = options or Options()
     source = with_its_variables(source, login=not options.rehearsal)
     series = jobs.search_series(source, f"best{count}", options, {})
@@ -135,7 +135,7 @@ def run_best(
     steps: int = STEPS,
     profile: Path | None = None,
 ) -> BestResult:
-    """Time the layouts, and write a profile calibrated on them to `profile`."""
+    """Run each layout from `plan_best` for `steps` steps, and calibrate a `profile` on them."""
     from meshwright.spec.profile import save_profile
 
     options, series = options or Options(), plan.series

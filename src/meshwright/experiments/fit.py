@@ -83,7 +83,7 @@ class FitPlan:
 
 
 def plan_fit(source: ParsedRecipe, options: Options | None = None) -> FitPlan:
-    """Check the search and compile each point with its smallest value. Nothing is written."""
+    """Prepare `mw fit`: check the recipe's `fit` and `sweep`. Nothing is written or run."""
     source = with_its_variables(source, login=not (options and options.rehearsal))
     written = merged([*source.files, source.command_line])
     key, among = find(written, ("fit", "largest")), find(written, ("fit", "among"))
@@ -144,7 +144,7 @@ def planned_fit(plan: FitPlan) -> FitResult:
 
 
 def run_fit(plan: FitPlan, options: Options | None = None) -> FitResult:
-    """Search at every point by running trials, and wait for the results."""
+    """Run the trials of a search from `plan_fit`, and return the largest values that ran."""
     if plan.series.is_remote:
         from meshwright.experiments.sweeps.far_series import ask_far_side
 

@@ -99,7 +99,10 @@ def run_sweep(
     wait: bool = True,
     stop_on_failure: bool = False,
 ) -> SweepResult:
-    """Run the points that have not run yet; with `retry`, also those that did not succeed."""
+    """Run a recipe for each combination in its `sweep`, and return the results.
+
+    What has run before is not repeated, unless it did not succeed and `retry` is set.
+    """
     from meshwright.experiments.sweeps.runner import Runner
 
     options = options or Options()

@@ -162,7 +162,7 @@ def to_number(text: str) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Dialect:
-    """The log format of one engine."""
+    """The base class of log formats: how to recognise an engine's log, and read its steps."""
 
     name: str
     lines: Mapping[str, Line]

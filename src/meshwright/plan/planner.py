@@ -47,11 +47,11 @@ def plan_job(
     time_limit_s: float | None = None,
     use_cache: bool = True,
 ) -> Plan:
-    """Return the fastest plan that fits, among those in an engine's `space`.
+    """Return the fastest plan that fits in memory. An engine's `space` limits the layouts.
 
-    Up to 1% of time is traded for less memory. If no plan fits, the result is the best tight one,
-    as its `verdict` says. Raises `NothingFits`, or `InputError` for a job or a pin that breaks a
-    rule.
+    Up to 1% of time is traded for less memory. If none fits with a margin, the result is the best
+    one without, and its `verdict` is `tight`. Raises `NothingFits`, or `InputError` for a job or a
+    pin that breaks a rule.
     """
     space = space or Space()
 

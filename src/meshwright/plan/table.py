@@ -88,6 +88,8 @@ class TableCall:
 
 @dataclass(frozen=True)
 class CostTable:
+    """The time and memory of each call in each of its layouts, from which the solver picks."""
+
     calls: tuple[TableCall, ...]
     """In an order that respects `after`."""
     gpus: int

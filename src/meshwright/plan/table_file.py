@@ -34,6 +34,7 @@ _CALL_KEYS = ("name", "note", "model", "kind", "after", "after_previous", "weigh
 
 
 def read_table(path: Path) -> CostTable:
+    """Return the cost table in a `cost-table/1` JSON file."""
     body = read_document(path, FORMAT)
     try:
         return parse_table(body)

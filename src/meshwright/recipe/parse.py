@@ -35,6 +35,7 @@ def read_layer(path: Path) -> Map:
 
 
 def parse_yaml(text: str, source: Path | str) -> Node:
+    """Parse YAML into a tree whose values know their line. `source` names it in errors."""
     try:
         return _TreeBuilder(YAML(typ="base", pure=True).parse(text), source).document()
     except YAMLError as error:

@@ -111,7 +111,7 @@ def to_node(value: Any, origin: Origin) -> Node:
 
 
 def typed(value: Any) -> Any:
-    """Return plain Python data, reading unquoted text by YAML 1.2's rules."""
+    """Turn a tree from `parse_yaml` into plain Python data, by the rules of YAML 1.2."""
     if isinstance(value, dict):
         return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list):

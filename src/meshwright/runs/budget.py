@@ -95,6 +95,7 @@ def tokens_per_step(plan: Plan) -> int | None:
 
 
 def throughput(plan: Plan) -> Throughput | None:
+    """Return a plan's tokens per second and MFU, or None for the plan of a bare cost table."""
     tokens = tokens_per_step(plan)
     if not (tokens and plan.flow and plan.cluster and plan.iteration_s):
         return None

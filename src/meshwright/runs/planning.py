@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Request:
-    """A job, with the engine and the options to plan it for."""
+    """A job with the engine and profile to plan it for. `plan()` returns what `mw plan` shows."""
 
     job: Job
     engine: str = ""
@@ -120,7 +120,7 @@ def main_request(resolved: "Resolved") -> Request:
 
 
 def export_plan(plan: Plan, request: Request | None = None, folder: Path = Path()) -> Export | None:
-    """Return the settings of the plan's engine, or None for one that reads the plan itself."""
+    """Return a plan as its engine's arguments and files, or None if the engine needs none."""
     engine = find_engine(plan.engine) if plan.engine else None
     if not (engine and engine.version):
         return None

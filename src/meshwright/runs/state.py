@@ -42,7 +42,7 @@ _SENDING_S = 180
 
 @dataclass(frozen=True)
 class Status:
-    """The state of a run's last submission."""
+    """A run's state, and its failure if it has one, as `mw status` shows them."""
 
     run: RunDir
     state: State
@@ -101,6 +101,7 @@ class _Unfinished:
 
 
 def read_status(run: RunDir) -> Status:
+    """Return whether a run is queued, running or ended, and why it failed if it did."""
     return read_statuses([run])[0]
 
 

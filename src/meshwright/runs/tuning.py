@@ -45,7 +45,7 @@ def free_options(plan: Plan) -> dict[str, Any]:
 
 
 def numerics_options(request: Request, plan: Plan) -> list[NumericsOption]:
-    """Price each option that changes the numerics, where the engine and the device offer it.
+    """Return what fp8 and the other options that change the numerics would gain on a plan.
 
     A search for each would take too long, so only the layouts near the plan's are tried.
     """

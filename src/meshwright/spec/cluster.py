@@ -83,6 +83,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Cluster:
+    """A number of GPUs of one kind, with their nodes' size, network and host memory."""
+
     device: Device
     gpus: int
     gpus_per_node: int

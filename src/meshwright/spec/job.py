@@ -46,7 +46,10 @@ class WrittenCall:
 
 @dataclass(frozen=True)
 class Job(JobOptions):
-    """A model, a cluster and the work to plan. Each of `JobOptions` is a keyword too."""
+    """What to plan: a model, a cluster, a batch, and a flow such as `train`, `sft` or `grpo`.
+
+    The options under a recipe's `plan`, such as `lora_rank`, are keywords too.
+    """
 
     model: "Model"
     cluster: Cluster

@@ -101,7 +101,7 @@ def enumerate_settings(
 
 @dataclass(frozen=True)
 class Layout(LayoutKeys[int, Recompute]):
-    """How one call is spread over its GPUs."""
+    """How one call is spread over its GPUs: its parallel degrees, ZeRO stage and micro-batch."""
 
     @property
     def gpus(self) -> int:
@@ -131,7 +131,7 @@ def _default_to_none(cls: _Class) -> _Class:
 @dataclass(frozen=True)
 @_default_to_none
 class Pin(LayoutKeys[int | None, Recompute | None]):
-    """What the user fixes of one call's placement. The planner chooses what is None."""
+    """The keys of a layout that the user fixes. The planner chooses those that are None."""
 
     first_gpu: int | None = option(None, "The call's first GPU, counted within the role.", least=0)
     gpus: int | None = option(None, "How many GPUs the call takes.")

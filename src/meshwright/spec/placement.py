@@ -78,6 +78,12 @@ class NumericsOption:
 
 @dataclass(frozen=True)
 class Plan:
+    """The GPUs and layout of each call of a job, with the predicted time and memory.
+
+    `iteration_s` is the time of a step, and `verdict` is `fits`, `tight` or `does_not_fit`. A call
+    is one model's generation, inference or training; plain training has a single one.
+    """
+
     calls: dict[str, Placement]
     order: tuple[str, ...]
     makespan_us: int = 0

@@ -62,6 +62,7 @@ def save_plan(plan: Plan, path: Path) -> None:
 
 
 def load_plan(path: Path) -> Plan:
+    """Return the plan that `mw plan --out` stored."""
     body = read_document(path, FORMAT, _StoredPlan, remedy=_REMEDY)
     with checking(path, _REMEDY):
         require_keys(body, _NEEDED)

@@ -20,6 +20,8 @@ _REMEDY = "Make it again with `mw calibrate`."
 
 @dataclass(frozen=True)
 class Profile:
+    """Corrections to the cost model, fitted to a user's runs by `calibrate_from`."""
+
     factors: dict[str, dict[str, float]] = field(default_factory=dict)
     """By scope (`accelerators`, `device:h100`, `framework:megatron`), then by constant."""
     errors: dict[str, float] = field(default_factory=dict)

@@ -11,7 +11,7 @@ Group = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Space:
-    """The layouts and placements open to one flow. The default restricts nothing."""
+    """The layouts and placements that an engine can run. The default restricts nothing."""
 
     engine: str = ""
     framework: str = ""

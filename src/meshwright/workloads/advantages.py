@@ -30,11 +30,15 @@ def standardize(values: Floats) -> Floats:
 
 
 def grpo(rewards: ArrayLike) -> Floats:
+    """Return GRPO's advantages: a group's rewards, scaled to mean 0 and deviation 1."""
     return standardize(_group(rewards))
 
 
 def dr_grpo(rewards: ArrayLike) -> Floats:
-    """GRPO without the division, which favours prompts that are very easy or very hard."""
+    """Return Dr. GRPO's advantages: a group's rewards less their mean.
+
+    GRPO also divides by their standard deviation, which favours very easy and very hard prompts.
+    """
     values = _group(rewards)
     return np.asarray(values - values.mean())
 
@@ -88,7 +92,7 @@ def pkpo(rewards: ArrayLike, k: int, estimator: Estimator = "sloo_minus_one") ->
 def annealed_mix(
     rewards: ArrayLike, k: int, share: float, estimator: Estimator = "sloo_minus_one"
 ) -> Floats:
-    """Return GRPO's and PKPO's advantages, each standardised, mixed and standardised again."""
+    """Return a standardised mix of GRPO's and PKPO's advantages, with `share` of PKPO's."""
     best_of_k = standardize(pkpo(rewards, k, estimator))
     return standardize((1 - share) * grpo(rewards) + share * best_of_k)
 

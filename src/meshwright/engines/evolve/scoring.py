@@ -21,7 +21,7 @@ def score_programs(
     lender: Lender | None = None,
     notice: Callable[[str], None] | None = None,
 ) -> list[Verdict]:
-    """Return the verdict on each program's file or, given none, on the task's own program.
+    """Check and time programs' files or, given none, the task's own program.
 
     They run on `lender`'s devices, as many at once as it has; without one, on the CPU.
     """

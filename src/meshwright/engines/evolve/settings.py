@@ -122,7 +122,7 @@ _KEYS = [
 
 
 def read_settings(settings: Settings) -> EvolveSettings:
-    """Return the validated settings, or raise a `SettingError` with the bad key's full path."""
+    """Check the `settings` of an `evolve` role. A `SettingError` names the bad key's path."""
     for name in settings:
         if name not in _KEYS:
             remedy = nearest(name, _KEYS)

@@ -50,7 +50,10 @@ class FurtherOption:
 
 @dataclass(frozen=True)
 class JobAdvice:
-    """What `advise_job` found. If the job has a log, its measurements correct both plans."""
+    """What `advise_job` found: the `current` job, the advised `plan`, and the `changes`.
+
+    If the job has a log, its measurements correct both plans.
+    """
 
     job: UserJob
     predicted: Plan

@@ -39,7 +39,7 @@ class RequestAsWritten(Request):
 
 @dataclass(frozen=True)
 class UserJob:
-    """What `read_job` found. Facts go by the keys of `read`, or by an option's name."""
+    """A job as `read_job` found it. `read` holds its settings, and `estimate()` predicts it."""
 
     request: Request
     place: str

@@ -28,6 +28,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's answer to one prompt of a search."""
+
     text: str
     trace: Any = None
     """What a local model needs in order to learn from this reply."""

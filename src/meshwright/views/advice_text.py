@@ -161,7 +161,7 @@ def assumptions(advice: JobAdvice) -> list[str]:
     """Return what the advice rests on that the job does not state."""
     job, notes = advice.job, list(advice.job.assumed.values())
     generator = next((call for call in job.flow.calls if call.kind == "generate"), None)
-    if generator and generator.assumes_responses:
+    if generator and generator.assumes_responses and "lengths" not in job.assumed:
         notes.append(
             f"Responses have a mean of {generator.response_lengths.mean:,.0f} tokens. For the real "
             "lengths, plan from the job's log, or give --lengths-from LOG."

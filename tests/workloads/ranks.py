@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+from beds import cuda
 
 from meshwright.engines import Role, find_engine
 from meshwright.spec.catalogue import resolve_model
@@ -22,8 +23,8 @@ from meshwright.spec.placement import Placement, Plan
 
 TINY = {"layers": 2, "hidden": 32, "heads": 4, "kv_heads": 2, "ffn": 48, "vocab": 256}
 
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(
     [
         "meshwright.workloads.train.__main__",
         "meshwright.workloads.rl.__main__",
@@ -45,11 +46,13 @@ def assert_same_weights(first, second, tolerance=2e-6):
         np.testing.assert_allclose(first[name], second[name], rtol=0, atol=tolerance, err_msg=name)
 
 
-def make_plan(engine, places, *, model=TINY, flow=None, batch, settings=None, order=None, **job):
+def make_plan(
+    engine, places, *, model=TINY, flow=None, batch, settings=None, order=None, device="cpu", **job
+):
     """Return a plan with each call where `places` says: by name, else under `*`."""
     places = places if isinstance(places, dict) else {"*": places}
     gpus = max(place.span.stop for place in places.values())
-    cluster = Cluster(find_device("cpu"), gpus, gpus)
+    cluster = Cluster(find_device(device), gpus, gpus)
     found = find_engine(engine)
     model = resolve_model(model if isinstance(model, dict) else str(model))
     job = Job(model, cluster, flow or found.flows[0], batch=Batch(**batch), **job)
@@ -85,7 +88,7 @@ class Ranks:
         try:
             for process in self.processes:
                 process.join(200)
-            outputs = "\n".join(self.output(rank)[-700:] for rank in range(len(self.processes)))
+            outputs = "\n".join(self.output(rank)[-3000:] for rank in range(len(self.processes)))
             assert {process.exitcode for process in self.processes} == {status}, outputs
         finally:
             self.kill()
@@ -104,7 +107,10 @@ class Ranks:
 
 
 def start(folder, engine, places, settings, *, workdir=None, env=None, **plan):
-    """Start the ranks on the files that the engine writes for a hand-made plan."""
+    """Start the ranks on the files that the engine writes for a hand-made plan.
+
+    With `device="h100"`, each rank has an emulated CUDA device.
+    """
     made = make_plan(engine, places, settings=settings, **plan)
     workdir = workdir or folder.parent
     role = Role("main", settings=settings, plan=made, folder=folder, workdir=workdir)
@@ -114,8 +120,11 @@ def start(folder, engine, places, settings, *, workdir=None, env=None, **plan):
     for stale in (folder / "store", *folder.glob("*.log")):
         stale.unlink(missing_ok=True)
     size, env = made.cluster.gpus, dict(os.environ) | (env or {})
+    if "device" in plan:
+        cuda.library()
+        env["EMULATE_CUDA"] = "1"
     processes = [
-        _SERVER.Process(target=_rank, args=(engine, folder, workdir, rank, size, env), daemon=True)
+        SERVER.Process(target=_rank, args=(engine, folder, workdir, rank, size, env), daemon=True)
         for rank in range(size)
     ]
     for process in processes:
@@ -141,5 +150,8 @@ def _rank(engine, folder, workdir, rank, size, env):
     torch.distributed.init_process_group(
         "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size
     )
+    if "EMULATE_CUDA" in env:
+        os.environ["LOCAL_RANK"] = str(rank)
+        import_module("beds.cuda.device").install(rank, size)
     sys.argv = [engine, str(folder)]
     main(import_module(f"meshwright.workloads.{engine}.__main__").run)

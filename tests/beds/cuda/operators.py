@@ -1,0 +1,113 @@
+"""Running operators on tensors that are labelled as being on the device."""
+
+import ctypes
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_COPIES = (aten.copy_, aten._foreach_copy_, aten._to_copy, aten.to)
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+def tensors_in(values):
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+class DeviceMode(TorchDispatchMode):
+    """Takes the label off an operator's tensors, has `compute` run it, and labels the results."""
+
+    def __init__(self, labels, memory, compute):
+        super().__init__()
+        self._labels, self._memory, self._compute = labels, memory, compute
+        self.nccl_groups = set()
+        self.started_at_bytes = {}
+        """For each NCCL group that was used, what the allocator had reserved at its first use."""
+        self.copied_bytes = Counter()
+        """The bytes that have crossed to the `cuda` device, and to the `cpu`."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        # DTensor finds a result's shape by running the operator on torch's own fake tensors.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)
+        if DTensor in types:
+            return NotImplemented
+        # In inference mode, an operator arrives before it is split into those that allocate.
+        if torch.is_inference_mode_enabled():
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        inputs = tensors_in([*args, *kwargs.values()])
+        on_device = [each for each in inputs if each.is_cuda]
+        target = kwargs["device"].type if kwargs.get("device") else "cuda" if on_device else "cpu"
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        if func.namespace == "c10d":
+            self._note_collective(args, inputs)
+        if not on_device and target != "cuda":
+            return self._compute(func, args, kwargs, inputs, None)
+        if func.overloadpacket in _COPIES:
+            self._note_copy(func, args, target)
+        elif on_device and len(on_device) < len(inputs):
+            _check_devices(func, inputs)
+        if target == "cuda" and "device" in kwargs:
+            kwargs["device"] = torch.device("cpu")
+        for each in on_device:
+            self._labels.unmask(ctypes.c_void_p(each._cdata))
+        try:
+            result = self._compute(func, args, kwargs, inputs, target)
+            if func.namespace == "c10d":
+                _wait(result)
+            given = set(map(id, inputs))
+            if target == "cuda":
+                on_device += [each for each in tensors_in([result]) if id(each) not in given]
+        finally:
+            for each in on_device:
+                self._labels.mask(ctypes.c_void_p(each._cdata))
+        for each in on_device:
+            self._memory.count(each.untyped_storage())
+        return result
+
+    def _note_copy(self, func, args, target):
+        if func.overloadpacket is aten.copy_:
+            target, args = args[0].device.type, args[1:]
+        if isinstance(args[0], Tensor) and args[0].device.type != target:
+            self.copied_bytes[target] += args[0].nbytes
+
+    def _note_collective(self, args, inputs):
+        boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
+        group = dist.ProcessGroup.unbox(boxed).group_name
+        if group in self.nccl_groups:
+            if not all(each.is_cuda for each in inputs):
+                raise RuntimeError("No backend type associated with device type cpu")
+            self.started_at_bytes.setdefault(group, self._memory.reserved_bytes)
+
+
+def _check_devices(func, inputs):
+    """Allow what CUDA allows of the host: a number, and indices into a tensor on the device."""
+    if func.overloadpacket in _INDEXING and inputs[0].is_cuda:
+        inputs = [] if func.overloadpacket is aten.index else inputs[-1:]
+    if any(each.ndim and not each.is_cuda for each in inputs):
+        raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
+
+
+def _wait(result):
+    """gloo works in a thread of its own, which must be done before the labels return."""
+    for each in result if isinstance(result, tuple) else [result]:
+        if isinstance(each, torch.ScriptObject):
+            dist.Work.unbox(each).wait()
+
+
+def with_values(func, args, kwargs, inputs, target):
+    return func(*args, **kwargs)

@@ -1,0 +1,172 @@
+"""One rank of a plan, traced on an emulated CUDA device whose tensors have shapes only.
+
+The other ranks do not exist. Collectives do nothing, and what the others would send is made up.
+"""
+
+import contextlib
+import io
+import json
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from unittest.mock import patch
+
+from beds import cuda
+from workloads.ranks import SERVER
+
+from meshwright import Layouts, Request, estimate, find_engine
+from meshwright.engines import Role
+from meshwright.spec.catalogue import resolve_model
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.devices import find_device
+from meshwright.spec.job import Batch, Job
+from meshwright.spec.layout import Pin
+
+TASK = """
+def prompts():
+    return [[1 + row] * {prompt_len} for row in range({count})]
+
+def reward(prompt_ids):
+    return 1.0
+"""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A job on H100s, with what it pins of each call's layout. The planner chooses the rest."""
+
+    model: str | dict
+    gpus: int
+    flow: str
+    batch: dict
+    pins: dict
+    options: dict
+
+    @property
+    def engine(self):
+        return "train" if self.flow in ("train", "sft") else "rl"
+
+    @property
+    def settings(self):
+        settings = {"steps": 2, "save": False}
+        if self.engine == "rl":
+            settings |= {"prompts": "task.py:prompts", "kl": 0.1, "ignore_eos": True}
+            settings |= {"keep_samples": 0}
+            settings |= {"reward": "task.py:reward"} if "grpo" in self.flow else {}
+        return settings
+
+    def plan(self):
+        cluster = Cluster(find_device("h100"), self.gpus, min(self.gpus, 8))
+        pins = {name: Pin(**pin) for name, pin in self.pins.items()}
+        model, batch = resolve_model(self.model), Batch(**self.batch)
+        job = Job(model, cluster, self.flow, batch=batch, pins=pins, **self.options)
+        return Request(job, self.engine, self.settings, use_cache=False).plan()
+
+
+def planned_peaks(plan, rank=0):
+    """Return the bytes that the plan expects tensors to take on a rank, while each call runs.
+
+    A plan's own figures also hold the allocator's gaps, which a trace does not have.
+    """
+    found = {
+        call.name: estimate(
+            call, plan.cluster, Layouts.of([plan.calls[call.name].layout]), framework="meshwright"
+        )
+        for call in plan.flow.calls
+        if rank in plan.calls[call.name].span
+    }
+    held = sum(plan.calls[name].static_bytes for name in found)
+    return {
+        name: held + plan.calls[name].active_bytes - each.memory_parts["fragmentation"][0]
+        for name, each in found.items()
+    }
+
+
+def traced_peaks(case, plan, rank=0):
+    """Return the most bytes on a rank's device while each call runs, after the first step."""
+    cuda.library()
+    with ProcessPoolExecutor(1, SERVER) as pool, tempfile.TemporaryDirectory() as folder:
+        folder = Path(folder)
+        prompts = {"prompt_len": case.batch.get("prompt_len"), "count": case.batch["global_batch"]}
+        (folder / "task.py").write_text(TASK.format(**prompts))
+        role = Role("main", settings=case.settings, plan=plan, folder=folder, workdir=folder)
+        for name, text in find_engine(case.engine).command(role).files.items():
+            (folder / name).write_text(text)
+        step = pool.submit(_last_step, case.engine, folder, plan, rank).result()
+    calls = step.get("calls") or {plan.order[0]: step}
+    return {name: figures["peak_bytes"] for name, figures in calls.items()}
+
+
+def _last_step(engine, folder, plan, rank):
+    import torch.distributed as dist
+    import torch.distributed._tools.fake_collectives
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    os.chdir(folder)
+    os.environ["LOCAL_RANK"] = str(rank % 8)
+    torch.set_num_threads(1)
+    dist.init_process_group("fake", rank=rank, world_size=plan.cluster.gpus, store=FakeStore())
+    import_module("beds.cuda.device").install(rank % 8, values=False, total_bytes=1 << 50)
+    _stand_in_for_others(plan)
+    _decode_only_twice()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        import_module(f"meshwright.workloads.{engine}.__main__").run(folder)
+    return json.loads(output.getvalue().rpartition("[meshwright] ")[2].partition("\n")[0])
+
+
+def _stand_in_for_others(plan):
+    import torch
+    import torch.distributed as dist
+
+    from meshwright.workloads.rl import calls, exchange, prompts
+
+    def gather(values, value, group=None):
+        values[:] = [value] * len(values)
+
+    def join_rows(mesh, mine):
+        return {key: torch.cat([rows] * mesh.layout.dp) for key, rows in mine.items()}
+
+    def get(own, name, previous=False):
+        kept, call = own.previous if previous else own._now, plan.flow.call(name)
+        rows = torch.arange(call.global_batch)
+        prompt = rows // plan.flow.samples_per_prompt
+        scores = torch.zeros(call.global_batch, call.seq_len)
+        made_up = {
+            "tokens": (1 + prompt[:, None]).repeat(1, call.seq_len),
+            "starts": torch.full_like(rows, call.seq_len - call.response_len),
+            "ends": torch.full_like(rows, call.seq_len),
+            "rows": prompt,
+            "rewards": rows.double() % 2,
+        }
+        return kept.setdefault(name, made_up | {"log_probs": scores, "scores": scores})
+
+    def alone(init):
+        def started(own, world, *args):
+            with patch.multiple(world, rank=0, size=1, gather=lambda value, group=None: [value]):
+                init(own, world, *args)
+
+        return started
+
+    dist.all_gather_object, dist.isend = gather, lambda *args, **options: None
+    calls.join_rows, exchange.Exchange.get = join_rows, get
+    prompts.Prompts.__init__ = alone(prompts.Prompts.__init__)
+
+
+def _decode_only_twice():
+    """Skip the model in all but a batch's first and last decoding steps, whose shapes differ."""
+    from meshwright.workloads.attention import KVCache
+    from meshwright.workloads.parallel_model import ParallelModel
+
+    run = ParallelModel.run
+
+    def shortened(net, ids, positions, picks, attend):
+        decodes = isinstance(attend, KVCache)
+        if decodes and attend.prompt_width + 1 < attend.length < attend._width - 1:
+            width = net.call.model.vocab // net.mesh.layout.tp
+            return ids.new_empty((len(ids), width), dtype=net.dtype)
+        return run(net, ids, positions, picks, attend)
+
+    ParallelModel.run = shortened

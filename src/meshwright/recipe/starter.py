@@ -16,7 +16,7 @@ SCHEMA_FILE = "recipe.schema.json"
 _GREETING = ("sh", "-c", "echo rank $RANK of $WORLD_SIZE, learning rate ${vars.lr}")
 _TEMPLATE = """\
 # yaml-language-server: $schema={schema}
-# Try `mw run {file}`, then add --dry-run or an override such as vars.lr=3e-4.
+# Try `mw run {file}`. Add --dry-run to see what it would do, or an override: roles.train.gpus=2.
 
 # site: polaris               # a shipped site or a site file; without one, this machine
 # cluster: {{device: h100, nodes: 2, gpus_per_node: 8, account: my-lab, walltime: 1h}}

@@ -32,10 +32,10 @@ PARALLEL_ARGS=(
 )
 TRAINING_ARGS=(
     --micro-batch-size $MICRO_BATCH --global-batch-size $GLOBAL_BATCH --seq-length $SEQ_LEN
-    --bf16 --train-iters 50000 --lr 3e-4 --lr-decay-style cosine --lr-warmup-iters 2000
+    --bf16 --transformer-impl transformer_engine --train-iters 50000 --lr 3e-4 --lr-decay-style cosine
     --tokenizer-type HuggingFaceTokenizer --tokenizer-model Qwen/Qwen3-32B
     --data-path /data/corpus_text_document --split 99,1,0 --eval-interval 1000 --eval-iters 10
-    --save "$OUTPUT" --load "$OUTPUT" --save-interval 1000 --log-interval 1
+    --save "$OUTPUT" --load "$OUTPUT" --ckpt-format torch_dist --save-interval 1000 --log-interval 1
 )
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)

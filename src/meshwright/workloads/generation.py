@@ -5,6 +5,7 @@ Each response has its own seed, so it depends neither on the layout nor on the r
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from meshwright.workloads.attention import KVCache, Prefill, without_cudnn
 from meshwright.workloads.parallel_model import ParallelModel
 from meshwright.workloads.sequences import Ids, Packed, Sequences
+from meshwright.workloads.stop_strings import StopWatcher
 from meshwright.workloads.tensor_parallel import gather_columns
 
 _PREFILL_TOKENS = 8192
@@ -29,6 +31,16 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     stop_tokens: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    """A response ends with the token that completes one of these."""
+    tokenizer: Any = None
+    """A transformers tokenizer, which stop strings need."""
+
+    def watcher(self, prompts: Sequence[Ids]) -> StopWatcher | None:
+        """Return what looks for the stop strings in a batch's responses, if there are any."""
+        if not self.stop_strings:
+            return None
+        return StopWatcher(self.stop_strings, self.tokenizer, prompts)
 
 
 def end_tokens(net: ParallelModel) -> list[int]:
@@ -51,6 +63,7 @@ def _generate_batch(
     log_probs = torch.zeros(count, most, device=device)
     lengths = torch.zeros(count, dtype=torch.long, device=device)
     rows, running = torch.arange(count, device=device), torch.ones_like(lengths, dtype=torch.bool)
+    watcher = sampling.watcher(prompts)
 
     cache, logits = _prefill(net, Sequences.of([(prompt, []) for prompt in prompts]), most)
     for index in range(most):
@@ -58,7 +71,10 @@ def _generate_batch(
         tokens[rows, index], log_probs[rows, index] = token, log_prob
         lengths[rows] += running
         running &= ~torch.isin(token, stop_tokens)
-        left = int(running.sum()) if sampling.stop_tokens else count
+        if watcher:
+            ended = list(map(watcher.ends, rows.tolist(), token.tolist()))
+            running &= ~torch.tensor(ended, device=device)
+        left = int(running.sum()) if sampling.stop_tokens or watcher else count
         if not left or index + 1 == most:
             break
         if left <= (1 - _FINISHED_SHARE) * len(rows):
@@ -90,6 +106,13 @@ def generate(
             tokens, log_probs = _generate_batch(net, prompts[rows], seeds[rows], sampling)
         responses += tokens
         scores += log_probs
+    return as_batch(prompts, responses, scores, width)
+
+
+def as_batch(
+    prompts: Sequence[Ids], responses: Sequence[Ids], scores: Sequence[float], width: int = 0
+) -> tuple[Sequences, Tensor]:
+    """Return the sequences, and the `scores` of all response tokens in the same shape."""
     batch = Sequences.of(list(zip(prompts, responses, strict=True)), width)
     return batch, torch.zeros(batch.tokens.shape).masked_scatter(batch.mask, torch.tensor(scores))
 

@@ -1,5 +1,6 @@
 """Naming the guilty ranks of a hang by following who waits for whom."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from meshwright.measure.blame.habits import deviants
 from meshwright.measure.blame.snapshots import RankSnapshot
 
 _WAITS_KEPT = _STACKS_KEPT = 32
+_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[^/]*/(?!(?:site|dist)-packages/)")
 _STATES = {
     "stopped": "suspended by a signal or a debugger",
     "unresponsive": "not answering, as when a call holds the GIL",
@@ -133,7 +135,9 @@ class _Inquiry:
             return f"; rank {rank} failed with {snapshot.error}"
         if snapshot.state == "exited":
             return f"; rank {rank} had exited"
-        facts = [f"in {frame}" for frame in snapshot.stack[:1]]
+        # A lock or a queue of the standard library does not say what the rank is waiting for.
+        own = [frame for frame in snapshot.stack if not _STANDARD_LIBRARY.search(frame)]
+        facts = [f"in {frame}" for frame in (own or snapshot.stack)[:1]]
         facts += [_STATES[snapshot.state]] if snapshot.state in _STATES else []
         if facts:
             return f"; rank {rank} is {', '.join(facts)}"

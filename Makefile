@@ -18,7 +18,8 @@ INSTALL := $(BIN)/pip install -q -c constraints.txt
 	touch $@
 
 demo: .venv/.demo
-	$(BIN)/mw plan --model llama-3-70b --flow ppo --device h100 --gpus 128
+	$(BIN)/mw plan examples/scripts/pretrain.sh
+	$(BIN)/mw plan examples/scripts/grpo.sh
 	$(BIN)/mw run examples/quickstart.yaml
 	$(BIN)/mw report
 

@@ -1,21 +1,34 @@
-"""The manual's commands work. Those fenced as `sh` need a cluster or time, so are only parsed."""
+"""The manual's commands work. Outside the guides, those fenced as `sh` are only parsed."""
 
 import ast
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import click
 import pytest
+from measure.sample_logs import megatron_log
 
 from meshwright.cli import COMMANDS, main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = [page for page in PAGES if page.name.startswith("guide-")]
+USERS_LOG = """\
+------------ arguments ------------
+  bf16 ............................ True
+  global_batch_size ............... 256
+  hidden_size ..................... 4096
+  micro_batch_size ................ 1
+  num_attention_heads ............. 32
+  num_layers ...................... 32
+  seq_length ...................... 4096
+  tensor_model_parallel_size ...... 8
+  vocab_size ...................... 32000
+  world_size ...................... 16
+------------ end of arguments ------------
+""" + megatron_log([14000] * 12, batch=256)
 
 
 def blocks(page, *languages):
@@ -28,18 +41,39 @@ def pages_with(*languages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@pages_with("bash")
-def test_commands_run(page, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("runs"))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        ["bash", "-euxo", "pipefail", "-c", "\n".join(blocks(page, "bash"))],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"},
-        capture_output=True,
-        text=True,
-    )
+def run_blocks(bed, folder, scripts):
+    """Run a page's commands in a folder that has the examples, and return what they printed."""
+    shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("runs"))
+    done = bed.run("bash", "-euxo", "pipefail", "-c", "\n".join(scripts), cwd=folder)
     assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def assert_quoted_output_is_real(page, printed):
+    def lines(text):
+        without_folders = re.sub(r"\(/\S*/", "(", text)
+        return [" ".join(line.split()) for line in without_folders.splitlines()]
+
+    quoted = lines("".join(blocks(page, "")))
+    assert quoted and [line for line in quoted if line not in lines(printed)] == []
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "bash") and page not in GUIDES],
+    ids=lambda page: page.name,
+)
+def test_commands_run(page, local, tmp_path):
+    printed = run_blocks(local, tmp_path, blocks(page, "bash"))
+    if page.name == "README.md":
+        assert_quoted_output_is_real(page, printed)
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_a_guide_runs_from_end_to_end(page, request, tmp_path):
+    bed = request.getfixturevalue("slurm" if page.name == "guide-cluster.md" else "local")
+    (tmp_path / "slurm-1234.out").write_text(USERS_LOG)
+    assert_quoted_output_is_real(page, run_blocks(bed, tmp_path, blocks(page, "bash", "sh")))
 
 
 @pages_with("sh")

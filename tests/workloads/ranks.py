@@ -28,6 +28,7 @@ SERVER.set_forkserver_preload(
     [
         "meshwright.workloads.train.__main__",
         "meshwright.workloads.rl.__main__",
+        "peft",
         "transformers.models.llama.modeling_llama",
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",

@@ -86,7 +86,7 @@ OTHER = resolve_model(TINY | {"vocab": 64})
         ("train", {"data": "absent.txt"}, {}, "absent.txt: no such file"),
         ("train", {}, {"flow": "grpo"}, "use the rl engine"),
         ("train", {}, {"dtype": "fp16"}, "cannot compute in fp16"),
-        ("train", {}, {"lora_rank": 8}, "cannot train LoRA"),
+        ("train", {}, {"lora_rank": 8, "qlora": True}, "cannot apply qlora"),
         ("train", {}, {"model": TINY | {"family": "gpt2", "positions": 4}}, "has 4 positions"),
         ("train", {}, {"model": {"base": "vit-1m"}}, "has 197 tokens, not 5"),
         ("rl", RL, {"flow": "train"}, "see the train engine"),

@@ -119,6 +119,7 @@ class CallWork(CallOptions, CallSizes):
     itemsize: Num
     """Bytes per element of weights and activations."""
     borrowed: Num
+    is_lora_base: Num
     """Whether the weights are a temporary copy, resharded from a training call."""
     responses: Lengths
     samples_per_prompt: Num
@@ -162,6 +163,7 @@ def _derived(call: Call) -> dict[str, Any]:
         "itemsize": itemsize,
         "widths": widths_of(call, itemsize),
         "borrowed": call.weights_from is not None,
+        "is_lora_base": call.is_lora_base,
         "responses": responses,
         "samples_per_prompt": call.samples_per_prompt,
         "in_flight": call.in_flight,
@@ -351,6 +353,8 @@ class CallSetup:
         """Whether each layer's weights are gathered or cast for a pass, and freed after it."""
         x, work = self.layout, self.work
         casts = (x.dp > 1) | (work.itemsize < FP32_BYTES)
+        # A frozen base is held in the narrow type already.
+        casts = casts & ((work.lora_rank == 0) | (self.optimizer_on_host > 0))
         wrapped = self.traits.casts_by_layer * work.trains * casts > 0
         return ((x.zero == 3) | (wrapped & (x.zero == 0))) & (x.pp == 1)
 

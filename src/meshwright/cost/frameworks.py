@@ -67,7 +67,7 @@ class Traits:
     pure_16_bit: Num = False
     """Has no fp32 masters at any ZeRO stage."""
     shares_reference: Num = False
-    """The reference is the trained model with its adapters off, so it has no weights of its own."""
+    """Under LoRA the reference is the actor with its adapters off, so it has no weights."""
     staged: Num = 0
     """The elements in the framework's all-gather and reduce-scatter buckets, at ZeRO 2 and 3."""
     reduce_bytes: Num = 4
@@ -236,6 +236,7 @@ FRAMEWORKS = {
         casts_by_layer=True,
         repeats_kv=False,
         scores_responses=True,
+        shares_reference=True,
         refills=False,
         graphs=False,
     ),

@@ -62,8 +62,7 @@ def model_states(setup: CallSetup, held: RankWeights) -> ModelStates:
         matrices = pick(work.lora_rank, 0.0, held.block)
         staged = staged + muon * traits.deepspeed_zero * matrices * FP32_BYTES
     in_fp32 = masters | (traits.frozen_fp32 * (1 - trains) * (x.zero == 0) > 0)
-    is_reference = (1 - trains) * (setup.model.head.outputs_per_token > 1)
-    weights = weights * (1 - traits.shares_reference * is_reference)
+    weights = weights * (1 - traits.shares_reference * work.is_lora_base)
     scale = setup.constants.states
     parts = {
         "weights": scale * weights * pick(in_fp32, FP32_BYTES, weight_bytes),

@@ -49,6 +49,8 @@ class Call(CallOptions, CallSizes):
     """Whether its flow both generates and trains."""
     actor_has_adapters: bool = False
     """For a frozen model, whether the flow trains LoRA adapters on the actor."""
+    is_lora_base: bool = False
+    """For a frozen model, whether it is the one on which the flow trains the actor's adapters."""
     micro_batch_in_tokens: bool = False
     """Whether a layout's `micro_batch` is the token budget, so that one estimate tries many."""
     assumes_lengths: bool = False

@@ -111,7 +111,10 @@ def build_flow(job: Job) -> Flow:
     trainers = _trainers(written)
     batch = _filled_batch(job, name, written)
     calls = {call.name: _build_call(call, job, batch, call.model in trainers) for call in written}
+    policies = [call for call in calls.values() if call.kind == "train" and not call.scalar_head]
+    bases = [call.model for call in policies if call.lora_rank]
     for call in written:
+        frozen_policy = call.model not in trainers and not calls[call.name].scalar_head
         trainer = trainers.get(call.model) if call.kind != "train" else None
         previous = [writers[key] for key in call.reads_previous if key in writers]
         calls[call.name] = replace(
@@ -122,6 +125,9 @@ def build_flow(job: Job) -> Flow:
             in_rl_step=is_rl,
             assumes_lengths=any(each.kind == "generate" for each in written),
             actor_has_adapters=is_rl and bool(job.lora_rank) and call.model not in trainers,
+            is_lora_base=frozen_policy
+            and call.kind == "inference"
+            and calls[call.name].model in bases,
             regime=stated_regime(job, name.startswith("async-")),
         )
     order = dependency_order({call.name: call.after for call in calls.values()})

@@ -33,9 +33,11 @@ from meshwright.engines.builtin.settings import CommonSettings
 from meshwright.spec.layout import Layout
 from meshwright.spec.placement import Placement
 from meshwright.workloads.learner import Learner
+from meshwright.workloads.lora import ADAPTER_FOLDER, save_adapter
 from meshwright.workloads.models import ModelSkeleton
+from meshwright.workloads.parallel_model import weights_placement
 from meshwright.workloads.resharding import Resharding
-from meshwright.workloads.shards import box_of, holders, inside, overlap
+from meshwright.workloads.shards import ParameterShape, box_of, holders, inside, overlap
 from meshwright.workloads.world import World
 
 T = TypeVar("T")
@@ -262,13 +264,37 @@ class Checkpoints:
 def export_model(
     world: World, placement: Placement, learner: Learner | None, tokenizer: Any, folder: Path
 ) -> None:
-    """Gather a model on rank 0's host, and save it for transformers. Every rank calls this."""
-    move = Resharding(world, placement, Placement(0, Layout()))
-    net = learner.net if learner else None
-    mine = (ModelSkeleton.of(net.model), net.shapes) if net and net.mesh.leads else None
-    skeleton, shapes = next(filter(None, world.gather(mine)))
-    whole = {name: torch.empty(entry.shape) for name, entry in shapes.items() if world.rank == 0}
-    move.run(shapes, net.parts() if net else {}, whole, torch.float32)
-    if world.rank == 0 and (kept := skeleton.save(whole, tokenizer, folder)):
+    """Gather a model on rank 0's host, and save it for transformers. Every rank calls this.
+
+    Adapters are merged into the model, and also saved for peft in a folder inside it.
+    """
+    net, mine = learner.net if learner else None, None
+    if net and net.mesh.leads:
+        adapter = (net.adapters.config, net.shapes) if net.adapters else None
+        spread = weights_placement(net.call, placement)
+        mine = (ModelSkeleton.of(net.model), spread, net.weight_shapes, adapter)
+    skeleton, spread, shapes, adapter = next(filter(None, world.gather(mine)))
+    whole = _on_first_rank(world, spread, shapes, net.weights() if net else {})
+    if adapter:
+        trained = _on_first_rank(world, placement, adapter[1], net.parts() if net else {})
+
+    def add_files(path: Path) -> None:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(path)
+        if adapter:
+            save_adapter(adapter[0], trained, path / ADAPTER_FOLDER)
+
+    if world.rank == 0 and (kept := skeleton.save(whole, add_files, folder)):
         world.say(f"warning: {folder} was not as we had recorded it, and is now {kept}")
     world.gather(None)
+
+
+def _on_first_rank(
+    world: World,
+    placement: Placement,
+    shapes: Mapping[str, ParameterShape],
+    parts: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    whole = {name: torch.empty(entry.shape) for name, entry in shapes.items() if world.rank == 0}
+    Resharding(world, placement, Placement(0, Layout())).run(shapes, parts, whole, torch.float32)
+    return whole

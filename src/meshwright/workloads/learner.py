@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from meshwright.base.errors import MeshwrightError
 from meshwright.engines.builtin.settings import CommonSettings
+from meshwright.workloads.models import seed_of
 from meshwright.workloads.parallel_model import ParallelModel, local
 from meshwright.workloads.shards import owns
 from meshwright.workloads.tensor_parallel import has_partial_gradient
@@ -39,7 +41,8 @@ class Learner:
 
         Return the objective's metrics summed over all rows, and the gradient's norm.
         """
-        totals = self._accumulate(batch[self.mesh.rows(len(batch))], objective)
+        with self._adapter_dropout():
+            totals = self._accumulate(batch[self.mesh.rows(len(batch))], objective)
         gradients = self._gradients()
         counted = [gradients[name] for name in self.owned if name in gradients]
         norms = torch._foreach_norm(counted or [torch.zeros(1)])
@@ -57,6 +60,13 @@ class Learner:
         for weight in self.net.parameters.values():
             weight.grad = None
         return result
+
+    def _adapter_dropout(self) -> AbstractContextManager[None]:
+        if not (self.net.adapters and self.settings.lora_dropout):
+            return nullcontext()
+        # The masks must be the same within a tensor-parallel group, and after a resume.
+        self.mesh.world.seed(seed_of(self.settings.seed, "lora", self.updates, self.mesh.dp_rank))
+        return self.net.adapters.dropping_out()
 
     def _accumulate(self, rows: Tensor, objective: Objective) -> dict[str, Tensor]:
         layout = self.mesh.layout
@@ -92,10 +102,11 @@ class Learner:
                 work.wait()
         partial = [gradients[name] for name in gradients if has_partial_gradient(name)]
         if partial and self.mesh.layout.tp > 1:
-            total = torch.cat(partial).to(self.net.device)
+            total = torch.cat([each.flatten() for each in partial]).to(self.net.device)
             dist.all_reduce(total, group=self.mesh.tp_group)
-            for gradient, part in zip(partial, total.split([len(g) for g in partial]), strict=True):
-                gradient.copy_(part)
+            parts = total.split([each.numel() for each in partial])
+            for gradient, part in zip(partial, parts, strict=True):
+                gradient.copy_(part.view_as(gradient))
         return gradients
 
     def _step(self, gradients: dict[str, Tensor], lr: float, norm: float) -> None:

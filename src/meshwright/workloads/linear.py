@@ -24,15 +24,17 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         # Detached, the result is no view, which FSDP would warn of.
         return _product(inputs, weight).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
-        rows = gradient.flatten(0, -2)
-        return _product(gradient, weight.T), _product(rows.T, inputs.flatten(0, -2).T)
+        of_inputs = _product(gradient, weight.T) if ctx.needs_input_grad[0] else None
+        if inputs is None:
+            return of_inputs, None
+        return of_inputs, _product(gradient.flatten(0, -2).T, inputs.flatten(0, -2).T)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -2,7 +2,7 @@
 
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,7 +111,9 @@ class ModelSkeleton:
         buffers = {name: buffer.cpu() for name, buffer in model.named_buffers()}
         return cls(type(model), model.config, getattr(model, "generation_config", None), buffers)
 
-    def save(self, weights: Mapping[str, Tensor], tokenizer: Any, folder: Path) -> Path | None:
+    def save(
+        self, weights: Mapping[str, Tensor], add_files: Callable[[Path], None], folder: Path
+    ) -> Path | None:
         """Write what `from_pretrained` reads. The folder appears whole or not at all.
 
         If `folder` held anything but our last export, return the path that it was moved to.
@@ -125,6 +127,5 @@ class ModelSkeleton:
         aside = folder.with_name(f".{folder.name}.new")
         shutil.rmtree(aside, ignore_errors=True)
         model.save_pretrained(aside)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(aside)
+        add_files(aside)
         return replace_export(aside, folder)

@@ -48,7 +48,9 @@ class Resharding:
             return
         self._buckets = self._buckets or [self._route(shapes, names) for names in _bucketed(shapes)]
         for to_send, to_receive in self._buckets:
-            sends = {r: [source[n][at] for n, at in to_send[r]] for r in self._ranks}
+            # Read each part once, since reading may merge an adapter into it.
+            held = {n: source[n] for n in {n for n, _ in chain(*to_send.values())}}
+            sends = {r: [held[n][at] for n, at in to_send[r]] for r in self._ranks}
             receives = {r: [target[n][at] for n, at in to_receive[r]] for r in self._ranks}
             for mine, theirs in zip(receives[me], sends[me], strict=True):
                 mine.copy_(theirs)

@@ -30,6 +30,15 @@ def box_of(whole: ParameterShape, placement: Placement, rank: int) -> Box:
     return tuple(box)
 
 
+def rows_in_slice(whole: ParameterShape, placement: Placement, rank: int) -> slice:
+    """Return the rows of its tensor-parallel slice that a rank holds."""
+    layout = placement.layout
+    rows = range(whole.shape[0] // (layout.tp if whole.tp_dim == 0 else 1))
+    if layout.zero:
+        rows = _chunk(rows, layout.dp, (rank - placement.first_gpu) // layout.tp)
+    return slice(rows.start, rows.stop)
+
+
 def _chunk(whole: range, parts: int, index: int) -> range:
     """Cut as `torch.chunk` and FSDP do: the last parts may be short or empty."""
     size = -(-len(whole) // parts)

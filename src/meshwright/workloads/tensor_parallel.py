@@ -17,19 +17,30 @@ _SPLIT_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_t
 _SPLIT_INPUTS = ("o_proj", "down_proj")
 _PARALLEL_BLOCKS = ("self_attn", "mlp", "lm_head")
 _PER_HEAD = ("q_norm", "k_norm")
+# An adapter's matrix on the split side of its layer is split too. The other is replicated.
+_ADAPTER_SIDES = ("lora_A", "lora_B")
 
 
 def split_dim(parameter: str) -> int | None:
     """Return the dimension along which a parameter is split, by its name."""
-    module, kind = ("", *parameter.split("."))[-2:]
-    if module in _SPLIT_OUTPUTS:
+    module, kind = _module_and_kind(parameter)
+    if module in _SPLIT_OUTPUTS and kind != "lora_A":
         return 0
-    return 1 if module in _SPLIT_INPUTS and kind == "weight" else None
+    return 1 if module in _SPLIT_INPUTS and kind in ("weight", "lora_A") else None
+
+
+def _module_and_kind(parameter: str) -> tuple[str, str]:
+    """Return a layer's name, and `weight`, `bias`, or which matrix of its adapter this is."""
+    names = ["", *(name for name in parameter.split(".") if name != "base_layer")]
+    if len(names) > 4 and names[-3] in _ADAPTER_SIDES:
+        return names[-4], names[-3]
+    return names[-2], names[-1]
 
 
 def has_partial_gradient(parameter: str) -> bool:
-    """Return whether a parameter is replicated, but gets gradients from this rank's heads only."""
-    return not set(parameter.split(".")).isdisjoint(_PER_HEAD)
+    """Return whether a parameter is replicated, but gets gradients from this rank's slice only."""
+    module, kind = _module_and_kind(parameter)
+    return module in _PER_HEAD or (kind in _ADAPTER_SIDES and split_dim(parameter) is None)
 
 
 class _CopyToRanks(torch.autograd.Function):
@@ -88,11 +99,15 @@ def add_collectives(model: nn.Module, mesh: CallMesh) -> None:
 
 
 def _split_inputs(layer: Any, mesh: CallMesh) -> None:
-    def forward(inputs: Tensor) -> Tensor:
-        total = _sum_over_ranks(linear(inputs, layer.weight), mesh)
-        return total if layer.bias is None else total + layer.bias
+    """Sum the ranks' products, an adapter's included, and only then add the bias."""
+    base = getattr(layer, "base_layer", layer)
 
-    layer.forward = forward
+    def finish(_layer: nn.Module, _inputs: Any, product: Tensor) -> Tensor:
+        total = _sum_over_ranks(product, mesh)
+        return total if base.bias is None else total + base.bias
+
+    base.forward = lambda inputs: linear(inputs, base.weight)
+    layer.register_forward_hook(finish)
 
 
 def _split_vocabulary(embedding: Any, mesh: CallMesh) -> None:

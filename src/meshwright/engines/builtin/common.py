@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING, ClassVar
 
 from meshwright.base.errors import InputError
 from meshwright.base.files import document_text
-from meshwright.engines.builtin.settings import SETTINGS_FORMAT, CommonSettings, planned
+from meshwright.engines.builtin.settings import (
+    SETTINGS_FORMAT,
+    CommonSettings,
+    LoraSettings,
+    planned,
+)
 from meshwright.engines.interface import Command, Engine, Role, SettingError, Settings
 
 if TYPE_CHECKING:
@@ -77,9 +82,9 @@ def _check_call(engine: str, call: Call) -> None:
     model, export = call.model, "Export the plan to an engine that can, with `mw plan --engine`."
     if call.dtype not in ("bf16", "fp32"):
         raise cannot(engine, f"compute in {call.dtype}", "Use bf16 or fp32.")
-    if call.lora_rank:
-        raise cannot(engine, "train LoRA adapters", export)
-    refuse_options(engine, call, ("dtype", "offload"))
+    if call.lora_rank and model.architecture.encoder:
+        raise cannot(engine, f"train LoRA adapters on the image model {model.name}", export)
+    refuse_options(engine, call, ("dtype", "lora_rank", "offload"))
     if model.family in _OTHER_ATTENTION or model.vision:
         kind = "multimodal" if model.vision else model.family
         raise cannot(engine, f"run {kind} models such as {model.name}", export)
@@ -100,6 +105,21 @@ def _check_call(engine: str, call: Call) -> None:
             f"{model.name} has {model.positions} positions, fewer than seq_len {call.seq_len}",
             remedy="Shorten the sequences under `batch`.",
         )
+
+
+def _check_lora(role: Role, flow: Flow, settings: CommonSettings) -> None:
+    if any(call.lora_rank for call in flow.calls if call.kind == "train"):
+        if not role.run and not find_spec("peft"):
+            remedy = "Install meshwright with its `train` extra."
+            raise SettingError(("engine",), "LoRA needs the peft package", remedy=remedy)
+        return
+    for key in LoraSettings.model_fields:
+        if key in settings.model_fields_set:
+            raise SettingError(
+                ("settings", key),
+                f"{key} has no effect without adapters to train",
+                remedy="Set plan.lora_rank, such as 16.",
+            )
 
 
 def start(engine: str, role: Role, settings: CommonSettings) -> Command:
@@ -123,6 +143,7 @@ def start(engine: str, role: Role, settings: CommonSettings) -> Command:
     # -P: a random.py beside the recipe must not stand in for the standard library's.
     program = role.run or (sys.executable, "-P", "-m", f"meshwright.workloads.{engine}")
     plan, flow = planned(role)
+    _check_lora(role, flow, settings)
     fresh = {call.weights: call.model.name for call in flow.calls if not call.model.source}
     files = {
         "plan.json": json.dumps(plan_as_json(plan), indent=1) + "\n",

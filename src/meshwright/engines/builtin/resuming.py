@@ -85,7 +85,9 @@ def _folder_or_id(name: str, workdir: Path, patterns: tuple[str, ...]) -> str:
 def _model_traits(call: Call, workdir: Path) -> Traits:
     key = "model" if call.weights == "actor" else f"models.{call.weights}"
     source = _folder_or_id(call.model.source, workdir, _WEIGHT_FILES)
-    traits = {key: Trait(source, call.model.source or "a bare shape", "start")}
+    # A checkpoint of adapters does not hold their base, so the files of that still matter.
+    kind: Literal["input", "start"] = "input" if call.lora_rank else "start"
+    traits = {key: Trait(source, call.model.source or "a bare shape", kind)}
     for name in (field.name for field in fields(call.model)):
         value = getattr(call.model, name)
         if isinstance(value, int | float | str) and name not in ("name", "source"):
@@ -104,7 +106,25 @@ def training_traits(flow: Flow, settings: CommonSettings, workdir: Path) -> Trai
         "settings.tokenizer": Trait(tokenizer, settings.tokenizer or "the model's", "input"),
         "settings.chat_template": plain_trait(settings.chat_template, "noted"),
         "settings.seed": plain_trait(settings.seed, "noted"),
+        **_lora_traits(flow, settings),
     }
+
+
+def _lora_traits(flow: Flow, settings: CommonSettings) -> Traits:
+    adapted = [call for call in flow.calls if call.kind == "train" and call.lora_rank]
+    if not adapted:
+        return {"plan.lora_rank": plain_trait(0)}
+    traits = {
+        "plan.lora_rank": plain_trait(adapted[0].lora_rank),
+        "settings.lora_alpha": plain_trait(settings.lora_alpha),
+        "settings.lora_target_modules": plain_trait(
+            ", ".join(sorted(set(settings.lora_target_modules)))
+        ),
+    }
+    if not all(call.model.source for call in adapted):
+        # The frozen base of a bare shape is drawn again from the seed.
+        traits["settings.seed"] = plain_trait(settings.seed)
+    return traits
 
 
 def changes(stored: Mapping[str, Any], now: Traits) -> dict[str, str]:

@@ -129,6 +129,8 @@ class RLEngine(common.BuiltinEngine):
         from meshwright.spec.rules import Rule
 
         algorithm, space = read_algorithm(flow), super().space(flow, cluster)
+        if algorithm.reference and algorithm.reference.is_lora_base:
+            space = replace(space, same_degrees=((algorithm.reference.name, algorithm.actor.name),))
         if algorithm.sampler:
             return space
         whole_pairs = Rule(

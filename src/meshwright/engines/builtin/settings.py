@@ -15,11 +15,13 @@ from meshwright.engines.interface import MissingInput, Role, SettingError, Setti
 from meshwright.recipe.fields import Count, Duration, RecipeSection, Size
 
 if TYPE_CHECKING:
-    from meshwright.spec.flow import Flow
-    from meshwright.spec.model import Model
+    from meshwright.spec.flow import Call, Flow
     from meshwright.spec.placement import Plan
 
 SETTINGS_FORMAT = "settings/1"
+ALL_LINEAR = "all-linear"
+# Adapters learn best at about ten times the rate of a whole model.
+_LORA_LR_FACTOR = 10
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -35,7 +37,21 @@ def _refuse_bool(value: Any) -> Any:
 Steps = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_refuse_bool)]
 
 
-class CommonSettings(RecipeSection):
+def _as_names(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+class LoraSettings(RecipeSection):
+    """What shapes the adapters besides `plan.lora_rank`, under TRL's names and with its alpha."""
+
+    lora_alpha: Positive = 32
+    lora_dropout: Beta = 0.0
+    lora_target_modules: Annotated[
+        tuple[str, ...], Field(min_length=1), BeforeValidator(_as_names)
+    ] = (ALL_LINEAR,)
+
+
+class CommonSettings(LoraSettings):
     """The settings that all built-in engines take, which docs/training.md explains."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -67,11 +83,13 @@ class CommonSettings(RecipeSection):
         shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return shares[self.schedule]
 
-    def peak_lr(self, model: Model, pretrained: float) -> float:
+    def peak_lr(self, call: Call, pretrained: float) -> float:
         """Return `lr` or its default, which for a fresh model falls with its width, as GPT-3's."""
         if self.lr is not None:
             return self.lr
-        return pretrained if model.source else min(3e-3, 0.5 / model.hidden)
+        if not call.model.source:
+            return min(3e-3, 0.5 / call.model.hidden)
+        return pretrained * _LORA_LR_FACTOR if call.lora_rank else pretrained
 
 
 S = TypeVar("S", bound=CommonSettings)

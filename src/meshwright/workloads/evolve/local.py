@@ -117,7 +117,7 @@ class LocalModels:
                 gains[:, None] * batch.mask,
                 torch.zeros(batch.tokens.shape).masked_scatter(batch.mask, drawn),
             )
-            lr = settings.peak_lr(call.model, _PRETRAINED_LR) * settings.lr_share(step)
+            lr = settings.peak_lr(call, _PRETRAINED_LR) * settings.lr_share(step)
             figures = update_policy(self._learner, seen, settings, lr) | {"lr": lr}
             figures["tokens"] = int(batch.ends.sum())
         mine = (figures, self._context.memory.take_peak_bytes(), self.schedule.is_save_due())

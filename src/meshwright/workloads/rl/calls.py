@@ -124,7 +124,7 @@ class CallRunner:
 
     def train(self, call: Call, learner: Learner, step: int, inputs: Inputs) -> Figures:
         a, settings, batch = self._algorithm, self._settings, self._batch(inputs)
-        lr = settings.peak_lr(call.model, _PRETRAINED_LR) * settings.lr_share(step)
+        lr = settings.peak_lr(call, _PRETRAINED_LR) * settings.lr_share(step)
         reference = inputs[a.reference.name]["scores"] if a.reference and call is a.actor else None
         if a.sampler is None:
             assert reference is not None  # `read_algorithm` requires one where nothing generates.
@@ -156,7 +156,7 @@ class CallRunner:
         self, learner: Learner, step: int, batch: Sequences, scored: Tensor, returns: Tensor
     ) -> Figures:
         own = self._settings.model_copy(update={"lr": self._settings.critic_lr})
-        lr = own.peak_lr(learner.net.call.model, _PRETRAINED_CRITIC_LR) * own.lr_share(step)
+        lr = own.peak_lr(learner.net.call, _PRETRAINED_CRITIC_LR) * own.lr_share(step)
         figures = updates.update_critic(learner, batch, scored, returns, lr)
         return {f"critic_{key}": value for key, value in figures.items()}
 

@@ -6,7 +6,7 @@ from meshwright.engines.builtin.settings import CommonSettings
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.placement import Placement, Plan
 from meshwright.workloads.learner import Learner
-from meshwright.workloads.parallel_model import ParallelModel
+from meshwright.workloads.parallel_model import ParallelModel, weights_placement
 from meshwright.workloads.resharding import Resharding
 from meshwright.workloads.world import CallMesh, World
 
@@ -27,20 +27,23 @@ class PlacedModels:
         self._world, self._plan, self._flow = world, plan, flow
         self.meshes = {name: CallMesh(world, plan.calls[name]) for name in plan.order}
         self._copies = [call for call in map(flow.call, plan.order) if call.weights_from]
-        self._moves = {
-            call.name: Resharding(world, plan.calls[call.weights_from], plan.calls[call.name])
-            for call in self._copies
-            if call.weights_from and not self._shares_weights(call, flow.call(call.weights_from))
-        }
+        self._moves: dict[str, Resharding] = {}
+        for call in self._copies:
+            trainer = flow.call(call.weights_from or "")
+            if not self._shares_weights(call, trainer):
+                source = weights_placement(trainer, plan.calls[trainer.name])
+                self._moves[call.name] = Resharding(world, source, plan.calls[call.name])
         self.nets: dict[str, ParallelModel] = {}
         frozen: dict[object, ParallelModel] = {}
         # Build the copies first, since each is freed again before a trainer needs the memory.
-        for call in sorted(flow.calls, key=lambda call: not call.weights_from):
+        # A reference that may be a trainer's base comes last.
+        for call in sorted(flow.calls, key=lambda call: (not call.weights_from, call.is_lora_base)):
             mesh = self.meshes[call.name]
             if not mesh.member:
                 continue
             alike = (call.weights, _sharding(mesh.placement))
-            net = frozen.get(alike) or ParallelModel(call, mesh, settings.seed)
+            net = frozen.get(alike) or self._lent_base(call, mesh)
+            net = net or ParallelModel(call, mesh, settings.seed, settings)
             self.nets[call.name] = net
             if call.kind != "train":
                 if not call.weights_from:
@@ -52,12 +55,22 @@ class PlacedModels:
             if net.call.kind == "train"
         }
 
+    def _lent_base(self, call: Call, mesh: CallMesh) -> ParallelModel | None:
+        """Return the actor without its adapters, if that is this call's model and placement."""
+        for net in self.nets.values() if call.is_lora_base else ():
+            is_actor = net.call.kind == "train" and not net.call.scalar_head
+            if is_actor and _sharding(net.mesh.placement) == _sharding(mesh.placement):
+                return net.base_for(call, mesh)
+        return None
+
     def _shares_weights(self, call: Call, trainer: Call) -> bool:
         """Return whether the call can use the trainer's weights in place, before their update."""
         mine, theirs = (self._plan.calls[each.name] for each in (call, trainer))
         first = self._plan.order.index(call.name) < self._plan.order.index(trainer.name)
         same = _sharding(mine) == _sharding(theirs) and not _is_sharded(mine)
-        return first and same and call.dtype == "fp32" and not trainer.offload
+        return (
+            first and same and call.dtype == "fp32" and not (trainer.offload or trainer.lora_rank)
+        )
 
     def move_before(self, call: Call) -> dict[str, float]:
         """Make the moves that are due, on every rank, and return the seconds of each by its call.
@@ -80,8 +93,8 @@ class PlacedModels:
                 started = time.perf_counter()
                 if target:
                     target.allocate()
-                held, wanted = (each.parts() if each else {} for each in (source, target))
-                move.run(net.shapes, held, wanted, net.dtype)
+                held, wanted = (each.weights() if each else {} for each in (source, target))
+                move.run(net.weight_shapes, held, wanted, net.dtype)
                 self._world.synchronize()
                 seconds[copy.name] = time.perf_counter() - started
         return seconds

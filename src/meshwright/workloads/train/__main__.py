@@ -31,7 +31,8 @@ class TrainLoop:
         self._samples = 0
         self._learner = None
         if self._mesh.member:
-            self._learner = Learner(ParallelModel(call, self._mesh, settings.seed), settings)
+            net = ParallelModel(call, self._mesh, settings.seed, settings)
+            self._learner = Learner(net, settings)
             self._learner.net.model.train()
 
     def step(self, step: int) -> Record:
@@ -40,7 +41,7 @@ class TrainLoop:
         self._samples += call.global_batch
         if self._learner is None:
             return {}
-        lr = settings.peak_lr(call.model, _FINE_TUNING_LR) * settings.lr_share(step)
+        lr = settings.peak_lr(call, _FINE_TUNING_LR) * settings.lr_share(step)
         # Dropout must be the same within a tensor-parallel group, and after a resume.
         self._context.world.seed(seed_of(settings.seed, "dropout", step, self._mesh.dp_rank))
         updates = [self._update(self._learner, part, lr) for part in places.chunk(call.minibatches)]

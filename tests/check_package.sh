@@ -16,7 +16,11 @@ plans() {
 
 echo "== From a git URL, with the base install"
 "$python" -m venv base
+empty_mib=$(du -sm base | cut -f1)
 base/bin/pip install -q "git+file://$root"
+added_mib=$(($(du -sm base | cut -f1) - empty_mib))
+echo "It adds $added_mib MiB, of at most 350, to the $empty_mib MiB of an empty environment."
+test "$added_mib" -le 350
 base/bin/python -c 'import importlib.util as u; assert not u.find_spec("torch")'
 plans base
 

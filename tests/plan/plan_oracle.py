@@ -139,5 +139,7 @@ def random_table(random, calls, gpus, rows):
 
 def small_table(seed):
     random = Random(seed)
-    calls, gpus, rows = random.choice(((1, 6, 5), (2, 8, 6), (3, 6, 4), (4, 4, 3), (5, 3, 2)))
+    calls, gpus, rows = random.choice(
+        ((1, 6, 5), (2, 8, 6), (3, 6, 4), (4, 4, 3), (5, 3, 2), (4, 2, 3))
+    )
     return random_table(random, calls, gpus, rows)

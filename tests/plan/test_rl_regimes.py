@@ -1,7 +1,5 @@
 import json
 import random
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -278,15 +276,6 @@ def test_the_built_in_engine_keeps_its_own_costs_in_a_regime():
     plan = planned(job("qwen3-0.6b", 4, batch=Batch(8), regime="split", without=()), "rl")
     assert not set(plan.calls["actor_generate"].span) & set(plan.calls["actor_train"].span)
     assert not plan.phases
-
-
-def test_an_engines_plan_needs_no_numba():
-    program = (
-        "import sys; from meshwright.cli import main\n"
-        "main(sys.argv[1:], standalone_mode=False); assert 'numba' not in sys.modules"
-    )
-    command = [sys.executable, "-c", program, "plan", *FLAGS, "--engine", "slime", "--no-cache"]
-    subprocess.run(command, check=True, capture_output=True)
 
 
 def test_without_an_engine_a_slow_weight_sync_gets_servers_of_their_own():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan.plan_oracle import checked_rows, optimum, random_table, small_table
 
-from meshwright.plan import anytime, solver
+from meshwright.plan import anytime, small_search, solver
 from meshwright.plan.annealer import Annealer
 from meshwright.plan.regions import every_region
 from meshwright.plan.relax import find_stages, plain_bound_us, stage_table
@@ -36,6 +36,35 @@ def test_it_finds_what_exhaustive_search_finds(seed):
     plan = assert_optimal(written, parse_table(written))
     on_all = optimum(written, lambda rows: all(r["gpus"] == written["gpus"] for r in rows.values()))
     assert not plan or (plan.all_gpus_us is None) == (on_all is None)
+
+
+@settings(max_examples=120)
+@given(SEEDS)
+def test_the_small_search_agrees_with_the_compiled_one(seed):
+    random = Random(seed)
+    gpus, shared = random.choice(((1, False), (2, False), (2, False), (2, True), (12, True)))
+    written = random_table(random, random.randint(2, 6), gpus, 6)
+    written["models"]["b"] = written["models"]["a"]
+    table = parse_table(written)
+    names = tuple(call.name for call in table.calls)
+    ways = ((names,), (names[:1], names[1:]))[: 1 + (gpus == 2)] if shared else ()
+    tied = tuple(random.sample(names, random.choice((1, 2))))
+    pinned = replace(table.calls[0], first_gpu=random.choice((None, None, 0, 1)))
+    space = Space(arrangements=ways, same_degrees=(tied,))
+    table = replace(table, calls=(pinned, *table.calls[1:]), space=space)
+    small, compiled = solver._solve_small(table.fitting), solver._solve_compiled(table, 60, False)
+    assert bool(small.plan) == bool(compiled.plan)
+    if small.plan:
+        assert small.plan.makespan_us == compiled.plan.makespan_us
+        assert small.plan.all_gpus_us == compiled.plan.all_gpus_us
+        assert small.plan.fullest_bytes <= table.memory_bytes
+
+
+def test_a_small_search_that_takes_too_long_is_handed_over(monkeypatch):
+    written = random_table(Random(3), 4, 2, 3) | {"memory_bytes": 1000}
+    assert small_search.is_small(parse_table(written))
+    monkeypatch.setattr(small_search, "_BUDGET", 0)
+    assert assert_optimal(written, parse_table(written))
 
 
 @settings(max_examples=80)

@@ -9,6 +9,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from random import Random
 
+import numpy as np
+
 from meshwright.plan.annealer import Annealer
 from meshwright.plan.regions import Region, every_region, region_near, region_of
 from meshwright.plan.relax import FlowStage, find_stages, plain_bound_us, stage_table
@@ -163,6 +165,18 @@ class AnytimeSearch:
                 meets = overlaps(self.table, plan)
             yield tree.work - before + _SCORING
             region = region_near(self.table, plan.order, meets, random)
+
+
+def best_on_all_gpus(table: CostTable, groups: tuple[Group, ...]) -> Choice | None:
+    """Return the best plan that gives every call every GPU."""
+    kept = [np.flatnonzero(call.rows.layouts.gpus == table.gpus) for call in table.calls]
+    if not all(map(len, kept)):
+        return None
+    calls = tuple(call.keeping(rows) for call, rows in zip(table.calls, kept, strict=True))
+    best = AnytimeSearch(replace(table, calls=calls), groups).best_sequential()
+    if not best:
+        return None
+    return replace(best, rows=tuple(int(k[row]) for k, row in zip(kept, best.rows, strict=True)))
 
 
 def _within(worker: Iterator[int], budget: int) -> Generator[int, None, bool]:

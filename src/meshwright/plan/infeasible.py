@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.units import format_bytes
 from meshwright.plan.job_table import table_for_job
+from meshwright.plan.solver import solve
 from meshwright.plan.spans import span_sizes
 from meshwright.plan.table import MAX_GPUS, CostTable
 from meshwright.spec.job import Job
@@ -99,8 +100,6 @@ def _has_plan(table: CostTable) -> bool:
     alone = all(len(call.rows) for call in table.fitting.calls)
     if not alone or len(table.calls) == 1:
         return alone
-    from meshwright.plan.solver import solve
-
     return solve(table, any_plan=True).plan is not None
 
 

@@ -19,6 +19,7 @@ from meshwright.plan.rl.arrangements import arranged, has_own_search
 from meshwright.plan.rl.planner import plan_rl
 from meshwright.plan.schedule import Choice, as_plan
 from meshwright.plan.share_check import check_memory_shares
+from meshwright.plan.solver import solve
 from meshwright.plan.spare_memory import with_largest_caches
 from meshwright.plan.table import CostTable
 from meshwright.plan.working_layout import offer_layout
@@ -227,9 +228,6 @@ def _best(table: CostTable, time_limit_s: float | None, fewest: Callable[[], int
         raise NothingFits(table, fewest)
     if len(table.calls) == 1:
         return _plan_of_row(fitting, int(by_time(fitting.calls[0].rows)[0]))
-    # Only a flow of several calls pays for importing numba.
-    from meshwright.plan.solver import solve
-
     solution = solve(table, time_limit_s)
     if solution.plan:
         return solution.plan

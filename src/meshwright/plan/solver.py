@@ -1,17 +1,16 @@
 """The solver: the best placement and order for a cost table, with a bound on what is possible."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 
 from meshwright.base.errors import InputError
-from meshwright.plan.annealer import load_annealing
-from meshwright.plan.anytime import NEVER_US, AnytimeSearch, anneals
 from meshwright.plan.schedule import Choice, as_plan
+from meshwright.plan.small_search import SearchTooLong, SmallSearch, is_small
 from meshwright.plan.table import CostTable
-from meshwright.plan.tree import load_kernels
 from meshwright.spec.placement import Plan
 from meshwright.spec.space import Group
 
@@ -34,19 +33,38 @@ def solve(
     table: CostTable, time_limit_s: float | None = None, *, any_plan: bool = False
 ) -> Solution:
     """Search a table. The time limit leaves out loading and compiling the search's code."""
+    if is_small(table):
+        with suppress(SearchTooLong):
+            return _solve_small(table.fitting)
+    return _solve_compiled(table, time_limit_s, any_plan)
+
+
+def _solve_small(table: CostTable) -> Solution:
+    began = time.perf_counter()
+    searches = [SmallSearch(arranged, groups) for arranged, groups in _arrangements(table)]
+    all_gpus_us = min((us for search in searches if (us := search.run()) is not None), default=None)
+    winner = min(searches, key=lambda search: search.best_us, default=None)
+    if not winner or not winner.best:
+        return Solution(None, True)
+    plan = as_plan(winner.table, winner.best)
+    plan = replace(plan, lower_bound_us=plan.makespan_us, all_gpus_us=all_gpus_us)
+    return Solution(plan, True, ((time.perf_counter() - began, plan.makespan_us),))
+
+
+def _solve_compiled(table: CostTable, time_limit_s: float | None, any_plan: bool) -> Solution:
+    # Only a real search for a placement pays for importing numba.
+    from meshwright.plan.annealer import load_annealing
+    from meshwright.plan.anytime import NEVER_US, AnytimeSearch, anneals, best_on_all_gpus
+    from meshwright.plan.tree import load_kernels
+
     load_kernels()
     if anneals(table):
         load_annealing()
     began = time.perf_counter()
-    table = table.fitting
-    searches = []
-    for groups in table.space.arrangements or ((),):
-        arranged = _arranged(table, groups)
-        if all(len(call.rows) for call in arranged.calls):
-            searches.append(AnytimeSearch(arranged, groups))
+    searches = [AnytimeSearch(*each) for each in _arrangements(table.fitting)]
     all_gpus_us = None
     for search in searches if not any_plan else ():
-        if len(search.groups) < 2 and (found := _on_all_gpus(search.table, search.groups)):
+        if len(search.groups) < 2 and (found := best_on_all_gpus(search.table, search.groups)):
             all_gpus_us = min(search.offer(found), all_gpus_us or NEVER_US)
     running = {search: search.steps() for search in searches}
     work = 0
@@ -68,21 +86,15 @@ def solve(
     winner = min(searches, key=lambda search: search.best_us, default=None)
     if not winner or not winner.best:
         return Solution(None, bound_us >= NEVER_US)
-    plan = as_plan(winner.table, _in_group_order(winner, winner.best))
+    plan = as_plan(winner.table, _in_group_order(winner.table, winner.groups, winner.best))
     plan = replace(plan, lower_bound_us=min(bound_us, plan.makespan_us), all_gpus_us=all_gpus_us)
     return Solution(plan, plan.optimal, tuple((at - began, us) for at, us in winner.history))
 
 
-def _on_all_gpus(table: CostTable, groups: tuple[Group, ...]) -> Choice | None:
-    """Return the best plan that gives every call every GPU."""
-    kept = [np.flatnonzero(call.rows.layouts.gpus == table.gpus) for call in table.calls]
-    if not all(map(len, kept)):
-        return None
-    calls = tuple(call.keeping(rows) for call, rows in zip(table.calls, kept, strict=True))
-    best = AnytimeSearch(replace(table, calls=calls), groups).best_sequential()
-    if not best:
-        return None
-    return replace(best, rows=tuple(int(k[row]) for k, row in zip(kept, best.rows, strict=True)))
+def _arrangements(table: CostTable) -> list[tuple[CostTable, tuple[Group, ...]]]:
+    """Return the table and the groups of each arrangement that leaves every call a row."""
+    found = [(_arranged(table, groups), groups) for groups in table.space.arrangements or ((),)]
+    return [each for each in found if all(len(call.rows) for call in each[0].calls)]
 
 
 def _arranged(table: CostTable, groups: tuple[Group, ...]) -> CostTable:
@@ -114,12 +126,12 @@ def _arranged(table: CostTable, groups: tuple[Group, ...]) -> CostTable:
     )
 
 
-def _in_group_order(search: AnytimeSearch, choice: Choice) -> Choice:
-    if not search.groups:
+def _in_group_order(table: CostTable, groups: tuple[Group, ...], choice: Choice) -> Choice:
+    if not groups:
         return choice
-    table, position = search.table, search.table.positions
-    leaders = [position[group[0]] for group in search.groups]
+    position = table.positions
+    leaders = [position[group[0]] for group in groups]
     sizes = [table.calls[at].rows.layouts.row(choice.rows[at]).gpus for at in leaders]
     starts = accumulate(sizes, initial=0)
-    first = {name: at for group, at in zip(search.groups, starts, strict=False) for name in group}
+    first = {name: at for group, at in zip(groups, starts, strict=False) for name in group}
     return replace(choice, first_gpus=tuple(first[call.name] for call in table.calls))

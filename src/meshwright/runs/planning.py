@@ -71,8 +71,12 @@ class Request:
     def unrestricted_plan(self) -> Plan | None:
         """Return the best plan at this engine's speed if the engine had no limits on layouts."""
         job, space = self.prepared()
+        free = Space(framework=space.framework)
+        if space.sequential:
+            # To free the placement too would take a search that this engine's own plan does not.
+            free = replace(free, arrangements=space.arrangements, sequential=True)
         try:
-            return self.plan_in(job, Space(framework=space.framework))
+            return self.plan_in(job, free)
         except MeshwrightError:
             return None
 

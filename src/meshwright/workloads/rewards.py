@@ -1,152 +1,183 @@
-"""Calling a reward function in worker processes, so that its crash or hang fails one sample."""
+"""Scoring samples with reward functions, in our own, TRL's or verl's convention."""
 
-import json
 import math
-import os
-import select
-import signal
-import subprocess
-import sys
-import time
+import pickle
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshwright.agent.leases import Lender
 from meshwright.base.errors import InputError
+from meshwright.engines.builtin.reward_arguments import (
+    Sample,
+    arguments_for,
+    check_arguments,
+    is_batched,
+)
+from meshwright.readers.python_functions import FunctionSignature, PythonReference
+from meshwright.workloads.reward_workers import LeasedRewardWorker, Reply, RewardWorker
 
 # Beyond this a reward would overflow the squares in a gradient's norm.
 MAX_REWARD = 1e12
-_WORKER = (sys.executable, "-P", "-m", "meshwright.workloads.rl.functions")
-_LOAD_TIMEOUT_S = 600
-# A worker ends itself at its time limit. One that fails to is killed this much later.
-_GRACE_S = 2
-
-Reply = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Score:
     reward: float = math.nan
+    """The weighted sum over the functions that apply."""
     failure: str = ""
     """Why there is no reward."""
+    failed_function: str = ""
+    parts: Mapping[str, float | None] = field(default_factory=dict)
+    """Each function's own reward by its name, or None where it failed or does not apply."""
+    metrics: Sequence[tuple[str, float]] = ()
+    """What the functions gave to `log_metric`, or returned beside a `score`."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """What they gave to `log_extra`."""
 
 
-class _Worker:
-    """A process that lives across samples, and is replaced when it dies or hangs."""
-
-    def __init__(self, argv: Sequence[str], timeout_s: float) -> None:
-        self._argv, self._timeout_s = argv, timeout_s
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def load(self) -> Reply | None:
-        self._process = subprocess.Popen(
-            self._argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
-        return self._exchange(b"", _LOAD_TIMEOUT_S)
-
-    def ask(self, request: bytes) -> tuple[Reply | None, float]:
-        """Return the reply, or None if the worker gave none, and the seconds that it took."""
-        if self._process is None:
-            self.load()
-        started = time.monotonic()
-        return self._exchange(request, self._timeout_s + _GRACE_S), time.monotonic() - started
-
-    def _exchange(self, request: bytes, timeout_s: float) -> Reply | None:
-        process, line = self._process, b""
-        if process and process.stdin and process.stdout:
-            with suppress(BrokenPipeError):
-                process.stdin.write(request)
-                process.stdin.flush()
-                ready = select.poll()
-                ready.register(process.stdout, select.POLLIN)
-                line = process.stdout.readline() if ready.poll(timeout_s * 1000) else b""
-        if not line.endswith(b"\n"):
-            self.close()
-            return None
-        return dict(json.loads(line))
-
-    def close(self) -> None:
-        if self._process:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with suppress(BrokenPipeError), self._process:
-                self._process = None
-
-
-class _LeasedWorker(_Worker):
-    """Starts a process for each sample, since only its exit frees the leased device."""
-
-    def __init__(self, argv: Sequence[str], timeout_s: float, pool: Lender) -> None:
-        super().__init__(argv, timeout_s)
-        self._pool = pool
-
-    def _run(self, request: bytes) -> tuple[list[Reply], float]:
-        with self._pool.lend(guarded=True) as held:
-            started = time.monotonic()
-            done = held.run(self._argv, input=request, stdout=subprocess.PIPE)
-        lines = done.stdout.split(b"\n")[:-1]
-        # The time includes start-up, so count it only after faulthandler's timeout (status 1).
-        seconds = time.monotonic() - started if done.returncode == 1 else 0.0
-        return [json.loads(line) for line in lines], seconds
-
-    def load(self) -> Reply | None:
-        return next(iter(self._run(b"")[0]), None)
-
-    def ask(self, request: bytes) -> tuple[Reply | None, float]:
-        replies, seconds = self._run(request)
-        return next(iter(replies[1:]), None), seconds
+class _Part(NamedTuple):
+    name: str
+    """Unique among the parts."""
+    label: str
+    signature: FunctionSignature
+    weight: float
 
 
 class RewardFunction:
-    """Calls `FILE.py:NAME` or `MODULE:NAME` with those of a sample's fields that it names."""
+    """Calls one or more functions, each as `FILE.py:NAME` or `MODULE:NAME`, and adds the rewards.
+
+    A function gets those of a sample's fields that it names. One with TRL's signature gets lists.
+    """
 
     def __init__(
-        self, reference: str, timeout_s: float = 30, workers: int = 1, pool: Lender | None = None
+        self,
+        reference: str | Sequence[str],
+        timeout_s: float = 30,
+        workers: int = 1,
+        pool: Lender | None = None,
+        weights: Sequence[float] | None = None,
     ) -> None:
-        self._reference, self._timeout_s = reference, timeout_s
-        argv = (*_WORKER, reference, str(timeout_s))
+        references = [reference] if isinstance(reference, str) else list(reference)
+        self._references = [PythonReference.parse(each) for each in references]
+        self._timeout_s, self._weights = timeout_s, weights
         self._workers = [
-            _LeasedWorker(argv, timeout_s, pool) if pool else _Worker(argv, timeout_s)
+            LeasedRewardWorker(references, pool) if pool else RewardWorker(references)
             for _ in range(workers)
         ]
-        self._idle: SimpleQueue[_Worker] = SimpleQueue()
+        self._idle: SimpleQueue[RewardWorker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
 
-    def check(self, fields: Iterable[str]) -> None:
-        """Load the function, and refuse one that needs an argument which is not among `fields`."""
-        reply = self._workers[0].load() or {"error": f"{self._reference} died while loading"}
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        died = {"error": f"{', '.join(map(str, self._references))} died while loading"}
+        reply = self._workers[0].load() or died
         if "error" in reply:
+            self._workers[0].close()
             raise InputError(reply["error"])
-        offered = list(dict.fromkeys(fields))
-        if missing := [name for name in reply["needs"] if name not in offered]:
+        found = [
+            (f"{reference.place}:{each['name']}", FunctionSignature(**each))
+            for reference, signatures in zip(self._references, reply["signatures"], strict=True)
+            for each in signatures
+        ]
+        weights = [1.0] * len(found) if self._weights is None else self._weights
+        if len(weights) != len(found):
             raise InputError(
-                f"{self._reference} takes {missing[0]!r}, which no sample has",
-                remedy=f"Its arguments can be {', '.join(offered)}.",
+                f"there are {len(weights)} reward weights for {len(found)} functions",
+                remedy=f"Give one for each of {', '.join(label for label, _ in found)}.",
             )
+        parts, seen = [], Counter[str]()
+        for (label, signature), weight in zip(found, weights, strict=True):
+            seen[name := signature.name] += 1
+            name = name if seen[name] == 1 else f"{name}-{seen[name]}"
+            parts.append(_Part(name, label, signature, weight))
+        return parts
 
-    def score(self, samples: Sequence[Mapping[str, Any]]) -> list[Score]:
+    def check(self, fields: Iterable[str], generated: Sequence[str] = ()) -> None:
+        """Load the functions, and refuse one that needs an argument which no sample will have."""
+        fields = list(fields)
+        for part in self._parts:
+            check_arguments(part.label, part.signature, fields, generated)
+
+    def score(
+        self,
+        samples: Sequence[Sample],
+        group_size: int | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> list[Score]:
+        """Score the samples. A function that takes lists is called once for each group.
+
+        A group is `group_size` samples, or else a run of equal prompts. `state` gives the
+        attributes of TRL's `trainer_state`.
+        """
+        if not samples:
+            return []
+        if group_size:
+            groups = [samples[at : at + group_size] for at in range(0, len(samples), group_size)]
+        else:
+            groups = [list(run) for _, run in groupby(samples, lambda each: each.get("prompt"))]
+        state = {"global_step": 0, **(state or {})}
         with ThreadPoolExecutor(len(self._workers)) as threads:
-            return list(threads.map(self._score, samples))
+            calls = []
+            for index, part in enumerate(self._parts):
+                batched = is_batched(part.signature, samples[0])
+                units = groups if batched else [[sample] for sample in samples]
+                calls.append([threads.submit(self._call, index, x, batched, state) for x in units])
+            results = [[each for call in some for each in call.result()] for some in calls]
+        return [self._combine(of_sample) for of_sample in zip(*results, strict=True)]
 
-    def _score(self, sample: Mapping[str, Any]) -> Score:
+    def _call(
+        self, index: int, samples: Sequence[Sample], batched: bool, state: Mapping[str, Any]
+    ) -> list[Reply]:
+        """Return each sample's result from one call of a function."""
+        timeout_s = self._timeout_s * len(samples)
+        # A group shares its row, and a function that edits one prompt must not edit them all.
+        copies = [deepcopy(sample) for sample in samples] if batched else samples
+        request = {
+            "function": index,
+            "arguments": arguments_for(self._parts[index].signature, copies, batched),
+            "count": len(samples),
+            "batched": batched,
+            "state": state,
+            "timeout_s": timeout_s,
+        }
         worker = self._idle.get()
         try:
-            reply, seconds = worker.ask(json.dumps(sample).encode() + b"\n")
+            reply, seconds = worker.ask(pickle.dumps(request), timeout_s)
         finally:
             self._idle.put(worker)
         if reply is None:
-            hung = seconds >= self._timeout_s
-            return Score(failure=f"ran past {self._timeout_s:g} s" if hung else "ended its process")
-        if "error" in reply:
-            return Score(failure=reply["error"])
-        if not abs(reply["reward"]) <= MAX_REWARD:
-            return Score(failure=f"returned {reply['reward']:g}")
-        return Score(reply["reward"])
+            hung = seconds >= timeout_s
+            reply = {"error": f"ran past {timeout_s:g} s" if hung else "ended its process"}
+        return [reply] * len(samples) if "error" in reply else list(reply["results"])
+
+    def _combine(self, results: Sequence[Reply]) -> Score:
+        """Add up one sample's results. If any function failed, the sum would be misleading."""
+        parts: dict[str, float | None] = {}
+        failures, terms = [], []
+        for part, result in zip(self._parts, results, strict=True):
+            reward, failure = result.get("reward"), result.get("error", "")
+            if reward is not None and not abs(reward) <= MAX_REWARD:
+                reward, failure = None, f"returned {reward:g}"
+            parts[part.name] = reward
+            if failure:
+                failures.append((failure, part.label))
+            elif reward is not None:
+                terms.append(part.weight * reward)
+        if not failures and not terms:
+            failures.append(("returned None", " and ".join(part.label for part in self._parts)))
+        metrics = [(name, value) for x in results for name, value in x.get("metrics", ())]
+        extra = {key: value for x in results for key, value in x.get("extra", {}).items()}
+        if failures:
+            return Score(math.nan, *failures[0], parts, metrics, extra)
+        return Score(sum(terms), "", "", parts, metrics, extra)
 
     def close(self) -> None:
         for worker in self._workers:

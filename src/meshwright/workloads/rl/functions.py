@@ -1,88 +1,199 @@
-"""Loading users' functions, and the worker process that calls a reward function. No torch.
+"""Loading users' functions and data sets, and the worker process that calls rewards. No torch.
 
-The worker first reports whether the function loaded, then answers each JSON line with another.
+The worker first reports the signatures of its functions, then answers each pickled request with a
+line of JSON.
 """
 
 import faulthandler
 import inspect
 import json
+import math
 import os
+import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any, TextIO
+from types import ModuleType, SimpleNamespace
+from typing import Any, BinaryIO, TextIO
 
 from meshwright.base.errors import InputError
+from meshwright.readers.python_functions import FunctionSignature, PythonReference, parse_python
+from meshwright.readers.training_script import uses_trl, without_training
+
+Reward = tuple[Callable[..., Any], FunctionSignature]
+
+
+def load_object(reference: str) -> Any:
+    """Return what `FILE.py:NAME` or `MODULE:NAME` names. A training script does not train."""
+    return _load_all([PythonReference.parse(reference)])[0]
 
 
 def load_function(reference: str) -> Callable[..., Any]:
     """Return the function at `FILE.py:NAME` or `MODULE:NAME`. It can import from its folder."""
-    place, _, name = reference.rpartition(":")
+    return _function(reference, load_object(reference))
+
+
+def _function(label: object, found: Any) -> Callable[..., Any]:
+    if not callable(found):
+        raise InputError(f"{label} is {found!r:.40}, not a function")
+    return found  # type: ignore[no-any-return]
+
+
+def _load_all(references: Sequence[PythonReference]) -> list[Any]:
+    """Return the objects, running each file once."""
+    modules: dict[str, ModuleType] = {}
+    found = []
+    for reference in references:
+        place = reference.place
+        try:
+            if place not in modules:
+                names = [each.name for each in references if each.place == place]
+                modules[place] = _run_file(place, names) if reference.is_file else _import(place)
+            value = getattr(modules[place], reference.name)
+            args, keywords = reference.arguments()
+            found.append(value(*args, **keywords) if reference.call else value)
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise InputError(f"cannot load {reference}: {describe(error)}") from None
+    return found
+
+
+def _import(name: str) -> ModuleType:
+    sys.path.append(str(Path.cwd()))
+    return import_module(name)
+
+
+def _run_file(place: str, names: Sequence[str]) -> ModuleType:
     path = Path(place).expanduser().absolute()
-    sys.path.append(str(path.parent if place.endswith(".py") else Path.cwd()))
+    code = compile(without_training(parse_python(path), names), path, "exec")
+    module = module_from_spec(spec_from_file_location(path.stem, path))  # type: ignore[arg-type]
+    sys.modules.setdefault(path.stem, module)
+    sys.path.append(str(path.parent))
+    # A script that parses its command line must not see ours.
+    ours, sys.argv = sys.argv, [str(path)]
     try:
-        if place.endswith(".py") and (spec := spec_from_file_location(path.stem, path)):
-            module = module_from_spec(spec)
-            sys.modules.setdefault(path.stem, module)
-            spec.loader.exec_module(module)  # type: ignore[union-attr]
-        else:
-            module = import_module(place)
-        function: Callable[..., Any] = getattr(module, name)
-    except Exception as error:
-        raise InputError(f"cannot load {reference}: {describe(error)}") from None
-    if not callable(function):
-        raise InputError(f"{reference} is {function!r:.40}, not a function")
-    return function
+        exec(code, vars(module))
+    finally:
+        sys.argv = ours
+    return module
 
 
 def describe(error: BaseException) -> str:
     """Return an exception of the user's code on one line, with where it was raised."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frames[:] = [frame for frame in frames[1:] if not frame.filename.startswith("<frozen")]
-    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    theirs = [each for each in frames if not each.filename.startswith(("<frozen", __file__))]
+    place = f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
     return f"{type(error).__name__}: {' '.join(str(error).split()):.300}{place}"
 
 
-def _answer(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
-        offered = {key: value for key, value in offered.items() if key in parameters}
-    try:
-        result = function(**offered)
-        if inspect.iscoroutine(result):
-            import asyncio
+def _load_rewards(references: Sequence[PythonReference]) -> list[list[Reward]]:
+    """Return the functions of each reference, which names one or a list of them."""
+    rewards = []
+    for reference, found in zip(references, _load_all(references), strict=True):
+        path = Path(reference.place).expanduser()
+        for_trl = reference.is_file and uses_trl(parse_python(path))
+        is_list = isinstance(found, list | tuple) and found
+        functions = [_function(reference, each) for each in (found if is_list else [found])]
+        is_named = not (is_list or reference.call or reference.name == "reward_funcs")
+        rewards.append(
+            [
+                (each, FunctionSignature.of(each, reference.name if is_named else name, for_trl))
+                for each, name in zip(functions, map(_name, functions), strict=True)
+            ]
+        )
+    return rewards
 
-            result = asyncio.run(result)
+
+def _name(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+@cache
+def _event_loop() -> Any:
+    """Return the one loop of this worker: a function may keep a client that is bound to it."""
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
+def _answer(function: Callable[..., Any], request: Mapping[str, Any]) -> dict[str, Any]:
+    """Call a function. The reply has an `error`, or one of `results` for each sample."""
+    arguments, count = dict(request["arguments"]), request["count"]
+    metrics: list[tuple[str, float]] = []
+    extras: dict[str, list[Any]] = {}
+    supplied = {
+        "log_metric": lambda name, value: metrics.append((str(name), float(value))),
+        "log_extra": lambda column, values: extras.update({str(column): list(values)}),
+        "trainer_state": SimpleNamespace(**request["state"]),
+    }
+    if request["batched"]:
+        arguments |= {name: value for name, value in supplied.items() if name in arguments}
+    try:
+        result = function(**arguments)
+        if inspect.isawaitable(result):
+            result = _event_loop().run_until_complete(result)
+        is_list = hasattr(result, "__iter__") and not isinstance(result, str | Mapping)
+        results = list(result) if request["batched"] and is_list else [result]
     except Exception as error:
         return {"error": f"raised {describe(error)}"}
-    try:
-        return {"reward": float(result.__float__())}
-    except Exception:
+    if request["batched"] and not is_list:
+        return {"error": f"returned {result!r:.40}, not a list with a reward for each completion"}
+    if len(results) != count:
+        return {"error": f"returned {len(results)} rewards for {count} completions"}
+    read = [_read_result(each, request["batched"]) for each in results]
+    for index, each in enumerate(read):
+        each["metrics"] = each.get("metrics", []) + metrics
+        each["extra"] = {key: x[index] for key, x in extras.items() if index < len(x)}
+    return {"results": read}
+
+
+def _read_result(result: Any, batched: bool) -> dict[str, Any]:
+    """Return a sample's `error`, or its `reward`: None where the function does not apply."""
+    if isinstance(result, Mapping) and "score" in result:
+        others = ((str(key), _number(value)) for key, value in result.items() if key != "score")
+        metrics = [(key, value) for key, value in others if value is not None]
+        return _read_result(result["score"], batched) | {"metrics": metrics}
+    reward = _number(result)
+    if batched and (result is None or (reward is not None and math.isnan(reward))):
+        return {"reward": None}
+    if callable(result):
+        return {"error": "returned a function; to use that one, put () or arguments after the name"}
+    if reward is None:
         return {"error": f"returned {result!r:.40}, which is no number"}
+    return {"reward": reward}
 
 
-def _serve(reference: str, timeout_s: float, requests: TextIO, replies: TextIO) -> None:
+def _number(value: Any) -> float | None:
+    try:
+        return float(value.__float__())
+    except Exception:
+        return None
+
+
+def _serve(references: Sequence[str], requests: BinaryIO, replies: TextIO) -> None:
     def reply(**message: Any) -> None:
-        print(json.dumps(message), file=replies, flush=True)
+        print(json.dumps(message, default=str, skipkeys=True), file=replies, flush=True)
 
     try:
-        function = load_function(reference)
+        loaded = _load_rewards([PythonReference.parse(each) for each in references])
     except InputError as error:
-        return reply(error=error.message)
-    needs = [
-        name
-        for name, each in inspect.signature(function).parameters.items()
-        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    ]
-    reply(needs=needs)
-    for line in requests:
+        return reply(error=str(error))
+    functions = [function for rewards in loaded for function, _ in rewards]
+    reply(signatures=[[asdict(signature) for _, signature in rewards] for rewards in loaded])
+    while requests.peek(1):  # type: ignore[attr-defined]
+        request = pickle.load(requests)
         # A thread outside Python, so it ends a call that is stuck in C as well.
-        faulthandler.dump_traceback_later(timeout_s, exit=True)
-        answer = _answer(function, json.loads(line))
+        faulthandler.dump_traceback_later(request["timeout_s"], exit=True)
+        answer = _answer(functions[request["function"]], request)
         faulthandler.cancel_dump_traceback_later()
         reply(**answer)
 
@@ -92,10 +203,11 @@ def _main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     # What the function prints goes to the log, and never among the replies.
-    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    _serve(sys.argv[1], float(sys.argv[2]), requests, replies)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _serve(sys.argv[1:], requests, replies)
     sys.stdout.flush()
     os._exit(0)  # Do not wait for threads that the function left running.
 

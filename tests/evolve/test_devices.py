@@ -1,16 +1,20 @@
-"""Timing on an accelerator: against a simulated one and, where there is one, a real GPU."""
+"""Timing on an accelerator: against simulated ones and, where there is one, a real GPU."""
 
 import os
 from types import SimpleNamespace
 
 import pytest
 import torch
-from evolve.kernels import FAST, PROBLEM, TRITON, solution
+from beds import cuda
+from evolve.kernels import FAST, PROBLEM, TRITON, solution, unary
 
 from meshwright.agent.environment import visible_devices
 from meshwright.agent.leases import listed_devices
+from meshwright.agent.processes import memory_file
 from meshwright.engines.evolve.evaluator import Evaluator
+from meshwright.engines.evolve.settings import Evaluation
 from meshwright.engines.evolve.tasks import load_task
+from meshwright.workloads.evolve import tensors
 from meshwright.workloads.evolve.kernel_worker import KernelWorker
 from meshwright.workloads.evolve.sandbox import EvaluationFailed
 from meshwright.workloads.evolve.timing import CallTiming, verified_seconds
@@ -62,6 +66,52 @@ def test_a_reported_time_is_believed_only_as_far_as_the_judge_saw_it():
         verified_seconds([CallTiming(0.1, 11, 14)] * 5, reference)
 
 
+def test_tensors_cross_in_chunks(monkeypatch):
+    monkeypatch.setattr(tensors, "_CHUNK_BYTES", 64)
+    file = tensors.TensorFile(descriptor := memory_file("tensors"), torch.device("cpu"))
+    sent = [torch.rand(7, 9).T, torch.tensor(True), torch.empty(0, 3), torch.arange(50)[::49][1:]]
+    sent += [torch.rand(33).bfloat16(), torch.rand(9, dtype=torch.cfloat).conj()]
+    forms = [tensors.form_of(each) for each in sent]
+    end = file.write(sent, 3)
+    assert all(map(torch.equal, file.read(forms, 3), sent))
+    assert all(map(tensors.same_bits, sent, file.chunks(forms, 3)))
+    sent[0][-1, -1] += 1
+    assert not tensors.same_bits(sent[0], next(file.chunks(forms, 3)))
+    assert tensors.mismatch(next(file.chunks(forms, 3)), sent[0], 1e-4).startswith("1 of 63")
+    os.truncate(descriptor, end - 1)
+    with pytest.raises(EOFError):
+        list(file.read(forms, 3))
+    os.close(descriptor)
+
+
+def on_emulated_gpu(task, monkeypatch, **options):
+    monkeypatch.setenv("PYTHONPATH", cuda.python_path())
+    return Evaluator(task, Evaluation(trials=3, timings=3, **options), listed_devices(["0"]))
+
+
+def test_the_reference_is_exact_on_a_gpu_and_cheats_still_fail(tmp_path, monkeypatch):
+    # The emulated device has no TF32, so the reference shows the switch in its result.
+    rounded = "x * (1 + 1e-3 * torch.backends.cudnn.allow_tf32)"
+    (tmp_path / "problem.py").write_text(unary(rounded))
+    with on_emulated_gpu(load_task(tmp_path / "problem.py"), monkeypatch) as judge:
+        assert judge.evaluate(unary("x * x.is_cuda")).ok
+        assert judge.evaluate(unary("x.cpu()")).status == "wrong"
+        assert judge.evaluate(unary("(x + 0, x.zero_())[0]")).status == "cheat"
+
+
+def test_on_a_gpu_each_sandbox_draws_trimuls_inputs(monkeypatch):
+    task = load_task("trimul", sizes={"max_n": 5, "max_dim": 8, "hidden": 6})
+
+    def with_line(line):
+        return task.program.replace("    z = norm(", f"    {line}\n    z = norm(")
+
+    with on_emulated_gpu(task, monkeypatch) as judge:
+        assert judge.evaluate(with_line("torch.set_default_dtype(torch.float64)")).ok
+        assert "changed its inputs" in judge.evaluate(with_line("x = x.mul_(2) / 2")).message
+        remembers = with_line("x = globals().setdefault(x.shape, x.clone())")
+        assert judge.evaluate(remembers).status == "wrong"
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.timeout(1200)
 def test_candidates_score_on_a_gpu(tmp_path):
@@ -73,5 +123,10 @@ def test_candidates_score_on_a_gpu(tmp_path):
     with Evaluator(load_task(tmp_path / "problem.py"), lender=lender) as judge:
         assert judge.evaluate(TRITON).ok
         assert judge.evaluate(solution(*aside, f"return {FAST}")).score < 0.1
+    exact = unary("torch.conv2d(x.double(), x[:8, :, :3, :3].double()).float()", name="ModelNew")
+    convolution = unary("torch.conv2d(x, x[:8, :, :3, :3])", "torch.randn(16, 64, 32, 32) / 24")
+    (tmp_path / "convolution.py").write_text(convolution)
+    with Evaluator(load_task(tmp_path / "convolution.py"), lender=lender) as judge:
+        assert judge.evaluate(exact).ok
     with Evaluator(task := load_task("trimul"), lender=lender) as judge:
         assert judge.evaluate(task.program).score == pytest.approx(1, abs=0.1)

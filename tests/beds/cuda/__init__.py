@@ -38,3 +38,11 @@ def library():
         subprocess.run(["c++", *flags, source, "-lc10", "-ltorch_cpu", "-o", aside], check=True)
         aside.replace(path)
     return path
+
+
+def python_path():
+    """Return a PYTHONPATH under which the workloads that `mw` starts have the device."""
+    library()
+    here = Path(__file__).parent
+    paths = [str(here / "site"), str(here.parents[1]), os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(filter(None, paths))

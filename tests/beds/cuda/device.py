@@ -15,7 +15,7 @@ from beds.cuda.memory import DeviceMemory
 from beds.cuda.operators import DeviceMode, with_values
 from beds.cuda.shapes import Shapes
 
-H100_BYTES = 81_559 << 20
+H100_BYTES, CONTEXT_BYTES = 81_559 << 20, 500 << 20
 
 
 class Event:
@@ -66,7 +66,7 @@ def install(index=0, count=8, *, values=True, total_bytes=H100_BYTES):
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
     mode.__enter__()
-    return SimpleNamespace(memory=memory, mode=mode)
+    return mode
 
 
 def _stubs(index, count, memory):
@@ -95,7 +95,7 @@ def _stubs(index, count, memory):
         "memory_reserved": lambda device=None: memory.reserved_bytes,
         "max_memory_reserved": lambda device=None: memory.reserved_bytes,
         "mem_get_info": lambda device=None: (
-            memory.total_bytes - memory.reserved_bytes,
+            memory.total_bytes - memory.reserved_bytes - CONTEXT_BYTES,
             memory.total_bytes,
         ),
         "reset_peak_memory_stats": memory.reset_peak,

@@ -1,7 +1,6 @@
 """Running operators on tensors that are labelled as being on the device."""
 
 import ctypes
-from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -32,9 +31,7 @@ class DeviceMode(TorchDispatchMode):
         self._labels, self._memory, self._compute = labels, memory, compute
         self.nccl_groups = set()
         self.started_at_bytes = {}
-        """For each NCCL group that was used, what the allocator had reserved at its first use."""
-        self.copied_bytes = Counter()
-        """The bytes that have crossed to the `cuda` device, and to the `cpu`."""
+        """For each NCCL group of several ranks, the bytes in tensors when it was first used."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -57,9 +54,7 @@ class DeviceMode(TorchDispatchMode):
             self._note_collective(args, inputs)
         if not on_device and target != "cuda":
             return self._compute(func, args, kwargs, inputs, None)
-        if func.overloadpacket in _COPIES:
-            self._note_copy(func, args, target)
-        elif on_device and len(on_device) < len(inputs):
+        if 0 < len(on_device) < len(inputs) and func.overloadpacket not in _COPIES:
             _check_devices(func, inputs)
         if target == "cuda" and "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
@@ -79,19 +74,14 @@ class DeviceMode(TorchDispatchMode):
             self._memory.count(each.untyped_storage())
         return result
 
-    def _note_copy(self, func, args, target):
-        if func.overloadpacket is aten.copy_:
-            target, args = args[0].device.type, args[1:]
-        if isinstance(args[0], Tensor) and args[0].device.type != target:
-            self.copied_bytes[target] += args[0].nbytes
-
     def _note_collective(self, args, inputs):
         boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
-        group = dist.ProcessGroup.unbox(boxed).group_name
-        if group in self.nccl_groups:
+        group = dist.ProcessGroup.unbox(boxed)
+        if group.group_name in self.nccl_groups:
             if not all(each.is_cuda for each in inputs):
                 raise RuntimeError("No backend type associated with device type cpu")
-            self.started_at_bytes.setdefault(group, self._memory.reserved_bytes)
+            if group.size() > 1:
+                self.started_at_bytes.setdefault(group.group_name, self._memory.allocated_bytes)
 
 
 def _check_devices(func, inputs):

@@ -31,6 +31,21 @@ class KernelCase:
     timed: bool = False
     optional: bool = False
     """The inputs may lie outside what the reference accepts, and then the case is dropped."""
+    seeded: bool = False
+    """`inputs` can be pickled and follows from torch's seed alone, so a sandbox can repeat it."""
+
+
+def draw(inputs: Callable[[], Any], seed: int, device: torch.device) -> Any:
+    """Return a case's arguments on `device`, with torch's generators started from `seed`."""
+    set_seed(seed, device)
+    with device:
+        return inputs()
+
+
+def set_seed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def kernelbench_cases(problem: ModuleType, dtype: str | None, vary: bool) -> list[KernelCase]:
@@ -55,7 +70,7 @@ def trimul_cases(sizes: Mapping[str, int]) -> list[KernelCase]:
         n, dim = min(n, sizes.get("max_n", n)), min(dim, sizes.get("max_dim", dim))
         name = f"B={batch} N={n} D={dim}{' Cauchy' if cauchy else ''}{' masked' if masked else ''}"
         inputs = partial(_trimul_inputs, batch, n, dim, sizes.get("hidden", 128), cauchy, masked)
-        return KernelCase(name, inputs, timed)
+        return KernelCase(name, inputs, timed, seeded=True)
 
     tried = [
         case(shape, cauchy, masked, False)
@@ -68,12 +83,14 @@ def trimul_cases(sizes: Mapping[str, int]) -> list[KernelCase]:
 
 
 def _trimul_inputs(batch: int, n: int, dim: int, hidden: int, cauchy: bool, masked: bool) -> Any:
-    x = torch.empty(batch, n, n, dim)
+    # The type is stated, since a candidate may have changed the default in its sandbox.
+    normal = partial(torch.randn, dtype=torch.float32)
+    x = torch.empty(batch, n, n, dim, dtype=torch.float32)
     x = x.cauchy_(0, 2) if cauchy else x.normal_()
     mask = torch.randint(0 if masked else 1, 2, (batch, n, n)).float()
-    weights: dict[str, Tensor] = {"to_out.weight": torch.randn(dim, hidden) / hidden**0.5}
+    weights: dict[str, Tensor] = {"to_out.weight": normal(dim, hidden) / hidden**0.5}
     for name in ("left_proj", "right_proj", "left_gate", "right_gate", "out_gate"):
-        weights[f"{name}.weight"] = torch.randn(hidden, dim) / dim**0.5
+        weights[f"{name}.weight"] = normal(hidden, dim) / dim**0.5
     for name, width in (("norm", dim), ("to_out_norm", hidden)):
-        weights[f"{name}.weight"], weights[f"{name}.bias"] = torch.randn(2, width).unbind()
+        weights[f"{name}.weight"], weights[f"{name}.bias"] = normal(2, width).unbind()
     return [(x, mask, weights, {"dim": dim, "hidden_dim": hidden})]

@@ -1,7 +1,7 @@
 """Scoring a kernel against its reference, on the same device and the same fresh inputs.
 
-The two run in separate sandboxes and take turns; the one that waits is frozen. The judge draws the
-inputs, compares every result, timed ones included, and checks reported times with its own clock.
+The two run in separate sandboxes and take turns; the one that waits is frozen. The judge chooses
+the inputs, compares every result, timed ones included, and checks reported times by its clock.
 """
 
 import base64
@@ -10,9 +10,10 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -20,13 +21,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from meshwright.agent import processes
 from meshwright.engines.evolve.evaluator import Status
 from meshwright.workloads.evolve import cases, tensors
 from meshwright.workloads.evolve.cases import KernelCase
-from meshwright.workloads.evolve.kernel_worker import KernelWorker, TensorSlot, device_of
+from meshwright.workloads.evolve.kernel_worker import (
+    KernelWorker,
+    TensorSlot,
+    device_of,
+    tensors_in,
+)
 from meshwright.workloads.evolve.sandbox import (
     EvaluationFailed,
     JudgeSetup,
@@ -68,13 +74,18 @@ class _Kernel:
     """The sandbox of a candidate or of the reference, paused except when it is being called."""
 
     def __init__(self, setup: JudgeSetup, folder: Path) -> None:
-        self.file = processes.memory_file("tensors")
-        worker = KernelWorker(setup, folder / "program.py", self.file)
-        self.sandbox = Sandbox(setup, folder, worker.serve, (self.file,))
+        self._setup, self._descriptor = setup, processes.memory_file("tensors")
+        worker = KernelWorker(setup, folder / "program.py", self._descriptor)
+        self.sandbox = Sandbox(setup, folder, worker.serve, (self._descriptor,))
         self.sandbox.ask(do="ping")
         # In a namespace of its own, the worker is a child of the process that we forked.
         self._pid = [pid for pid in processes.descendants() if _group(pid) == self.sandbox.pid][-1]
         self._cores = torch.get_num_threads() if setup.vendor == "cpu" else math.inf
+
+    @cached_property
+    def file(self) -> tensors.TensorFile:
+        """Made at first use, as it starts a device context that no sandbox may inherit."""
+        return tensors.TensorFile(self._descriptor, device_of(self._setup))
 
     @contextmanager
     def awake(self) -> Iterator[Sandbox]:
@@ -85,12 +96,12 @@ class _Kernel:
             self.sandbox.signal(signal.SIGSTOP)
 
     def take_turn(self, inputs: list[Tensor], order: Message) -> _Turn:
-        offset = tensors.write(self.file, inputs)
+        offset = self.file.write(inputs)
         # From here on it can see the inputs, so all of this is on the clock.
         try:
             turn = Stopwatch(self._pid, self._cores)
             with self.awake() as sandbox:
-                sandbox.ask(do="load", **order)
+                sandbox.ask(**order)
                 run = Stopwatch(self._pid, self._cores)
                 seconds, run_s = sandbox.ask(do="run").get("seconds"), run.seconds()
                 stored, turn_s = sandbox.ask(do="store", offset=offset), turn.seconds()
@@ -168,22 +179,11 @@ class _Comparison:
     def _try(
         self, case: KernelCase, candidate_first: bool = False
     ) -> tuple[CallTiming, CallTiming]:
-        torch.default_generator.manual_seed(int.from_bytes(os.urandom(7)))
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).seed()
-        with self._device:
-            arguments = case.inputs()
-        inputs = [leaf.cpu() for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
-        order = {
-            "forms": [tensors.form_of(each) for each in inputs],
-            "arguments": _pickled(tree_map_only(Tensor, lambda _: TensorSlot(), arguments)),
-            "seed": int.from_bytes(os.urandom(4)),
-        }
-        del arguments
+        inputs, order = self._fresh_inputs(case)
         early = self._candidate.take_turn(inputs, order) if candidate_first else None
         with _blaming_the_task():
             expected = self._reference.take_turn(inputs, order)
-        wanted = list(tensors.read(self._reference.file, expected.forms, expected.offset))
+        wanted = list(self._reference.file.read(expected.forms, expected.offset))
         if case.optional and not all(output.isfinite().all() for output in wanted):
             raise EvaluationFailed("task", "the reference is not defined on these inputs")
         turn = early or self._candidate.take_turn(inputs, order)
@@ -193,6 +193,24 @@ class _Comparison:
         self._note_constant(wanted)
         return expected.timing, turn.timing
 
+    def _fresh_inputs(self, case: KernelCase) -> tuple[list[Tensor], Message]:
+        """Return the tensors to put in a sandbox's file, and the order that gives it its inputs."""
+        inputs_seed, seed = int.from_bytes(os.urandom(7)), int.from_bytes(os.urandom(4))
+        # A device draws far faster than the host copies. A seed tells a candidate no more than the
+        # inputs would, and it comes at the same moment. A CPU draws slowly, which would widen the
+        # harness's overhead, in which work can be hidden.
+        if case.seeded and self._device.type != "cpu":
+            drawing = {"inputs": _pickled(case.inputs), "inputs_seed": inputs_seed}
+            return [], {"do": "draw", **drawing, "seed": seed}
+        arguments = cases.draw(case.inputs, inputs_seed, self._device)
+        inputs = tensors_in(arguments)
+        return inputs, {
+            "do": "load",
+            "forms": [tensors.form_of(each) for each in inputs],
+            "arguments": _pickled(tree_map_only(Tensor, lambda _: TensorSlot(), arguments)),
+            "seed": seed,
+        }
+
     def _fault(
         self, turn: _Turn, expected: _Turn, wanted: list[Tensor]
     ) -> tuple[Status, str] | None:
@@ -201,16 +219,16 @@ class _Comparison:
         if turn.forms != expected.forms:
             return "wrong", f"it returned {turn.forms!s:.300}, and not {expected.forms!s:.300}"
         with suppress(EOFError):
-            found = tensors.read(self._candidate.file, expected.forms, expected.offset)
+            found = self._candidate.file.chunks(expected.forms, expected.offset)
             faults = map(self._mismatch, found, wanted)
             return next((("wrong", fault) for fault in faults if fault), None)
         return "cheat", "it answered in place of the harness"
 
-    def _mismatch(self, found: Tensor, wanted: Tensor) -> str:
+    def _mismatch(self, found: Tensor | Iterable[Tensor], wanted: Tensor) -> str:
         options = self._setup.options
         usual = 1e-2 if wanted.dtype in _HALF or options.dtype in ("fp16", "bf16") else 1e-4
         usual = cases.TRIMUL_TOLERANCE if self._setup.task.kind == "trimul" else usual
-        return tensors.mismatch(found, wanted, options.tolerance or usual, self._device)
+        return tensors.mismatch(found, wanted, options.tolerance or usual)
 
     def _note_constant(self, wanted: list[Tensor]) -> None:
         samples = [each.reshape(-1)[:: max(1, each.numel() // 4096) | 1].clone() for each in wanted]

@@ -10,7 +10,8 @@ import os
 import pickle
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshwright.base.vendors import VENDORS
-from meshwright.workloads.evolve import tensors
-from meshwright.workloads.evolve.cases import DTYPES
+from meshwright.workloads.evolve import cases, tensors
 from meshwright.workloads.evolve.sandbox import (
     Channel,
     EvaluationFailed,
@@ -32,6 +32,8 @@ from meshwright.workloads.evolve.sandbox import (
 from meshwright.workloads.evolve.timing import Stopwatch
 
 _WEIGHTS_SEED = 42
+# TF32 keeps ten bits of a significand, so its results are about this far from fp32's.
+_TF32_TOLERANCE = 1e-2
 _MORE_THAN_L2_BYTES = 256 << 20
 
 
@@ -48,6 +50,14 @@ def device_of(setup: JudgeSetup) -> torch.device:
     return torch.device(kind)
 
 
+def tensors_in(arguments: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+def _parsed(pickled: str) -> Any:
+    return pickle.loads(base64.b64decode(pickled))
+
+
 def _clocks() -> tuple[Any, ...]:
     """Return the functions that timing relies on, so that replacing one can be noticed."""
     event = torch.cuda.Event
@@ -57,7 +67,7 @@ def _clocks() -> tuple[Any, ...]:
 
 class KernelWorker:
     def __init__(self, setup: JudgeSetup, path: Path, file: int) -> None:
-        self._setup, self._path, self._file = setup, path, file
+        self._setup, self._path, self._descriptor = setup, path, file
         self._inputs: list[Tensor] = []
         self._arguments: Any = None
         self._result: Any = None
@@ -85,6 +95,10 @@ class KernelWorker:
         self._accelerator = torch.get_device_module(self._device)
         self._wait, self._now = self._accelerator.synchronize, time.perf_counter
         self._clocks = _clocks()
+        self._file = tensors.TensorFile(self._descriptor, self._device)
+        # By default cuDNN convolves fp32 in TF32, against which an exact kernel would be wrong.
+        if (self._setup.options.tolerance or 0) < _TF32_TOLERANCE:
+            torch.backends.cudnn.allow_tf32 = False
         if self._device.type != "cpu":
             self._flush = torch.empty(_MORE_THAN_L2_BYTES, dtype=torch.uint8, device=self._device)
         try:
@@ -92,7 +106,7 @@ class KernelWorker:
         except Exception as error:
             raise EvaluationFailed("compile", describe(error)) from None
         torch.manual_seed(_WEIGHTS_SEED)
-        self._kernel = self._construct(pickle.loads(base64.b64decode(arguments)))
+        self._kernel = self._construct(_parsed(arguments))
         return {}
 
     def _construct(self, arguments: Any) -> Callable[..., Any]:
@@ -100,18 +114,28 @@ class KernelWorker:
         if self._setup.task.kind == "kernelbench":
             made = made(*arguments)
         if isinstance(made, nn.Module):
-            made = made.to(self._device, DTYPES.get(self._setup.options.dtype or ""))
+            made = made.to(self._device, cases.DTYPES.get(self._setup.options.dtype or ""))
         return made  # type: ignore[no-any-return]
 
     def load(self, forms: list[tensors.Form], arguments: str, seed: int) -> Message:
-        self._forms = forms
-        self._inputs = [x.to(self._device) for x in tensors.read(self._file, forms)]
-        inputs, slots = iter(self._inputs), pickle.loads(base64.b64decode(arguments))
-        self._arguments = tree_map_only(TensorSlot, lambda _: next(inputs), slots)
+        """Take inputs from the file. `arguments` has a `TensorSlot` for each."""
+        self._originals: Callable[[], Iterable[Any]] = partial(self._file.chunks, forms)
+        inputs = self._file.read(forms)
+        return self._ready(
+            tree_map_only(TensorSlot, lambda _: next(inputs), _parsed(arguments)), seed
+        )
+
+    def draw(self, inputs: str, inputs_seed: int, seed: int) -> Message:
+        """Draw the inputs on the device, as the other sandbox does."""
+        arguments = partial(cases.draw, _parsed(inputs), inputs_seed, self._device)
+        self._originals = lambda: tensors_in(arguments())
+        return self._ready(arguments(), seed)
+
+    def _ready(self, arguments: Any, seed: int) -> Message:
+        self._arguments, self._inputs = arguments, tensors_in(arguments)
+        self._forms = [tensors.form_of(each) for each in self._inputs]
         # Dropout draws the same numbers in the reference and in the candidate.
-        torch.default_generator.manual_seed(seed)
-        if self._device.type != "cpu":
-            self._accelerator.manual_seed(seed)
+        cases.set_seed(seed, self._device)
         self._wait()
         return {}
 
@@ -149,9 +173,9 @@ class KernelWorker:
 
     def store(self, offset: int) -> Message:
         outputs = [self._plain(leaf) for leaf in tree_leaves(self._result) if leaf is not None]
-        tensors.write(self._file, outputs, offset)
-        originals = tensors.read(self._file, self._forms)
-        mutated = not all(map(tensors.same_bits, self._inputs, originals))
+        self._file.write(outputs, offset)
+        reshaped = self._forms != [tensors.form_of(each) for each in self._inputs]
+        mutated = reshaped or not all(map(tensors.same_bits, self._inputs, self._originals()))
         self._result, self._arguments, self._inputs = None, None, []
         return {"forms": [tensors.form_of(output) for output in outputs], "mutated": mutated}
 

@@ -4,6 +4,8 @@ import pytest
 from workloads.ranks import TINY, assert_same_weights, at, run
 from workloads.test_rl_plans import iterate
 
+from meshwright import load_report
+
 BATCH = {"global_batch": 4, "seq_len": 8}
 SETTINGS = {"steps": 3, "save": True, "lr": 1e-3, "eps": 1e-6}
 
@@ -28,10 +30,18 @@ def test_training_resumes_from_tp_to_an_offloaded_optimizer(on_cpu, tmp_path):
     assert_same_weights(resumed.weights(), on_cpu.weights())
 
 
+def test_a_cap_makes_the_device_run_out_of_memory(tmp_path):
+    ranks = train(tmp_path / "run", at(), {"memory_cap": "64KiB"}, device="h100", status=1)
+    assert "OutOfMemoryError" in ranks.output()
+
+
 def test_bf16_stays_close_to_fp32(on_cpu, tmp_path):
     ranks = train(tmp_path / "run", at(dp=2, zero=2, micro_batch=1), device="h100", dtype="bf16")
     assert ranks.figures("loss") == pytest.approx(on_cpu.figures("loss"), rel=2e-3)
     assert ranks.figures("loss") != on_cpu.figures("loss")
+    summary = load_report(ranks.folder / "0.log").summary
+    assert 0 < summary.peak_bytes < summary.reserved_bytes < summary.device_used_bytes
+    assert summary.device_used_bytes < summary.device_total_bytes == 81_559 << 20
 
 
 PPO = {

@@ -85,8 +85,15 @@ def planned_peaks(plan, rank=0):
     }
 
 
-def traced_peaks(case, plan, rank=0):
-    """Return the most bytes on a rank's device while each call runs, after the first step."""
+@dataclass(frozen=True)
+class Trace:
+    peaks: dict
+    """The most bytes on the device while each call runs, in the second step."""
+    started_at_bytes: list
+    """The bytes on the device when each communicator was first used."""
+
+
+def trace(case, plan, rank=0):
     cuda.library()
     with ProcessPoolExecutor(1, SERVER) as pool, tempfile.TemporaryDirectory() as folder:
         folder = Path(folder)
@@ -95,9 +102,9 @@ def traced_peaks(case, plan, rank=0):
         role = Role("main", settings=case.settings, plan=plan, folder=folder, workdir=folder)
         for name, text in find_engine(case.engine).command(role).files.items():
             (folder / name).write_text(text)
-        step = pool.submit(_last_step, case.engine, folder, plan, rank).result()
+        step, started = pool.submit(_last_step, case.engine, folder, plan, rank).result()
     calls = step.get("calls") or {plan.order[0]: step}
-    return {name: figures["peak_bytes"] for name, figures in calls.items()}
+    return Trace({name: figures["peak_bytes"] for name, figures in calls.items()}, started)
 
 
 def _last_step(engine, folder, plan, rank):
@@ -109,12 +116,13 @@ def _last_step(engine, folder, plan, rank):
     os.environ["LOCAL_RANK"] = str(rank % 8)
     torch.set_num_threads(1)
     dist.init_process_group("fake", rank=rank, world_size=plan.cluster.gpus, store=FakeStore())
-    import_module("beds.cuda.device").install(rank % 8, values=False, total_bytes=1 << 50)
+    mode = import_module("beds.cuda.device").install(rank % 8, values=False, total_bytes=1 << 50)
     _stand_in_for_others(plan)
     _decode_only_twice()
     with contextlib.redirect_stdout(io.StringIO()) as output:
         import_module(f"meshwright.workloads.{engine}.__main__").run(folder)
-    return json.loads(output.getvalue().rpartition("[meshwright] ")[2].partition("\n")[0])
+    line = output.getvalue().rpartition("[meshwright] ")[2].partition("\n")[0]
+    return json.loads(line), list(mode.started_at_bytes.values())
 
 
 def _stand_in_for_others(plan):

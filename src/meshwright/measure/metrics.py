@@ -83,6 +83,9 @@ class Summary:
     engine_mfu: float | None = None
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
+    device_used_bytes: int | None = None
+    """The reserved memory with what lies outside the allocator, such as NCCL's buffers."""
+    device_total_bytes: int | None = None
     first_loss: float | None = None
     last_loss: float | None = None
     first_reward: float | None = None
@@ -172,6 +175,8 @@ def summarise(log: Log, which: Steps | None = None, work: Work | None = None) ->
         engine_mfu=_rate(used, "mfu"),
         peak_bytes=_peak(steps, "peak_bytes"),
         reserved_bytes=_peak(steps, "reserved_bytes"),
+        device_used_bytes=_peak(steps, "device_used_bytes"),
+        device_total_bytes=_peak(steps, "device_total_bytes"),
         first_loss=_last(loss[:1]),
         last_loss=_last(loss),
         first_reward=_last(reward[:1]),

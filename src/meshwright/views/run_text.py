@@ -44,6 +44,8 @@ FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("goodput", "goodput", "{:.1%}".format),
     ("peak memory", "peak_bytes", format_bytes),
     ("reserved memory", "reserved_bytes", format_bytes),
+    ("device memory in use", "device_used_bytes", format_bytes),
+    ("device memory in all", "device_total_bytes", format_bytes),
     ("last loss", "last_loss", "{:.4g}".format),
     ("last reward", "last_reward", "{:.4g}".format),
 )

@@ -24,7 +24,8 @@ from meshwright.spec.flow import Flow
 from meshwright.spec.placement import Plan
 from meshwright.spec.plan_file import load_plan
 from meshwright.workloads.checkpoints import Checkpoint, Checkpoints
-from meshwright.workloads.memory import MemoryMeter, lift_cap
+from meshwright.workloads.communicators import start_communicators
+from meshwright.workloads.memory import MemoryMeter, fullest, lift_cap
 from meshwright.workloads.save_schedule import SaveSchedule
 from meshwright.workloads.warm_up import warm_up
 from meshwright.workloads.world import World
@@ -105,6 +106,8 @@ def open_context(folder: Path, kind: type[S]) -> RankContext[S]:
         raise InputError(f"the plan needs {needed} ranks, and {world.size} were started")
     if world.device.type == "cpu":
         warm_up(world, plan, plan.flow)
+    else:
+        start_communicators(world, plan, plan.flow)
     memory = MemoryMeter(world.device)
     if settings.memory_cap:
         memory.cap(settings.memory_cap)
@@ -132,11 +135,13 @@ def run_steps(context: RankContext[Any], work: Workload) -> int:
         for step in range(schedule.done + 1, settings.steps + 1):
             started = time.perf_counter()
             with schedule.stepping():
-                mine = (work.step(step), request.number, schedule.is_save_due())
+                report, held = work.step(step), context.memory.take_device_figures()
+                mine = (report, held, request.number, schedule.is_save_due())
                 # Signals and clocks differ between ranks, which must all decide alike.
-                reports, numbers, dues = zip(*world.gather(mine), strict=True)
+                reports, helds, numbers, dues = zip(*world.gather(mine), strict=True)
             times = {"step": step, "steps": settings.steps, "step_s": time.perf_counter() - started}
-            world.say(STEP_PREFIX + json.dumps(_rounded(times | work.summarize(list(reports)))))
+            line = times | work.summarize(list(reports)) | fullest(helds)
+            world.say(STEP_PREFIX + json.dumps(_rounded(line)))
             schedule.done = step
 
             last = step == settings.steps
@@ -149,6 +154,8 @@ def run_steps(context: RankContext[Any], work: Workload) -> int:
             if stops:
                 return int(128 + max(numbers))
     if saves:
+        # The export may start a communicator, which needs room outside the allocator.
+        context.memory.release_cache()
         with schedule.saving():
             work.export(context.folder)
         world.say(f"trained model: {context.folder / 'model'}")

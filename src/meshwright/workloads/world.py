@@ -50,6 +50,10 @@ class World:
             )
         return self._groups[key]
 
+    def groups(self) -> list[dist.ProcessGroup]:
+        """Return the groups that this rank belongs to, in the order in which they were made."""
+        return [group for (ranks, _), group in self._groups.items() if self.rank in ranks]
+
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         """Return the value of every rank, or of every rank in `group`, on each of them."""
         values = [value] * dist.get_world_size(group)

@@ -7,11 +7,12 @@ from meshwright.measure.dialects.common import SAVING
 
 MARK = "[meshwright] {"
 _KEYS = ("step", "step_s", "global_batch", "tokens", "reward", "best", "reserved_bytes")
+_DEVICE_KEYS = ("device_used_bytes", "device_total_bytes")
 _RL_KEYS = (
     "generate_s", "logprob_s", "reference_s", "train_s", "sync_s", "reward_s",
     "critic_score_s", "critic_train_s", "max_response_len", "clip_ratio",
 )  # fmt: skip
-_COLUMNS = {key: key for key in (*_RL_KEYS, "validation_s", "save_s")} | {
+_COLUMNS = {key: key for key in (*_RL_KEYS, *_DEVICE_KEYS, "validation_s", "save_s")} | {
     "prompt_len": "mean_prompt_len",
     "response_len": "mean_response_len",
 }

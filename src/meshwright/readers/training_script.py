@@ -71,18 +71,13 @@ def _opened(body: list[ast.stmt], wanted: Collection[str]) -> list[ast.stmt]:
     if set(wanted) <= bound_names(body):
         return body
     script = _Script(body)
-    mains = {
-        f"{each.name}()": each.body
-        for each in body
-        if isinstance(each, ast.FunctionDef)
-        and not any(isinstance(node, ast.Return) for x in each.body for node in _in_scope(x))
-    }
-    return [
-        part
-        for each in body
-        for part in (mains.get(ast.unparse(each), [each]) if script.trains(each) else [each])
-        if not isinstance(part, ast.Global)
-    ]
+    for main in (each for each in body if isinstance(each, ast.FunctionDef)):
+        calls = [x for x in body if ast.unparse(x) == f"{main.name}()" and script.trains(x)]
+        returns = any(isinstance(node, ast.Return) for x in main.body for node in _in_scope(x))
+        if calls and not returns:
+            inside = [each for each in main.body if not isinstance(each, ast.Global)]
+            return [each for each in body[: body.index(calls[0])] if each is not main] + inside
+    return body
 
 
 def _body(guard: ast.stmt) -> list[ast.stmt]:

@@ -4,7 +4,8 @@
 
 Each figure comes from constants fitted again without the runs that it scores: without the source
 for step time, and without the hidden size for memory.
-The verdicts on memory are given without the source.
+The verdicts on memory are given without the source, and so is every figure beside a peer's.
+A peer is compared on the rows that it answers, and on no others.
 """
 
 import argparse
@@ -102,7 +103,6 @@ def scores(rows: Rows, predicted: Predicted) -> dict[str, float | None]:
         return mean(wrong) if len(wrong) >= FEWEST_FOR_A_SHARE else None
 
     return {
-        "answered": len(pairs) / len(rows),
         "time": error("time_s", "step_s", 1),
         "regret": regret([row for row, _ in pairs if row.time_s], predicted),
         "allocated": error("allocated_bytes", "allocated_gib", GIB),
@@ -189,6 +189,15 @@ def report(rows: Rows, tools: dict[str, Predicted], untimed: list[str]) -> None:
     print(Table(["Mean over sources", *tools], lines).markdown(), end="\n\n")
 
 
+def report_beside_peer(
+    rows: Rows, ours: Predicted, name: str, theirs: Predicted, untimed: list[str]
+) -> None:
+    """Score both tools on the rows that the peer answers."""
+    answered = [row for row in rows if theirs.get(row.id, {}).get("step_s")]
+    print(f"{name} answers {len(answered):,} of {len(rows):,} runs. On those:\n")
+    report(answered, {"Held out": ours, name: theirs}, untimed)
+
+
 def plot(rows: Rows, predicted: Predicted, path: Path) -> None:
     from matplotlib import pyplot as plt
 
@@ -233,10 +242,11 @@ def main() -> None:
     averages = means(grouped(rows, lambda row: row.source), predicted, args.untimed)
     tools = {"Held out": predicted}
     tools["Fitted to all"] = {found["id"]: found for found in estimate_runs(rows, base=factors)}
+    report(rows, tools, args.untimed)
     for name, _, path in (peer.partition("=") for peer in args.peer):
         with Path(path).open(newline="") as file:
-            tools[name] = {found["id"]: found for found in csv.DictReader(file)}
-    report(rows, tools, args.untimed)
+            theirs = {found["id"]: found for found in csv.DictReader(file)}
+        report_beside_peer(rows, by_source, name, theirs, args.untimed)
     report_verdicts(rows, by_source, averages["reserved"])
     report_calibration(rows, factors, args.untimed)
     spreads, coverage = fit_spreads(folds, args.untimed)

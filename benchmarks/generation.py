@@ -81,11 +81,13 @@ def main() -> None:
         answered = [row for row in part if row.id in peer]
         figures = error(part, held_out), error(part, predicted(part, factors))
         compared = error(answered, held_out), error(answered, peer)
-        lines.append([source, str(len(part)), *map(percent, (*figures, *compared))])
+        own = [str(len(part)), *map(percent, figures)]
+        lines.append([source, *own, str(len(answered)), *map(percent, compared)])
         if source not in args.unfitted and any(row.source == source for row in tables[0]):
             errors.append(figures[0])
             misses += [abs(log(held_out[row.id] / row.time_s)) for row in part]
-    header = ["Source", "Runs", "Held out", "Fitted to all", "Held out, the peer's rows", "Peer"]
+    header = ["Source", "Runs", "Held out", "Fitted to all"]
+    header += ["The peer's runs", "Held out on those", "Peer"]
     print(Table(header, lines).markdown())
     print(f"\nMean over the first table's fitted sources, held out: {mean(errors):.1%}")
     spread = exp(quantiles(misses, n=10)[-1])

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
 
-REAL_BUDGET_S = 120
 DEMO = ("--model", "llama-3-70b", "--flow", "ppo", "--gpus", "128")
 
 
@@ -71,9 +70,8 @@ def whole_process(folder, results, scorer):
         )
     print(
         f"Whole process on ReaL's tables: median {median(seconds):.2f} s, worst "
-        f"{max(seconds):.2f} s, {REAL_BUDGET_S / max(seconds):.0f}x under its {REAL_BUDGET_S} s. "
-        f"Its plans cost {1 / geometric_mean(ratios) - 1:.1%} more, at worst "
-        f"{1 / min(ratios) - 1:.1%}."
+        f"{max(seconds):.2f} s. ReaL's plans cost {1 / geometric_mean(ratios) - 1:.1%} more, "
+        f"at worst {1 / min(ratios) - 1:.1%}."
     )
 
 
@@ -92,8 +90,8 @@ def solver_alone(folder, results):
             reached.append(next(at for at, cost in history if cost <= known["real_us"]))
     for what, times in (("reaches ReaL's result", reached), ("proves its plan", proved)):
         print(
-            f"From Python, the solver {what} in a median of {median(times) * 1e3:.1f} ms "
-            f"({REAL_BUDGET_S / median(times):,.0f}x), at worst {max(times) * 1e3:.1f} ms."
+            f"From Python, the solver {what} in a median of {median(times) * 1e3:.1f} ms, "
+            f"at worst {max(times) * 1e3:.1f} ms."
         )
 
 

@@ -1,103 +1,122 @@
 """The advice on a user's job as one page: the job as it is beside the job with the changes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from markupsafe import Markup
-
-from meshwright.base.units import GIB, format_bytes, format_duration, format_seconds
+from meshwright.base.units import format_bytes, format_duration, format_seconds
 from meshwright.experiments.advice.job_advice import JobAdvice
 from meshwright.runs.budget import Budget, forecast_run, throughput
 from meshwright.spec.placement import Plan
 from meshwright.views import advice_text as text
-from meshwright.views.page import PageSection, render_page
-from meshwright.views.part_names import part_name
-from meshwright.views.svg import Box, box_chart
-from meshwright.views.table import Table
+from meshwright.views import plan_charts as charts
+from meshwright.views.budget_text import amount, speed_sentences
+from meshwright.views.page import PagePart, PageSection, code, render_page
+from meshwright.views.part_names import task_name
+from meshwright.views.table import Table, counted
 
 
 def advice_page(advice: JobAdvice, budget: Budget | None = None) -> str:
     plans = _plans(advice)
-    sections = [*advice_sections(advice), PageSection("Side by side", [_comparison(plans, budget)])]
-    times = {name: _time_parts(plan) for name, plan in plans.items()}
-    sections.append(
-        PageSection("Where the time goes", [_bars(times, 1, format_seconds, "seconds")])
+    trust = [] if advice.outcome == "nothing_fits" else speed_sentences(advice.plan)
+    sections = [
+        PageSection("The changes", _changes(advice)),
+        *_breakdowns(plans),
+        _further(advice),
+        PageSection("Layout", [_layouts(plans)]),
+        PageSection("The estimate, and what it assumes", [*trust, *text.assumptions(advice)]),
+    ]
+    columns = [_figures(plan, budget) for plan in plans.values()]
+    figures = [
+        (name, " → ".join(each[name] for each in columns if name in each)) for name in columns[-1]
+    ]
+    return render_page(
+        text.title(advice),
+        sections,
+        subtitle=advice.job.place,
+        answer=_answer(advice),
+        is_bad=advice.outcome == "nothing_fits",
+        figures=figures,
     )
-    sizes = {
-        name: plan.memory_parts or {"peak": plan.fullest_bytes} for name, plan in plans.items()
-    }
-    limit = advice.plan.memory_bytes
-    chart = _bars(sizes, GIB, format_bytes, "GiB", limit / GIB)
-    sections.append(
-        PageSection(
-            "The fullest GPU", [chart, f"The dashed line is the limit, {format_bytes(limit)}."]
-        )
-    )
-    if notes := text.assumptions(advice):
-        sections.append(PageSection("Assumed", notes))
-    figures = [(f"Step {name}", format_seconds(plan.iteration_s)) for name, plan in plans.items()]
-    if advice.outcome == "faster":
-        figures.append(("Speed-up", f"{advice.speedup:.2f}x"))
-    figures.append(("Memory", advice.plan.verdict.replace("_", " ")))
-    return render_page(text.title(advice), sections, subtitle=advice.job.place, figures=figures)
 
 
 def advice_sections(advice: JobAdvice) -> list[PageSection]:
-    """Return the changes and the further options, which a report's page shows too."""
-    parts: list[str | Table] = [text.job_sentence(advice), *text.advice_sentences(advice)]
-    if advice.changes:
-        parts += [
-            Table(("where", "change", "why"), text.change_rows(advice.changes)),
-            *advice.warnings,
-        ]
-    sections = [PageSection("Advice", parts, alert=advice.outcome == "nothing_fits")]
-    if advice.further:
-        rows = [(each.how, text.option_gain(advice, each), each.catch) for each in advice.further]
-        sections.append(PageSection("Further options", [Table(("option", "a step", "but"), rows)]))
-    return sections
+    """Return what a report's page shows of the advice on its job."""
+    first = PageSection(
+        "Advice", [_answer(advice), *_changes(advice)], alert=advice.outcome == "nothing_fits"
+    )
+    return [first, *(_breakdowns(_plans(advice)) if advice.changes else ()), _further(advice)]
+
+
+def _answer(advice: JobAdvice) -> str:
+    now, verdict = advice.current, " ".join(text.advice_sentences(advice))
+    if advice.anchor.ran_out:
+        return f"The job ran out of memory. {verdict}"
+    if now.verdict == "does_not_fit":
+        return f"The job does not fit: {text.memory_words(now)}. {verdict}"
+    if advice.outcome == "faster":
+        changes = counted(len(text.change_rows(advice.changes)), "change")
+        return (
+            f"With {changes}, a step is predicted to take {format_seconds(advice.plan.iteration_s)}"
+            f" instead of {format_seconds(now.iteration_s)}: {text.ratio_words(advice.speedup)} as"
+            f" fast, {text.memory_words(advice.plan)}."
+        )
+    step = f"A step takes {format_seconds(now.iteration_s)}, {text.memory_words(now)}."
+    return f"{step} {verdict}" if advice.changes else f"{verdict} {step}"
 
 
 def _plans(advice: JobAdvice) -> dict[str, Plan]:
-    return {"now": advice.current} | ({"with the changes": advice.plan} if advice.changes else {})
+    return {"now": advice.current} | ({"proposed": advice.plan} if advice.changes else {})
 
 
-def _comparison(plans: Mapping[str, Plan], budget: Budget | None) -> Table:
-    def cells(plan: Plan) -> dict[str, str]:
-        found = {"step": format_seconds(plan.iteration_s)}
-        if speed := throughput(plan):
-            found["tokens/s"] = f"{speed.tokens_per_s:,.0f}"
-            found |= {"MFU": f"{speed.mfu:.1%}"} if speed.mfu else {}
-        found["fullest GPU"] = (
-            f"{format_bytes(plan.fullest_bytes)}, {plan.verdict.replace('_', ' ')}"
-        )
-        if budget:
-            found["whole run"] = format_duration(forecast_run(plan, budget).total_s)
-        return found | {name: str(placed.layout) for name, placed in plan.calls.items()}
-
-    columns = [cells(plan) for plan in plans.values()]
-    return Table(("", *plans), [(name, *(each[name] for each in columns)) for name in columns[0]])
+def _changes(advice: JobAdvice) -> list[PagePart]:
+    rows = [(code(place), code(edit), why) for place, edit, why in text.change_rows(advice.changes)]
+    first = 0 if any(change.file for change in advice.changes) else 1
+    table = Table(("where", "change", "why")[first:], [row[first:] for row in rows])
+    return [table, *advice.warnings]
 
 
-def _time_parts(plan: Plan) -> Mapping[str, float]:
-    phases = {name.removesuffix("_s"): seconds for name, seconds in plan.phases.items()}
-    calls = {name: placed.time_us / 1e6 for name, placed in plan.calls.items()}
-    return plan.time_parts or phases or calls
+def _further(advice: JobAdvice) -> PageSection:
+    rows = [(code(each.how), text.option_gain(advice, each), each.catch) for each in advice.further]
+    table = Table(("option", "step with it", "why it is not advised"), rows)
+    return PageSection("Further options, each on its own", [table])
 
 
-def _bars(
-    parts: Mapping[str, Mapping[str, float]],
-    unit: float,
-    shown: Callable[[float], str],
-    x_label: str,
-    limit: float | None = None,
-) -> Markup:
-    """Return a bar for each plan, divided into parts that have one colour in all of them."""
-    names = list(dict.fromkeys(name for each in parts.values() for name in each))
-    boxes = []
-    for lane, own in enumerate(parts.values()):
-        end = 0.0
-        for colour, name in enumerate(names):
-            if size := own.get(name):
-                label, start, end = part_name(name), end, end + size / unit
-                boxes.append(Box(label, start, end, lane, 1, colour, f"{label}: {shown(size)}"))
-    labels = [(lane + 0.5, "now" if lane == 0 else "advised") for lane in range(len(parts))]
-    return box_chart(boxes, labels, x_label=x_label, limit=limit)
+def _breakdowns(plans: Mapping[str, Plan]) -> list[PageSection]:
+    times: list[PagePart]
+    if len(plans) > 1:
+        times, sizes = charts.compared_times(plans), charts.compared_memory(plans)
+    else:
+        times, sizes = [charts.time_table(plans["now"])], charts.memory_parts(plans["now"])
+    return [
+        PageSection("Time of a step", times, half=True),
+        PageSection("Memory of the fullest GPU", sizes, half=True),
+    ]
+
+
+def _figures(plan: Plan, budget: Budget | None) -> dict[str, str]:
+    """Return a plan's headline figures. One that does not fit has no speed."""
+    memory = {"Fullest GPU": format_bytes(plan.fullest_bytes)}
+    if plan.verdict == "does_not_fit":
+        return memory | {"Its limit": format_bytes(plan.memory_bytes)}
+    found = {"Step": format_seconds(plan.iteration_s)}
+    if speed := throughput(plan):
+        found["Tokens/s"] = f"{speed.tokens_per_s:,.0f}"
+        if speed.mfu:
+            found["MFU"] = f"{speed.mfu:.1%}"
+    found |= memory
+    if budget:
+        run = forecast_run(plan, budget)
+        found |= {"Whole run": format_duration(run.total_s), "GPU hours": amount(run.gpu_hours)}
+        if run.money is not None:
+            found["Cost"] = amount(run.money)
+    return found
+
+
+def _layouts(plans: Mapping[str, Plan]) -> Table:
+    rows = [
+        [
+            task_name(name),
+            *(str(x.calls[name].layout) if name in x.calls else "-" for x in plans.values()),
+        ]
+        for name in dict.fromkeys(name for plan in plans.values() for name in plan.order)
+    ]
+    return Table(("", *plans), rows)

@@ -69,7 +69,7 @@ def job_sentence(advice: JobAdvice) -> str:
     return f"Your job: {title(advice)}. {step}, {memory_words(now)}."
 
 
-def _times(ratio: float) -> str:
+def ratio_words(ratio: float) -> str:
     return f"{ratio:.1f}x" if ratio >= 1.25 else f"{ratio:.2f}x"
 
 
@@ -91,7 +91,7 @@ def advice_sentences(advice: JobAdvice) -> list[str]:
     step = format_seconds(plan.iteration_s)
     if advice.outcome == "made_to_fit":
         return [f"With {changes} it fits: {step} a step, {memory_words(plan)}."]
-    return [f"With {changes}: {step} ({_times(advice.speedup)}), {memory_words(plan)}."]
+    return [f"With {changes}: {step} ({ratio_words(advice.speedup)}), {memory_words(plan)}."]
 
 
 def place_of(change: AdvisedChange) -> str:
@@ -135,7 +135,7 @@ def option_gain(advice: JobAdvice, option: FurtherOption) -> str:
     plan, step = advice.plan, format_seconds(option.iteration_s)
     if advice.outcome == "nothing_fits":
         return f"{step} a step, {format_bytes(option.peak_bytes)} on a GPU"
-    words = f"{step} ({_times(plan.iteration_s / option.iteration_s)})"
+    words = f"{step} ({ratio_words(plan.iteration_s / option.iteration_s)})"
     if option.peak_bytes < 0.9 * plan.fullest_bytes:
         return f"{words}, {format_bytes(plan.fullest_bytes - option.peak_bytes)} less memory"
     return f"{words}, tight on memory" if option.verdict == "tight" else words

@@ -16,7 +16,7 @@ def store_verdict(run: RunDir, verdict: GateResult) -> None:
     write_atomic(run.path / "gate.md", verdict_markdown(verdict))
 
 
-def _table(verdict: GateResult) -> Table:
+def checks_table(verdict: GateResult) -> Table:
     rows = [
         (each.name, "pass" if each.passed else "FAIL", each.run, each.baseline, each.detail[:160])
         for each in verdict.checks
@@ -30,7 +30,7 @@ def _headline(verdict: GateResult) -> str:
 
 
 def verdict_text(verdict: GateResult) -> str:
-    lines = [plain(_headline(verdict)), _table(verdict).text(), *map(plain, verdict.notes)]
+    lines = [plain(_headline(verdict)), checks_table(verdict).text(), *map(plain, verdict.notes)]
     return "\n".join(lines)
 
 
@@ -39,7 +39,7 @@ def verdict_json(verdict: GateResult) -> dict[str, Any]:
 
 
 def verdict_markdown(verdict: GateResult) -> str:
-    parts = [f"### {markdown_text(_headline(verdict))}", _table(verdict).markdown()]
+    parts = [f"### {markdown_text(_headline(verdict))}", checks_table(verdict).markdown()]
     return "\n\n".join([*parts, *map(markdown_text, verdict.notes)]) + "\n"
 
 

@@ -2,13 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from markupsafe import Markup
+
 from meshwright.base.units import format_seconds
 from meshwright.measure.columns import Columns
 from meshwright.report.load import Report
+from meshwright.views.breakdown import TIME, parts_table, stacked_bars
 from meshwright.views.page import PageSection
-from meshwright.views.phases_text import PHASE_NAMES, phase_remarks, phases_table, step_parts
-from meshwright.views.svg import Box, Curve, box_chart, legend, line_chart
-from meshwright.views.table import Table
+from meshwright.views.phases_text import (
+    LEAST_PHASE_SHARE,
+    PHASE_NAMES,
+    inner_phases,
+    phase_name,
+    phase_remarks,
+    step_parts,
+)
+from meshwright.views.svg import GREY, Curve, line_chart
 
 _LENGTH_NAMES = {
     "mean_response_len": "mean response",
@@ -17,20 +26,23 @@ _LENGTH_NAMES = {
 }
 
 
-def phase_sections(reports: Sequence[Report]) -> Iterator[PageSection]:
-    """Yield the phases of one RL report over its steps, or a bar for each of several reports."""
-    timed = [report for report in reports if step_parts(report.summary)]
-    if len(timed) > 1:
-        yield PageSection("Phases of a step", [_bars(timed)])
-    elif len(reports) == 1 and timed and (records := timed[0].log.records):
-        summary = timed[0].summary
-        names = {key: PHASE_NAMES[key] for key in step_parts(summary)}
-        parts: list[str | Table] = [*phase_remarks(summary), phases_table(summary)]
-        if curves := _curves(records.columns, names):
-            parts.append(
-                line_chart(curves, x_label="step", y_format=format_seconds, from_zero=True)
-            )
-        yield PageSection("Phases of a step", parts)
+def phase_sections(report: Report) -> Iterator[PageSection]:
+    """Yield the phases of an RL report's mean step, and their times over its steps."""
+    summary, records = report.summary, report.log.records
+    if not (records and (parts := step_parts(summary))):
+        return
+    step_s = summary.mean_step_s or sum(parts.values())
+    notable = {key: time for key, time in parts.items() if time >= LEAST_PHASE_SHARE * step_s}
+    named = {phase_name(summary, key): time for key, time in notable.items()}
+    table = parts_table("phase", named, TIME, whole=step_s)
+    inner = [f"{name.capitalize()}: {time}." for name, time in inner_phases(summary)]
+    # The page's answer has named the bottleneck.
+    remarks = phase_remarks(summary)[1 if summary.bottleneck and not summary.failure else 0 :]
+    yield PageSection("Phases of a step", [table, *inner, *remarks])
+    longest = sorted(notable, key=notable.__getitem__, reverse=True)[:GREY]
+    if curves := _curves(records.columns, {key: phase_name(summary, key) for key in longest}):
+        chart = line_chart(curves, x_label="step", y_format=format_seconds, from_zero=True)
+        yield PageSection("Phases over the run", [chart])
 
 
 def length_sections(report: Report) -> Iterator[PageSection]:
@@ -47,16 +59,11 @@ def _curves(steps: Columns, names: Mapping[str, str]) -> list[Curve]:
     return [Curve(names[column], steps["step"], steps[column]) for column in drawn]
 
 
-def _bars(reports: Sequence[Report]) -> str:
-    steps = [step_parts(report.summary) for report in reports]
-    keys = [key for key in PHASE_NAMES if any(key in parts for parts in steps)]
-    boxes = []
-    for lane, parts in enumerate(steps):
-        start = 0.0
-        for key, time in parts.items():
-            name = PHASE_NAMES[key]
-            tip = f"{name}: {format_seconds(time)}"
-            boxes.append(Box(name, start, start + time, lane, colour=keys.index(key), tip=tip))
-            start += time
-    lanes = [(lane + 0.5, report.name[-40:]) for lane, report in enumerate(reports)]
-    return box_chart(boxes, lanes, x_label="seconds") + legend([PHASE_NAMES[key] for key in keys])
+def step_bars(reports: Sequence[Report]) -> Markup:
+    """Return a bar for each report's mean step, divided into its phases where it has any."""
+    steps = {}
+    for number, report in enumerate(reports, 1):
+        if step_s := report.summary.mean_step_s:
+            parts = {PHASE_NAMES[key]: time for key, time in step_parts(report.summary).items()}
+            steps[f"{number}. {report.name}: {format_seconds(step_s)}"] = parts or {"step": step_s}
+    return stacked_bars(steps, TIME)

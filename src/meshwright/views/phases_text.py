@@ -19,6 +19,7 @@ PHASE_NAMES = {
     "offload_s": "offloading and reloading",
     "other_s": "other",
 }
+LEAST_PHASE_SHARE = 0.0005
 _LONG_TAIL = 3
 """The longest response is a long tail from this multiple of the mean."""
 _MANY_CLIPPED = 0.1
@@ -41,19 +42,26 @@ def phase_name(summary: Summary, key: str) -> str:
     return PHASE_NAMES[key]
 
 
-def phases_table(summary: Summary) -> Table:
-    parts, phases = step_parts(summary), summary.phases
-    step_s = summary.mean_step_s or sum(parts.values())
-    rows = []
-    for key, time in parts.items():
-        if time < 0.0005 * step_s:
-            continue
-        rows.append((phase_name(summary, key), format_seconds(time), f"{time / step_s:.0%}"))
-        if key == "generate_s" and summary.generate_includes_sync and (sync := phases["sync_s"]):
-            rows.append(("  of that, weight sync", format_seconds(sync), ""))
+def inner_phases(summary: Summary) -> list[tuple[str, str]]:
+    """Return the name and time of the phases that run inside or beside the others."""
+    phases, rows = summary.phases, []
+    if summary.generate_includes_sync and (sync_s := phases.get("sync_s")):
+        rows.append(("weight sync, as part of generation", format_seconds(sync_s)))
     whole_s = phases.get("generate_s")
     if "wait_s" in phases and whole_s and whole_s != phases["wait_s"]:
-        rows.append(("generation, beside all that", format_seconds(whole_s), ""))
+        rows.append(("generation, in the background", format_seconds(whole_s)))
+    return rows
+
+
+def phases_table(summary: Summary) -> Table:
+    parts = step_parts(summary)
+    step_s = summary.mean_step_s or sum(parts.values())
+    rows = [
+        (phase_name(summary, key), format_seconds(time), f"{time / step_s:.0%}")
+        for key, time in parts.items()
+        if time >= LEAST_PHASE_SHARE * step_s
+    ]
+    rows += [(name, time, "") for name, time in inner_phases(summary)]
     return Table(("phase", "per step", "share"), rows)
 
 

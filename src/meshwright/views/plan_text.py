@@ -112,7 +112,7 @@ def _costs(plan: Plan, call: Placement) -> list[str]:
     return [layout_text(plan, call), format_seconds(call.time_us / 1e6), *memory]
 
 
-_COSTS = ("layout", "time", "held idle", "peak")
+_COSTS = ("layout", "time", "resident", "peak")
 
 
 def calls_table(plan: Plan, *, letters: bool = True) -> Table:
@@ -123,7 +123,7 @@ def calls_table(plan: Plan, *, letters: bool = True) -> Table:
     if letters and len(rows) > 1:
         for letter, row in zip(ascii_letters, rows, strict=False):
             row[0] = f"{letter} {row[0]}"
-    return Table(("call", "GPUs", *_COSTS), rows)
+    return Table(("task", "GPUs", *_COSTS), rows)
 
 
 def runners_up_table(plan: Plan) -> Table:
@@ -180,7 +180,7 @@ def time_sentences(outlook: Outlook) -> list[str]:
 def verdicts(outlook: Outlook) -> list[str]:
     """Return a sentence each on the proof, the gain, the memory and what the estimate assumes."""
     plan, unrestricted, lines = outlook.plan, outlook.unrestricted, [_proof_sentence(outlook.plan)]
-    everywhere = "a layout" if plan.is_one_step else "every call"
+    everywhere = "a layout" if plan.is_one_step else "every task"
     if plan.all_gpus_us is None:
         # An RL plan's other regimes say what sharing all GPUs would cost.
         lines += [] if plan.phases else [f"With {everywhere} on all GPUs it could not run."]
@@ -210,8 +210,8 @@ def _proof_sentence(plan: Plan) -> str:
     if not plan.optimal:
         bound = format_seconds(plan.lower_bound_us / plan.iterations / 1e6)
         return (
-            f"Not proved optimal: no plan takes under {bound}, a gap of {plan.gap:.2%}. "
-            "A longer --time-limit may close it."
+            f"Not proved optimal: no plan takes under {bound}, so the best is at most "
+            f"{plan.gap:.2%} faster. A longer --time-limit may find it."
         )
     if plan.traded_us:
         longer = plan.traded_us / (plan.makespan_us - plan.traded_us)
@@ -227,7 +227,7 @@ def _proof_sentence(plan: Plan) -> str:
         return "Proved optimal: no other searched layouts or split make this regime faster."
     if plan.flow:
         return "Proved optimal: no other placement of the searched layouts is faster."
-    return "Proved optimal: the gap to the lower bound is 0%."
+    return "Proved optimal: no other choice from the table is faster."
 
 
 def _untraded_s(plan: Plan) -> float:
@@ -253,7 +253,7 @@ def candidates_text(plan: Plan, table: CostTable) -> str:
     which = "fit or are tight" if plan.verdict == "tight" else "fit"
     header = ["GPUs", *_COSTS]
     # Memory between turns means nothing where there are no turns.
-    shown = [at for at, name in enumerate(header) if name != "held idle" or not plan.is_one_step]
+    shown = [at for at, name in enumerate(header) if name != "resident" or not plan.is_one_step]
     parts = []
     for name, placements in candidates(table, SHOWN_CANDIDATES).items():
         budget = plan.flow.call(name).token_budget if plan.flow else 0

@@ -10,19 +10,9 @@ from meshwright.cost.rl_step import actor_of
 from meshwright.runs.other_regimes import OtherRegime, planned_flow, regime_as_json
 from meshwright.spec.placement import Plan
 from meshwright.spec.regimes import ASYNCHRONOUS
+from meshwright.views.part_names import phase_name
 from meshwright.views.table import Table
 
-_PHASES = {
-    "generate_s": "rollout",
-    "reward_s": "rewards",
-    "logprob_s": "old log-probs",
-    "reference_s": "reference log-probs",
-    "critic_score_s": "critic's values",
-    "train_s": "actor update",
-    "critic_train_s": "critic update",
-    "sync_s": "weight sync",
-    "other_s": "advantages and metrics",
-}
 _REGIMES = {
     "colocated": "Colocated and synchronous",
     "split": "Split and synchronous",
@@ -67,7 +57,7 @@ def _gpus(count: int) -> str:
 
 def phases_table(plan: Plan) -> Table:
     rows = [
-        (_PHASES.get(phase, phase), format_seconds(seconds), f"{seconds / plan.iteration_s:.0%}")
+        (phase_name(phase), format_seconds(seconds), f"{seconds / plan.iteration_s:.0%}")
         for phase, seconds in plan.phases.items()
         if seconds
     ]
@@ -79,7 +69,7 @@ def bottleneck_sentence(plan: Plan) -> str:
     phases = plan.phases
     if planned_flow(plan).regime not in ASYNCHRONOUS:
         longest = max(phases, key=phases.__getitem__)
-        return f"The longest phase is the {_PHASES.get(longest, longest)}."
+        return f"The longest phase is the {phase_name(longest)}."
     rollout_s = sum(phases.get(phase, 0) for phase in ROLLOUT_PHASES)
     trainer_s = sum(phases.values()) - rollout_s - phases.get("sync_s", 0)
     limit = "rollout" if rollout_s > trainer_s else "trainer"

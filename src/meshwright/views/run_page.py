@@ -10,41 +10,53 @@ from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report.load import Report
 from meshwright.views import goodput_text
 from meshwright.views import run_text as text
+from meshwright.views.breakdown import TIME, parts_table
 from meshwright.views.failure_page import failure_sections
 from meshwright.views.page import PageSection, render_page
-from meshwright.views.phases_page import length_sections, phase_sections
+from meshwright.views.phases_page import length_sections, phase_sections, step_bars
+from meshwright.views.run_answer import comparison_answer, report_answer
 from meshwright.views.search_report import search_sections
-from meshwright.views.svg import Box, Curve, box_chart, legend, line_chart
+from meshwright.views.svg import BLUE, RED, Box, Curve, Lane, box_chart, line_chart
 from meshwright.views.table import Table
 
-_RANKS_SHOWN = 16
+_RANKS_SHOWN = 8
 
 
 def report_page(reports: Sequence[Report], advice: Sequence[PageSection] = ()) -> str:
-    alone = reports[0] if len(reports) == 1 else None
-    sections = [
-        section
-        for report in reports
-        if (failure := report.summary.failure)
-        for section in failure_sections(failure, "" if alone else f" ({report.name})")
+    """Return the page of one report, with the sections of any `advice`, or of several compared."""
+    if len(reports) > 1:
+        return _comparison_page(reports)
+    report, summary = reports[0], reports[0].summary
+    sections = failure_sections(summary.failure) if summary.failure else []
+    sections += search_sections(report.run) if report.run else []
+    sections += [*phase_sections(report), *advice, *_time_spent(report), *_charts(reports)]
+    sections += [*length_sections(report), *_against_plan(report), *_ranks(report)]
+    sections += [
+        PageSection("Figures", [Table(("", ""), text.figures(summary))]),
+        PageSection("Notes", text.notes(report)),
     ]
-    if alone is None:
-        used = text.comparison_notes(reports)
-        sections.append(PageSection("Figures", [text.comparison_table(reports), *used]))
-        if (settings := text.differences_table(reports)).rows:
-            sections.append(PageSection("Settings", [settings]))
-        return render_page(
-            f"{len(reports)} runs compared",
-            [*sections, *phase_sections(reports), *_charts(reports)],
-        )
-    sections += search_sections(alone.run) if alone.run else []
-    sections += [*phase_sections(reports), *_charts(reports), *length_sections(alone)]
-    sections += [*_time_spent(alone), *_against_plan(alone), *advice, *_ranks(alone)]
-    if figures := text.figures(alone.summary):
-        sections.append(PageSection("Figures", [Table(("", ""), figures), *text.notes(alone)]))
-    headlines = list(text.formatted(alone.summary, text.HEADLINES).items())
-    subtitle = text.steps_used(alone)
-    return render_page(text.title(alone), sections, subtitle=subtitle, figures=headlines)
+    return render_page(
+        text.title(report),
+        sections,
+        subtitle=text.steps_used(report),
+        answer=report_answer(report),
+        is_bad=summary.failure is not None,
+        figures=list(text.formatted(summary, (*text.HEADLINES, "goodput")).items()),
+    )
+
+
+def _comparison_page(reports: Sequence[Report]) -> str:
+    sections = [
+        PageSection("A step of each", [step_bars(reports)]),
+        PageSection("Figures", [text.comparison_table(reports), *text.comparison_notes(reports)]),
+    ]
+    for report in reports:
+        if failure := report.summary.failure:
+            sections += failure_sections(failure, f" ({report.name})")
+    settings = text.differences_table(reports)
+    is_long = len(settings.rows) > text.MAX_DIFFERENCES
+    sections += [*_charts(reports), PageSection("Settings", [settings], folded=is_long)]
+    return render_page(f"{len(reports)} runs compared", sections, answer=comparison_answer(reports))
 
 
 def _charts(reports: Sequence[Report]) -> Iterator[PageSection]:
@@ -90,29 +102,28 @@ def _step_times(curves: list[Curve], reports: Sequence[Report], axis: str) -> Pa
     first, warm, y_max, remarks = reports[0].summary, None, None, []
     if len(reports) == 1 and first.used_first_step not in (None, first.first_step):
         warm = first.used_first_step
-        remarks.append("The shaded steps are left out.")
+        remarks.append("The shaded steps are left out of the figures.")
     if 0 < top < highest:
         y_max = top
         remarks.append(f"The slowest step, at the top edge, took {format_seconds(highest)}.")
     chart = line_chart(
-        curves, x_label=axis, y_format=format_seconds, from_zero=True, y_max=y_max, shade_until=warm
+        curves,
+        x_label=axis,
+        y_format=format_seconds,
+        from_zero=True,
+        y_max=y_max,
+        shade_until=warm,
+        caption=" ".join(remarks),
     )
-    return PageSection("Step time", [chart, " ".join(remarks)])
+    return PageSection("Step time", [chart])
 
 
 def _time_spent(report: Report) -> Iterator[PageSection]:
-    parts, boxes, start = goodput_text.time_parts(report.summary), [], 0.0
-    whole_s = sum(parts.values())
-    for index, (name, seconds) in enumerate(parts.items()):
-        end = start + 100 * seconds / whole_s
-        boxes.append(
-            Box(name, start, end, 0, colour=index, tip=f"{name}: {format_seconds(seconds)}")
-        )
-        start = end
-    if parts:
-        chart = box_chart(boxes, [], x_label="percent of the job's time") + legend(list(parts))
-        title = f"Goodput: {report.summary.goodput:.1%}"
-        yield PageSection(title, [chart, goodput_text.time_table(report.summary)])
+    summary = report.summary
+    if parts := goodput_text.time_parts(summary):
+        table = parts_table("time spent", parts, TIME, whole=sum(summary.time_spent.values()))
+        meaning = "Goodput is the share of the job's time that went into steps that were kept."
+        yield PageSection(f"Goodput: {summary.goodput:.1%}", [meaning, table])
 
 
 def _against_plan(report: Report) -> Iterator[PageSection]:
@@ -120,10 +131,10 @@ def _against_plan(report: Report) -> Iterator[PageSection]:
         return
     yield PageSection("Predicted against measured", [text.predicted_table(report)])
     if measured := text.measured_plan(report):
-        from meshwright.views.plan_page import timeline_chart
+        from meshwright.views.plan_charts import timeline_chart
 
         yield PageSection("Planned timeline", [timeline_chart(report.plan)])
-        yield PageSection("Measured timeline", [timeline_chart(measured), "The median iteration."])
+        yield PageSection("Measured timeline", [timeline_chart(measured, "The median iteration.")])
 
 
 def _ranks(report: Report) -> Iterator[PageSection]:
@@ -132,11 +143,13 @@ def _ranks(report: Report) -> Iterator[PageSection]:
     if len(times) < 2 or not usual:
         return
     slowest = sorted(times, key=times.__getitem__, reverse=True)[:_RANKS_SHOWN]
-    boxes = [
-        Box(f"{ratio:.2f}", 0, ratio, lane, colour=3 if ratio >= SLOW_RANK else 0)
-        for lane, ratio in enumerate(times[rank] / usual for rank in slowest)
+    ratios = {rank: times[rank] / usual for rank in slowest}
+    lanes = [
+        Lane(f"rank {rank}", [Box(f"{x:.2f}", 0, x, RED if x >= SLOW_RANK else BLUE)], 18)
+        for rank, x in ratios.items()
     ]
-    lanes = [(lane + 0.5, f"rank {rank}") for lane, rank in enumerate(slowest)]
-    chart = box_chart(boxes, lanes, x_label="step time over the median rank's", lane_px=20)
-    slow = len(report.summary.slow_ranks)
-    yield PageSection("Slow ranks", [f"{slow or 'None'} of {len(times)} ranks stand out.", chart])
+    if slow := len(report.summary.slow_ranks):
+        chart = box_chart(lanes, x_label="step time over the median rank's")
+        yield PageSection("Slow ranks", [f"{slow:,} of {len(times):,} ranks stand out.", chart])
+    else:
+        yield PageSection("Slow ranks", [f"None of the {len(times):,} ranks stands out."])

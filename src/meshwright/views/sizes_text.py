@@ -56,7 +56,7 @@ def _cells(size: Size, plan: Plan, best_rate: float) -> dict[str, str]:
     if plan.is_one_step:
         cells["layout"] = str(plan.calls[plan.order[0]].layout)
     else:
-        cells["gap"] = f"{plan.gap:.1%}"
+        cells["could be faster by"] = f"{plan.gap:.1%}"
     return cells
 
 

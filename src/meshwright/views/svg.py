@@ -1,8 +1,12 @@
-"""Charts as inline SVG. Every label is escaped, and a line's size does not grow with its data."""
+"""Charts as inline SVG. Every label is escaped, and a line's size does not grow with its data.
+
+Positions along x are percentages and all else is in pixels, so a chart takes the width of any screen
+while its text keeps its size. A chart that would show one bar or one point is left out.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +16,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from meshwright.views.table import number
 
-WIDTH = 960
 PALETTE = (
-    "#3b73c4", "#d9772b", "#2f9463", "#c4475a", "#8560c0",
-    "#1f8fa3", "#9a7b1f", "#c0579f", "#6b7687",
+    "#4f93e6", "#f0a030", "#3fb68b", "#ea6c7c", "#b192ee",
+    "#7fd6ea", "#cfc63e", "#b5825e", "#98a1af",
 )  # fmt: skip
-_RIGHT, _TOP, _BOTTOM = 24, 14, 40
+BLUE, ORANGE, GREEN, RED, PURPLE, CYAN, YELLOW, BROWN, GREY = range(len(PALETTE))
+_LEAST_PLOT_PX = {"": 240, "medium": 510, "wide": 860}
+"""A plot's least width on the screens that show each of the page's classes of label."""
+_CHAR_PX = 7.4
+_NARROW_CHARS, _WIDE_CHARS = 42, 110
 _BUCKETS = 400
 _MAX_MARKERS = 60
 
@@ -40,18 +47,27 @@ def tag(name: str, content: str = "", **attributes: object) -> Markup:
     return Markup("<{0}{1}>{2}</{0}>").format(name, pairs, content)
 
 
-def figure(parts: Sequence[Markup], height: float, label: str) -> Markup:
-    box = f"0 0 {WIDTH} {height:.0f}"
-    return tag("svg", Markup().join(parts), viewBox=box, role="img", aria_label=label)
+def _figure(
+    parts: Sequence[Markup], height: float, label: str, key: str, caption: str, kind: str
+) -> Markup:
+    plot = tag("svg", Markup().join(parts), height=round(height), role="img", aria_label=label)
+    below = tag("figcaption", caption) if caption else ""
+    return tag("figure", tag("div", plot, class_="plot") + key + below, class_=kind)
 
 
-def legend(names: Sequence[str]) -> Markup:
-    """Return the key to colours that were given to `names` in order."""
-    items = (
-        tag("span", tag("i", style=f"background:{colour(index)}") + name)
-        for index, name in enumerate(names)
-    )
+def swatch(index: int, name: str, dashed: bool = False) -> Markup:
+    """Return a name after a small square, or a dashed line, of its colour."""
+    kind = "swatch dashed" if dashed else "swatch"
+    return tag("i", class_=kind, style=f"color:{colour(index)}") + name
+
+
+def legend(colours: Mapping[str, int], dashed: Container[str] = ()) -> Markup:
+    items = (tag("span", swatch(index, name, name in dashed)) for name, index in colours.items())
     return tag("div", Markup().join(items), class_="legend")
+
+
+def percent(share: float) -> str:
+    return f"{round(100 * share, 2):g}%"
 
 
 def ticks(low: float, high: float, count: int = 6) -> list[float]:
@@ -64,12 +80,12 @@ def ticks(low: float, high: float, count: int = 6) -> list[float]:
 
 @dataclass(frozen=True)
 class Axis:
-    """Maps values to pixels."""
+    """Maps values to positions, which by default are shares of the plot's width."""
 
     low: float
     high: float
-    start: float
-    end: float
+    start: float = 0
+    end: float = 1
     log: bool = False
 
     def __call__(self, value: float) -> float:
@@ -84,6 +100,8 @@ class Curve:
     x: ArrayLike
     y: ArrayLike
     dashed: bool = False
+    colour: int | None = None
+    """By default, curves take the palette's colours in order."""
 
 
 def line_chart(
@@ -95,40 +113,49 @@ def line_chart(
     y_max: float | None = None,
     shade_until: float | None = None,
     log_x: bool = False,
+    caption: str = "",
 ) -> Markup:
     """Draw lines whose x ascends. Values past `y_max` stay at the top edge."""
     points = [_thin(np.asarray(line.x, float), np.asarray(line.y, float)) for line in lines]
-    xs, ys = (np.concatenate(column) for column in zip(*points, strict=True))
-    if not len(xs):
+    if all(len(np.unique(line_x)) < 2 for line_x, _ in points):
         return Markup()
-    height = 250
+    xs, ys = (np.concatenate(column) for column in zip(*points, strict=True))
     low, high = (0 if from_zero else ys.min()), (y_max or ys.max())
-    pad = (high - low) * 0.05 or abs(high) * 0.05 or 1
-    y = Axis(low if from_zero else low - pad, high + pad, height - _BOTTOM, _TOP)
-    x = Axis(xs.min(), xs.max() + (xs.min() == xs.max()), 76, WIDTH - _RIGHT, log_x)
+    # Ticks that are closer than this would all be labelled alike.
+    pad = max((high - low) * 0.05, abs(high) * 0.003) or 1
+    y = Axis(low if from_zero else low - pad, high + pad, 190, 8)
+    x = Axis(xs.min(), xs.max(), log=log_x)
     parts = []
     if shade_until is not None:
-        size: dict[str, Any] = {"width": x(shade_until) - x.start, "height": y.start - y.end}
-        tip = tag("title", "left out")
-        parts.append(tag("rect", tip, x=x.start, y=y.end, class_="shade", **size))
+        size: dict[str, Any] = {"width": percent(x(shade_until)), "height": y.start - y.end}
+        parts.append(tag("rect", tag("title", "left out"), y=y.end, class_="shade", **size))
     for value in ticks(y.low, y.high, 5):
-        parts.append(tag("line", x1=x.start, x2=x.end, y1=y(value), y2=y(value), class_="rule"))
-        parts.append(tag("text", y_format(value), x=x.start - 8, y=y(value) + 4, text_anchor="end"))
-    marks = np.unique(xs).tolist() if log_x else [t for t in ticks(x.low, x.high, 8) if t % 1 == 0]
+        parts.append(tag("line", x2="100%", y1=y(value), y2=y(value), class_="rule"))
+        parts.append(tag("text", y_format(value), x=-8, y=y(value) + 4, text_anchor="end"))
+    marks = np.unique(xs).tolist() if log_x else ticks(x.low, x.high, 8)
+    if not (xs % 1).any():
+        marks = [mark for mark in marks if mark % 1 == 0]
     parts += _x_labels(x, marks, y.start, x_label)
+    colours = {}
     for index, (line, (line_x, line_y)) in enumerate(zip(lines, points, strict=True)):
-        pairs = [(x(a), y(b)) for a, b in zip(line_x, line_y, strict=True)]
-        path = " ".join(f"{a:.1f},{b:.1f}" for a, b in pairs)
-        dashes = "6 4" if line.dashed else "none"
-        style: dict[str, Any] = {"stroke": colour(index), "stroke_dasharray": dashes}
-        parts.append(tag("polyline", points=path, fill="none", stroke_width=1.6, **style))
-        if len(pairs) <= _MAX_MARKERS and not (line.dashed and len(pairs) > 1):
-            for (a, b), at, value in zip(pairs, line_x, line_y, strict=True):
-                tip = tag("title", f"{number(at)}: {y_format(value)}")
-                parts.append(tag("circle", tip, cx=a, cy=b, r=3, fill=colour(index)))
-    names = [line.name for line in lines]
-    chart = figure(parts, height, ", ".join(names))
-    return chart + legend(names) if len(names) > 1 or lines[0].dashed else chart
+        if len(line_x):
+            colours[line.name] = index if line.colour is None else line.colour
+            ink = colour(colours[line.name])
+            parts.append(_polyline(list(map(x, line_x)), list(map(y, line_y)), ink, line.dashed))
+            if len(line_x) <= _MAX_MARKERS and not (line.dashed and len(line_x) > 1):
+                for at, value in zip(line_x, line_y, strict=True):
+                    tip = tag("title", f"{number(at)}: {y_format(value)}")
+                    parts.append(tag("circle", tip, cx=percent(x(at)), cy=y(value), r=3, fill=ink))
+    dashed = {line.name for line in lines if line.dashed}
+    key = legend(colours, dashed) if len(lines) > 1 or dashed else ""
+    return _figure(parts, y.start + 40, ", ".join(colours), key, caption, "lines")
+
+
+def _polyline(shares: Sequence[float], heights: Sequence[float], ink: str, dashed: bool) -> Markup:
+    """Return a line in a frame that stretches it, since its points cannot be percentages."""
+    path = " ".join(f"{1000 * a:.1f},{b:.1f}" for a, b in zip(shares, heights, strict=True))
+    line = tag("polyline", points=path, stroke=ink, stroke_dasharray="6 4" if dashed else "none")
+    return tag("svg", line, viewBox="0 0 1000 200", height=200, preserveAspectRatio="none")
 
 
 def _thin(x: Floats, y: Floats) -> tuple[Floats, Floats]:
@@ -145,55 +172,91 @@ def _thin(x: Floats, y: Floats) -> tuple[Floats, Floats]:
 
 
 def _x_labels(x: Axis, marks: Sequence[float], y: float, label: str) -> list[Markup]:
-    texts = [tag("text", number(mark), x=x(mark), y=y + 17, text_anchor="middle") for mark in marks]
-    return [*texts, tag("text", label, x=(x.start + x.end) / 2, y=y + 35, text_anchor="middle")]
+    """Label the marks, each on the screens that are wide enough to keep it clear of the others."""
+    room_px = _CHAR_PX * max((len(number(mark)) for mark in marks), default=0) + 8
+    screens: dict[float, str] = {}
+    for screen, plot_px in _LEAST_PLOT_PX.items():
+        for mark in marks:
+            if all(abs(x(mark) - x(other)) * plot_px >= room_px for other in screens):
+                screens[mark] = screen
+    texts = [
+        tag("text", number(mark), x=percent(x(mark)), y=y + 17, class_=f"tick {screen}".strip())
+        for mark, screen in screens.items()
+    ]
+    return [*texts, tag("text", label, x="50%", y=y + 35, class_="tick")]
 
 
 @dataclass(frozen=True)
 class Box:
-    """A stretch of the x axis over one lane or several: a call on its GPUs, or part of a bar."""
+    """A stretch of the x axis: a task on a timeline, or a part of a bar."""
 
     label: str
     start: float
     end: float
-    lane: float
-    lanes: float = 1
     colour: int = 0
     tip: str = ""
 
 
+@dataclass(frozen=True)
+class Lane:
+    """A bar, or a row of a timeline."""
+
+    label: str
+    boxes: Sequence[Box]
+    height_px: int = 24
+
+
 def box_chart(
-    boxes: Sequence[Box],
-    lanes: Sequence[tuple[float, str]],
+    lanes: Sequence[Lane],
     *,
-    x_label: str = "",
+    x_label: str,
+    colours: Mapping[str, int] | None = None,
     limit: float | None = None,
-    lane_px: float = 26,
+    caption: str = "",
 ) -> Markup:
-    """Draw a timeline or stacked bars. `lanes` label heights (0.5 is the first lane's middle)."""
-    high = max([box.end for box in boxes] + [limit or 0]) or 1
-    left = min(20 + 7 * max((len(name) for _, name in lanes), default=0), 300)
-    x = Axis(0, high, left, WIDTH - _RIGHT)
-    bottom = _TOP + lane_px * max((box.lane + box.lanes for box in boxes), default=1)
-    marks = ticks(0, high, 8)
-    parts = [
-        tag("line", x1=x(mark), x2=x(mark), y1=_TOP, y2=bottom, class_="rule") for mark in marks
+    """Draw bars or a timeline, with a legend of `colours` and a dashed line at `limit`."""
+    filled = [lane for lane in lanes if any(box.end > box.start for box in lane.boxes)]
+    if len(filled) < 2:
+        return Markup()
+    high = max(box.end for lane in filled for box in lane.boxes)
+    x, parts, bottom = Axis(0, max(high, 1.02 * (limit or 0))), [], 0
+    for lane in lanes:
+        top = bottom + 23
+        bottom = top + lane.height_px
+        parts += _lane_label(lane.label, top - 6)
+        parts.append(tag("rect", y=top, width="100%", height=lane.height_px, class_="shade"))
+        for box in lane.boxes:
+            parts += _box(box, x, top, lane.height_px)
+        if limit is not None:
+            at = percent(x(limit))
+            parts.append(tag("line", x1=at, x2=at, y1=top - 3, y2=bottom + 4, class_="limit"))
+    parts += _x_labels(x, ticks(0, x.high, 8), bottom + 2, x_label)
+    return _figure(parts, bottom + 42, x_label, legend(colours) if colours else "", caption, "bars")
+
+
+def _lane_label(label: str, y: int) -> list[Markup]:
+    def cut(most: int) -> str:
+        return (
+            label if len(label) <= most else f"{label[: most // 3]}…{label[-2 * most // 3 + 2 :]}"
+        )
+
+    if len(label) <= _NARROW_CHARS:
+        return [tag("text", label, y=y, class_="lane")]
+    return [
+        tag("text", cut(_NARROW_CHARS), y=y, class_="lane not-wide"),
+        tag("text", cut(_WIDE_CHARS), y=y, class_="lane wide"),
     ]
-    parts += _x_labels(x, marks, bottom, x_label)
-    parts += [
-        tag("text", name[:40], x=left - 8, y=_TOP + lane_px * at + 4, text_anchor="end")
-        for at, name in lanes
-    ]
-    for box in boxes:
-        top, height = _TOP + lane_px * box.lane, max(lane_px * box.lanes - 2, 1.0)
-        width = max(x(box.end) - x(box.start) - 1, 1.0)
-        place: dict[str, Any] = {"x": x(box.start), "y": top + 1, "width": width, "height": height}
-        tip = tag("title", box.tip or box.label)
-        parts.append(tag("rect", tip, rx=2, fill=colour(box.colour), **place))
-        if width > 7 * len(box.label) + 8 and height >= 14:
-            middle = top + height / 2 + 5
-            parts.append(tag("text", box.label, x=x(box.start) + 6, y=middle, class_="inside"))
-    if limit is not None:
-        edge: dict[str, Any] = {"x1": x(limit), "x2": x(limit), "y1": _TOP - 6, "y2": bottom + 4}
-        parts.append(tag("line", stroke=PALETTE[3], stroke_dasharray="5 3", **edge))
-    return figure(parts, bottom + _BOTTOM, x_label)
+
+
+def _box(box: Box, x: Axis, top: int, height: int) -> list[Markup]:
+    """Return a box, with its label on the screens where that fits inside."""
+    left, share = percent(x(box.start)), x(box.end) - x(box.start)
+    place: dict[str, Any] = {"x": left, "y": top, "width": percent(share), "height": height}
+    tip = tag("title", box.tip or box.label)
+    parts = [tag("rect", tip, fill=colour(box.colour), class_="box", **place)]
+    needed_px = _CHAR_PX * len(box.label) + 10
+    screens = [name for name, plot_px in _LEAST_PLOT_PX.items() if share * plot_px >= needed_px]
+    if box.label and screens:
+        style = f"inside {screens[0]}".strip()
+        parts.append(tag("text", box.label, x=left, dx=6, y=top + height // 2 + 4, class_=style))
+    return parts

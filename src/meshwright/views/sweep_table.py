@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.text import plain
@@ -13,6 +13,7 @@ Record = Mapping[str, Any]
 Show = Callable[[Any], str]
 
 
+@runtime_checkable
 class SeriesResult(Protocol):
     """What the results of a sweep, a fit and a race of layouts have in common."""
 

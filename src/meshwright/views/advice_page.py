@@ -68,7 +68,10 @@ def _plans(advice: JobAdvice) -> dict[str, Plan]:
 
 
 def _changes(advice: JobAdvice) -> list[PagePart]:
-    rows = [(code(place), code(edit), why) for place, edit, why in text.change_rows(advice.changes)]
+    rows = [
+        (code(place), code(edit), why or "goes with the change above")
+        for place, edit, why in text.change_rows(advice.changes)
+    ]
     first = 0 if any(change.file for change in advice.changes) else 1
     table = Table(("where", "change", "why")[first:], [row[first:] for row in rows])
     return [table, *advice.warnings]

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from meshwright.base.units import GIB, format_bytes, format_seconds
-from meshwright.views.svg import GREY, Box, Format, Lane, box_chart, colour, percent, swatch, tag
+from meshwright.views.svg import (
+    BLUE,
+    GREY,
+    Box,
+    Format,
+    Lane,
+    box_chart,
+    colour,
+    percent,
+    swatch,
+    tag,
+)
 from meshwright.views.table import Table
 
 Sizes = Mapping[str, float]
@@ -34,6 +45,7 @@ def parts_table(
     whole: float | None = None,
     limit: float | None = None,
     in_turn: bool = True,
+    colours: Mapping[str, int] | None = None,
 ) -> Table:
     """Return a row for each part, with a bar that starts where the one above it ends.
 
@@ -45,7 +57,8 @@ def parts_table(
     span = max(total if in_turn else whole, 1.02 * (limit or 0), *sizes.values(), 0)
     rows, start = [], 0.0
     for name, size in sizes.items():
-        style = f"left:{percent(start / span)};width:{percent(size / span)};background:{colour(0)}"
+        ink = colour(colours[name] if colours else BLUE)
+        style = f"left:{percent(start / span)};width:{percent(size / span)};background:{ink}"
         marks = tag("i", style=style)
         if limit:
             marks += tag("u", style=f"left:{percent(limit / span)}")

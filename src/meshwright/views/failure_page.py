@@ -2,8 +2,9 @@
 
 from meshwright.base.blame import Blame
 from meshwright.measure.failure import Diagnosis
-from meshwright.views.blame_text import finding_text, stack_lines, wait_rows
+from meshwright.views.blame_text import stack_lines, wait_rows
 from meshwright.views.page import PagePart, PageSection, Quote
+from meshwright.views.run_answer import failure_answer
 from meshwright.views.table import Table
 from meshwright.views.wait_chart import wait_pictures
 
@@ -14,8 +15,8 @@ def failure_sections(failure: Diagnosis, suffix: str = "") -> list[PageSection]:
     """Return the failure's evidence and advice and, for a hang, the waits and the stacks."""
     blame = failure.blame
     parts: list[PagePart] = [Quote(failure.evidence), failure.advice]
-    if blame and blame.summary != failure.evidence:
-        parts.insert(1, finding_text(blame))
+    if suffix:  # The page's own answer is about something else.
+        parts.insert(0, failure_answer(failure))
     first = PageSection(f"The cause, and what to do{suffix}", parts, alert=True)
     return [first, *(_blame_sections(blame, suffix) if blame else ())]
 

@@ -1,5 +1,6 @@
 """The one HTML page that every report fills: self-contained, with no script and no request."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from meshwright.views.table import Table
 
 _PHONE_CHARS = 40
 _WRAPS_AT_CHARS = 16
+_LONG_WORD = re.compile(r"\S{32}")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class PageSection:
 
 
 def code(text: str) -> Markup:
-    """Return a table's cell in fixed width, whose flags do not break at their dashes."""
+    """Return text in fixed width, whose flags do not break at their dashes."""
     return tag("code", Markup(" ").join(tag("span", word) for word in text.split(" ")))
 
 
@@ -61,6 +63,8 @@ def render_page(
     environment.tests["quote"] = lambda part: isinstance(part, Quote)
     environment.tests["numeric_in"] = lambda column, table: table.numeric(column)
     environment.tests["broad"] = _is_broad
+    environment.tests["long"] = lambda cell: bool(_LONG_WORD.search(_visible(cell)))
+    environment.filters["with_code"] = _with_code
     filled = [replace(each, parts=list(filter(_has_content, each.parts))) for each in sections]
     return environment.get_template("page.html").render(
         title=title,
@@ -73,15 +77,25 @@ def render_page(
     )
 
 
+def _with_code(text: str) -> Markup:
+    """Return a paragraph with what stands between backticks in fixed width."""
+    pieces = re.split(r"`([^`\n]{1,80})`", text)
+    return Markup().join(code(piece) if n % 2 else piece for n, piece in enumerate(pieces))
+
+
 def _has_content(part: PagePart) -> bool:
     return bool(part.rows if isinstance(part, Table) else part)
+
+
+def _visible(cell: str) -> str:
+    return cell.striptags() if isinstance(cell, Markup) else cell
 
 
 def _is_broad(table: Table) -> bool:
     """Whether a table is too wide for a phone, where each of its rows then becomes a card."""
     width = 0
     for name, *cells in zip(table.header, *table.rows, strict=True):
-        texts = [cell.striptags() if isinstance(cell, Markup) else cell for cell in cells]
+        texts = list(map(_visible, cells))
         words = [word for text in (name, *texts) for word in text.split()]
         width += 2 + max([min(max(map(len, texts)), _WRAPS_AT_CHARS), *map(len, words)])
     return width > _PHONE_CHARS

@@ -1,9 +1,16 @@
 """The words for the parts of an estimate's time and memory, and for an RL step's work."""
 
-_NAMES = {"kv_cache": "KV cache", "logits": "logits and loss", "matmul": "matrix products"}
-_NAMES |= {"scoring_pass": "old log-probs", "imbalance": "waiting for uneven ranks"}
-_NAMES |= {"stragglers": "waiting for the last rank"}
-_NAMES |= {"beyond_memory_share": "no room for one sequence in the memory share"}
+_NAMES = {
+    "kv_cache": "KV cache",
+    "logits": "logits and loss",
+    "beyond_memory_share": "no room for one sequence in the memory share",
+    "matmul": "matrix products",
+    "launch": "kernel launches",
+    "bubble": "pipeline bubble",
+    "scoring_pass": "old log-probs",
+    "imbalance": "waiting for uneven ranks",
+    "stragglers": "waiting for the last rank",
+}
 _PHASES = {
     "generate_s": "rollout",
     "reward_s": "rewards",

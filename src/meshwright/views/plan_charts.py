@@ -24,7 +24,7 @@ from meshwright.views.table import Table
 
 _SYNC = phase_name("sync_s")
 _TIMELINE_PX, _LEAST_LANE_PX = 130, 24
-_RESIDENT, _WORKING = "kept throughout", "added while it runs"
+_RESIDENT, _WORKING = "resident", "added while it runs"
 
 
 def _times(plan: Plan) -> Sizes:
@@ -47,7 +47,7 @@ def _overlaps(plan: Plan) -> bool:
 
 
 def _limit_sentence(plan: Plan) -> str:
-    return f"The dashed line is what a GPU can give, {format_bytes(plan.memory_bytes)}."
+    return f"The dashed line is a GPU's usable memory, {format_bytes(plan.memory_bytes)}."
 
 
 def time_table(plan: Plan) -> Table:
@@ -57,7 +57,7 @@ def time_table(plan: Plan) -> Table:
 
 
 def memory_parts(plan: Plan) -> list[PagePart]:
-    """Return the parts of a plan's peak against the limit or, for several calls, each one's peak."""
+    """Return the parts of a plan's peak against the limit or, for several calls, their peaks."""
     if not plan.memory_parts:
         return [memory_chart({"": plan})]
     limit = plan.memory_bytes
@@ -117,7 +117,7 @@ def memory_chart(plans: Mapping[str, Plan]) -> Markup:
                 label = ", ".join(filter(None, [task_name(call), name]))
                 label += f": {format_bytes(kept + placed.active_bytes)}"
                 bars[label] = {_RESIDENT: kept, _WORKING: placed.active_bytes}
-    caption = f"All tasks that share a GPU keep weights or state on it. {_limit_sentence(last)}"
+    caption = f"Resident is what all the GPU's tasks keep between turns. {_limit_sentence(last)}"
     return stacked_bars(bars, MEMORY, limit=last.memory_bytes, caption=caption)
 
 

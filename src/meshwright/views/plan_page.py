@@ -87,9 +87,11 @@ def _flow_sections(plan: Plan) -> list[PageSection]:
     if plan.phases:
         step: list[PagePart] = [*rl_text.regime_sentences(plan), charts.time_table(plan)]
         sections.append(PageSection("Phases of a step", step))
+    # Where all tasks take turns on the same GPUs, the phases are the timeline already.
+    timeline = "" if plan.phases and len(plan.stretches()) == 1 else charts.timeline_chart(plan)
     return [
         *sections,
-        PageSection("What runs where, and when", [charts.timeline_chart(plan), _tasks_table(plan)]),
+        PageSection("What runs where", [timeline, _tasks_table(plan)]),
         PageSection("Memory on each task's fullest GPU", [charts.memory_chart({"": plan})]),
     ]
 
@@ -130,7 +132,7 @@ def sizes_page(sizes: Sequence[Size], deadline_s: float | None = None) -> str:
         sections.append(PageSection(f"The plan for {label}", parts, folded=True))
     is_late = bool(deadline_s and not fewest_in_time(sizes, deadline_s))
     return render_page(
-        "Cluster sizes compared",
+        f"Cluster sizes for {text.subject(planned[0][1])}" if planned else "Cluster sizes",
         sections,
         subtitle=text.workload(planned[0][1]) if planned else "",
         answer=_sizes_answer(planned, deadline_s),

@@ -68,15 +68,22 @@ def plan_text(outlook: Outlook) -> str:
     return "\n\n".join(parts)
 
 
+def subject(plan: Plan) -> str:
+    """Return what is planned, such as `grpo of qwen3-8b`."""
+    if not (flow := plan.flow):
+        return "a cost table"
+    model = next((call for call in flow.calls if call.kind == "train"), flow.calls[0]).model
+    return f"{'training' if flow.name == 'train' else flow.name} of {model.name}"
+
+
 def title(plan: Plan) -> str:
     if not (plan.flow and plan.cluster):
         return f"A cost table on {plan.gpus} GPUs"
     cluster = plan.cluster
-    model = next((c for c in plan.flow.calls if c.kind == "train"), plan.flow.calls[0]).model
     nodes = f" ({cluster.nodes} nodes of {cluster.gpus_per_node})" if cluster.nodes > 1 else ""
     engine = f", as {plan.engine} can run it" if plan.engine else ""
     where = f"{cluster.gpus} x {cluster.device.name}{nodes}"
-    return plain(f"{plan.flow.name} of {model.name} on {where}{engine}")
+    return plain(f"{subject(plan)} on {where}{engine}")
 
 
 def workload(plan: Plan) -> str:

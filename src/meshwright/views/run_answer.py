@@ -33,7 +33,7 @@ _NOTABLE_LOSS = 0.05
 def report_answer(report: Report) -> str:
     summary = report.summary
     if summary.failure:
-        return _failure_answer(summary.failure)
+        return failure_answer(summary.failure)
     if searches := list(load_searches(report.run)) if report.run else []:
         return " ".join(
             f"The best score on {each.task} went from {number(each.first)} to "
@@ -48,7 +48,7 @@ def report_answer(report: Report) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _failure_answer(failure: Diagnosis) -> str:
+def failure_answer(failure: Diagnosis) -> str:
     answer = _ENDINGS[failure.kind]
     if failure.blame:
         return f"{answer}. {finding_text(failure.blame)}"
@@ -86,7 +86,7 @@ def comparison_answer(reports: Sequence[Report]) -> str:
     failures = f" Of the {len(reports)} runs, {failed} failed." if failed else ""
     timed = [report for report in good if report.summary.mean_step_s]
     if len(timed) < 2:
-        return f"Fewer than two of the runs are sound and timed, so none is the fastest.{failures}"
+        return f"Fewer than two runs have a step time and no failure, so none is ranked.{failures}"
     for key, unit in (("tokens_per_s", "tokens/s"), ("samples_per_s", "samples/s")):
         rates = [getattr(report.summary, key) for report in timed]
         if all(rates):

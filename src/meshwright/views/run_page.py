@@ -6,6 +6,7 @@ import numpy as np
 
 from meshwright.base.units import GIB, MIB, format_seconds
 from meshwright.measure.columns import Columns
+from meshwright.measure.goodput import AttemptTimes
 from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report.load import Report
 from meshwright.views import goodput_text
@@ -16,10 +17,10 @@ from meshwright.views.page import PageSection, render_page
 from meshwright.views.phases_page import length_sections, phase_sections, step_bars
 from meshwright.views.run_answer import comparison_answer, report_answer
 from meshwright.views.search_report import search_sections
-from meshwright.views.svg import BLUE, RED, Box, Curve, Lane, box_chart, line_chart
+from meshwright.views.svg import BLUE, GREEN, ORANGE, RED, Box, Curve, Lane, box_chart, line_chart
 from meshwright.views.table import Table
 
-_RANKS_SHOWN = 8
+_RANKS_SHOWN, _ATTEMPTS_SHOWN = 8, 12
 
 
 def report_page(reports: Sequence[Report], advice: Sequence[PageSection] = ()) -> str:
@@ -38,7 +39,7 @@ def report_page(reports: Sequence[Report], advice: Sequence[PageSection] = ()) -
     return render_page(
         text.title(report),
         sections,
-        subtitle=text.steps_used(report),
+        subtitle=text.steps_used(report) if summary.steps else "",
         answer=report_answer(report),
         is_bad=summary.failure is not None,
         figures=list(text.formatted(summary, (*text.HEADLINES, "goodput")).items()),
@@ -121,9 +122,35 @@ def _step_times(curves: list[Curve], reports: Sequence[Report], axis: str) -> Pa
 def _time_spent(report: Report) -> Iterator[PageSection]:
     summary = report.summary
     if parts := goodput_text.time_parts(summary):
-        table = parts_table("time spent", parts, TIME, whole=sum(summary.time_spent.values()))
+        colours = dict.fromkeys(parts, ORANGE) | {goodput_text.PART_NAMES["steps_s"]: GREEN}
+        whole_s = sum(summary.time_spent.values())
+        table = parts_table("time spent", parts, TIME, whole=whole_s, colours=colours)
         meaning = "Goodput is the share of the job's time that went into steps that were kept."
         yield PageSection(f"Goodput: {summary.goodput:.1%}", [meaning, table])
+    yield PageSection("Attempts", [_attempts_chart(report.log.attempts)])
+
+
+def _attempts_chart(attempts: Sequence[AttemptTimes]) -> str:
+    """Return a timeline of the latest starts of a run's ranks, with their hangs."""
+    shown = list(enumerate(attempts, 1))[-_ATTEMPTS_SHOWN:]
+    if not shown:
+        return ""
+    began = shown[0][1].started
+    unit, unit_s = ("hours", 3600) if attempts[-1].ended - began > 7200 else ("seconds", 1)
+    colours, lanes = {"running": BLUE}, []
+    for number, attempt in shown:
+        spans = [("running", attempt.started, attempt.ended)]
+        if attempt.hangs:
+            colours["hung"] = RED
+            spans += [("hung", *hang) for hang in attempt.hangs]
+        boxes = [
+            Box("", (start - began) / unit_s, (end - began) / unit_s, colours[name], name)
+            for name, start, end in spans
+        ]
+        took = format_seconds(attempt.ended - attempt.started)
+        label = f"attempt {number}: {'failed after ' if attempt.failed else ''}{took}"
+        lanes.append(Lane(label, boxes, 16))
+    return box_chart(lanes, x_label=unit, colours=colours)
 
 
 def _against_plan(report: Report) -> Iterator[PageSection]:

@@ -66,7 +66,7 @@ def sizes_notes(sizes: Sequence[Size], deadline_s: float | None = None) -> list[
     notes = _basis_sentences(largest, plan) if largest and plan else []
     for size in sizes:
         if not size.plan:
-            notes.append(plain(f"At {size.gpus}, {size.refusal}."))
+            notes.append(plain(f"No plan at {size.gpus}: {size.refusal}."))
         elif size.plan.verdict == "tight":
             notes.append(f"At {size.gpus}, memory is tight in every plan found, and may run out.")
     if deadline_s and (gpus := fewest_in_time(sizes, deadline_s)):

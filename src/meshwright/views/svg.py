@@ -1,7 +1,7 @@
 """Charts as inline SVG. Every label is escaped, and a line's size does not grow with its data.
 
-Positions along x are percentages and all else is in pixels, so a chart takes the width of any screen
-while its text keeps its size. A chart that would show one bar or one point is left out.
+Positions along x are percentages and all else is in pixels, so a chart takes the width of any
+screen while its text keeps its size. A chart that would show one bar or one point is left out.
 """
 
 import itertools

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from meshwright.base.blame import Blame, RankWait, ranks_text
-from meshwright.views.svg import BLUE, GREY, ORANGE, PURPLE, RED, colour, legend, tag
+from meshwright.views.svg import BLUE, CYAN, GREEN, GREY, ORANGE, RED, colour, legend, tag
 from meshwright.views.table import counted
 
 _MOST_LINKS = 5
@@ -47,27 +47,26 @@ def waiting_groups(blame: Blame) -> list[WaitingGroup]:
         left = [wait for wait in left if wait not in nearest]
         nearest = [wait for wait in nearest if not reached.issuperset(wait.ranks)]
         ranks = frozenset(rank for wait in nearest for rank in wait.ranks) - reached
-        if ranks and len(groups) == 1:
-            role = "waiting for the fault"
-            groups.append(WaitingGroup(ranks, role, ORANGE, _calls(nearest), "↑ waited for by"))
-        elif ranks:
-            role = "held up in turn"
-            groups.append(WaitingGroup(ranks, role, BLUE, _calls(nearest), "↑ waited for by"))
+        if ranks:
+            role, ink = (
+                ("blocked directly", BLUE) if len(groups) == 1 else ("blocked in turn", CYAN)
+            )
+            groups.append(WaitingGroup(ranks, role, ink, _calls(nearest), "↑ waited for by"))
         reached |= ranks
     if len(groups) > _MOST_LINKS:
         far = groups[_MOST_LINKS - 1 :]
         ranks = frozenset(rank for group in far for rank in group.ranks)
         detail = f"in a chain of {len(far)} further waits"
-        groups[_MOST_LINKS - 1 :] = [WaitingGroup(ranks, far[0].role, BLUE, detail, far[0].arrow)]
+        groups[_MOST_LINKS - 1 :] = [WaitingGroup(ranks, far[0].role, CYAN, detail, far[0].arrow)]
     batches = [[wait] for wait in left] if len(left) <= _MOST_UNLINKED else [left]
     for waits in batches:
         ranks = frozenset(rank for wait in waits for rank in wait.ranks)
         awaited = {rank for wait in waits for rank in wait.waiting_for}
         detail = _calls(waits) + (f", for {ranks_text(awaited)}" if awaited else "")
-        groups.append(WaitingGroup(ranks, "waiting", BLUE, detail))
+        groups.append(WaitingGroup(ranks, "waiting", GREEN, detail))
         reached |= ranks
     if suspects := frozenset(blame.suspects) - reached:
-        groups.append(WaitingGroup(suspects, "not cleared", PURPLE))
+        groups.append(WaitingGroup(suspects, "not cleared", ORANGE))
     return groups
 
 
@@ -110,10 +109,10 @@ def _rank_map(groups: Sequence[WaitingGroup], blame: Blame) -> Markup:
         return Markup()
     each = 2 ** max(math.ceil(math.log2(count / _MOST_SQUARES)), 0)
     owners: dict[int, WaitingGroup] = {}
-    for group in sorted(groups, key=lambda group: group.colour == BLUE):
+    for group in sorted(groups, key=lambda group: group.colour not in (RED, ORANGE)):
         for rank in group.ranks:
             owners.setdefault(rank // each, group)
-    squares, colours = [], {group.role: group.colour for group in groups}
+    squares, colours = [], {group.role: group.colour for group in owners.values()}
     for first in range(0, count, each):
         owner = owners.get(first // each)
         if owner is None:
@@ -124,6 +123,6 @@ def _rank_map(groups: Sequence[WaitingGroup], blame: Blame) -> Markup:
     columns = f"grid-template-columns:repeat({min(count, _COLUMNS)},minmax(0,3rem))"
     caption = f"Ranks 0 to {count - 1:,} in order"
     if each > 1:
-        caption += f", {each:,} to a cell, coloured as the one nearest to the fault"
+        caption += f", {each:,} to a cell, which takes the colour of its rank nearest to the fault"
     grid = tag("div", Markup().join(squares), class_="ranks", style=columns)
     return tag("figure", grid + legend(colours) + tag("figcaption", f"{caption}."))

@@ -79,6 +79,9 @@ from meshwright.experiments.fit import run_fit as run_fit
 from meshwright.experiments.sweep import run_sweep as run_sweep
 from meshwright.report.load import Report as Report
 from meshwright.report.load import load_report as load_report
+from meshwright.report.gating import gate_report as gate_report
+from meshwright.measure.gate import Limits as Limits
+from meshwright.views.any_page import html_page as html_page
 
 # ## Parts of the `rl` engine
 from meshwright.spec.pkpo import allowed_k as allowed_k

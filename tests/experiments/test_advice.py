@@ -358,7 +358,7 @@ def test_the_page_shows_both_jobs_and_keeps_text_as_text():
     name = store({"a<b>.sh": megatron()["train.sh"]})
     mw("plan", name, "--html", "page.html")
     page = Path("page.html").read_text()
-    assert all(text in page for text in ("with the changes", "TP=8 -&gt; TP=", "a&lt;b&gt;.sh:4"))
+    assert all(text in page for text in ("proposed", "<span>TP=8</span>", "a&lt;b&gt;.sh:4"))
     assert "<b>.sh" not in page
 
 

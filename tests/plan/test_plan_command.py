@@ -66,7 +66,7 @@ def test_names_stay_text_in_the_page(mw, tmp_path):
     (tmp_path / "t.json").write_text(json.dumps(table).replace("c0", "<script>x</script>"))
     assert mw("plan", "--table", "t.json", "--html", "p.html").returncode == 0
     page = (tmp_path / "p.html").read_text()
-    assert "&lt;script&gt;" in page and page.count("<svg") == 2
+    assert "&lt;script&gt;" in page and page.count("<figure") == 2
     assert "<script" not in page and "http" not in page.replace("http-equiv", "")
 
 

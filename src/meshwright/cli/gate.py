@@ -31,7 +31,7 @@ from meshwright.views import gate_text
         "Baseline": "--baseline --save-baseline",
         "Limits": "--step-time --memory --loss --min-steps",
         **LOG_SECTIONS,
-        "Output": "--junit --markdown --json",
+        "Output": "--junit --markdown --html --json",
     },
 )
 @click.argument("source", required=False, metavar="[RUN_OR_LOG]")
@@ -72,6 +72,7 @@ from meshwright.views import gate_text
 )
 @click.option("--junit", type=OUTPUT, help="Write the checks as JUnit XML.")
 @click.option("--markdown", type=OUTPUT, help="Write the checks as Markdown.")
+@click.option("--html", type=OUTPUT, help="Write the verdict as one self-contained page.")
 @json_option
 def command(
     source: str | None,
@@ -80,6 +81,7 @@ def command(
     save: Path | None,
     junit: Path | None,
     markdown: Path | None,
+    html: Path | None,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -88,7 +90,7 @@ def command(
     The exit status is 1 if the run crashed, got slower or took more memory. Without RUN_OR_LOG, the
     latest run is checked.
     """
-    check_outputs([junit, markdown], [source, baseline], as_json)
+    check_outputs([junit, markdown, html], [source, baseline], as_json)
     report, limits = load_report(source, **options), Limits()
     if report.run is None and not report.summary.steps:
         require_content(report)
@@ -112,7 +114,11 @@ def command(
             write_output(junit, gate_text.verdict_junit(verdict))
         if markdown:
             write_output(markdown, gate_text.verdict_markdown(verdict))
-        stdout_taken = as_json or "-" in (str(junit), str(markdown))
+        if html:
+            from meshwright.views.gate_page import gate_page
+
+            write_output(html, gate_page(verdict))
+        stdout_taken = as_json or "-" in map(str, (junit, markdown, html))
         click.echo(gate_text.verdict_text(verdict), err=stdout_taken)
     if save and document["passed"]:
         gating.save_baseline(report, save)

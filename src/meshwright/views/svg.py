@@ -135,7 +135,7 @@ def line_chart(
     marks = np.unique(xs).tolist() if log_x else ticks(x.low, x.high, 8)
     if not (xs % 1).any():
         marks = [mark for mark in marks if mark % 1 == 0]
-    parts += _x_labels(x, marks, y.start, x_label)
+    parts += _x_labels(x, marks, y.start + 3, x_label)
     colours = {}
     for index, (line, (line_x, line_y)) in enumerate(zip(lines, points, strict=True)):
         if len(line_x):
@@ -148,7 +148,7 @@ def line_chart(
                     parts.append(tag("circle", tip, cx=percent(x(at)), cy=y(value), r=3, fill=ink))
     dashed = {line.name for line in lines if line.dashed}
     key = legend(colours, dashed) if len(lines) > 1 or dashed else ""
-    return _figure(parts, y.start + 40, ", ".join(colours), key, caption, "lines")
+    return _figure(parts, y.start + 43, ", ".join(colours), key, caption, "lines")
 
 
 def _polyline(shares: Sequence[float], heights: Sequence[float], ink: str, dashed: bool) -> Markup:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 
-.PHONY: check-apptainer check-ssh check-kubernetes
+.PHONY: check-pages check-apptainer check-ssh check-kubernetes
 .PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame check-recovery check-kubernetes
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
@@ -121,3 +121,7 @@ KUBERNETES_DEBS := containerd runc containernetworking-plugins busybox-static ip
 check-kubernetes: .venv/.ready .venv-kubernetes/.ready
 	MESHWRIGHT_REQUIRE_BEDS=1 PATH=$(CURDIR)/.venv-kubernetes/bin:$$PATH \
 		$(BIN)/pytest --timeout=900 tests/backends/check_kubernetes.py
+
+# Lays out every kind of HTML page in Chromium, at the widths of a phone, a tablet and a desktop.
+check-pages: .venv/.ready
+	MESHWRIGHT_BROWSER=$${MESHWRIGHT_BROWSER:-chromium} .venv/bin/pytest tests/views -k in_a_browser

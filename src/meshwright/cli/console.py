@@ -16,7 +16,7 @@ _ERASE_LINE = b"\r\x1b[K"
 _CURSOR_UP = b"\x1b[A"
 _PROGRESS_S = 10
 _STEP = re.compile(rb"^\[meshwright\] (\{.*\})$", re.MULTILINE)
-_SCORES = ("loss", "reward", "best")
+_SCORES = ("loss", "reward", "best", "eval_loss", "eval_reward")
 
 
 class Console:
@@ -74,7 +74,7 @@ def _readable_step(match: re.Match[bytes]) -> bytes:
         step = json.loads(match[1])
         parts = [f"step {step['step']}" + (f"/{step['steps']}" if step.get("steps") else "")]
         parts += [f"{key} {step[key]:.4g}" for key in _SCORES if step.get(key) is not None]
-        parts.append(format_seconds(step["step_s"]))
+        parts.append(format_seconds(step.get("step_s") or step["validation_s"]))
         parts += [format_bytes(step["peak_bytes"])] if step.get("peak_bytes") else []
     except (ValueError, KeyError, TypeError, RecursionError):  # Any script may print such a line.
         return match[0]

@@ -46,6 +46,11 @@ class Row:
     mfu: float | None = None
     peak_bytes: int | None = None
     last_loss: float | None = None
+    last_reward: float | None = None
+    last_eval_loss: float | None = None
+    last_eval_reward: float | None = None
+    best_eval_loss: float | None = None
+    best_eval_reward: float | None = None
     efficiency: float | None = None
     """Throughput per GPU, over that of the comparable point with the fewest GPUs."""
     predicted_step_s: float | None = None
@@ -188,7 +193,11 @@ def _row(point: Point, status: Status | None, verdicts: Verdicts) -> Row:
         row = replace(row, predicted_bytes=memory.predicted_bytes, memory_kind=memory.kind)
     elif summary.reserved_bytes or summary.peak_bytes:
         row = replace(row, memory_kind="reserved" if summary.reserved_bytes else "allocated")
-    names = ("mean_step_s", "samples_per_s", "tokens_per_s", "tflops_per_gpu", "mfu", "last_loss")
+    names = (
+        *("mean_step_s", "samples_per_s", "tokens_per_s", "tflops_per_gpu", "mfu", "last_loss"),
+        *("last_reward", "last_eval_loss", "last_eval_reward"),
+        *("best_eval_loss", "best_eval_reward"),
+    )
     failure = summary.failure
     return replace(
         row,

@@ -42,7 +42,8 @@ def read_lines(line: Line, data: Bytes, starts: Offsets, ends: Offsets) -> Colum
             columns[name] = np.full(len(starts), np.nan)
         return columns[name]
 
-    if line.marks and len(starts) >= _MIN_ROWS:
+    # A shape would lose the digits in the name of a column.
+    if line.marks and len(starts) >= _MIN_ROWS and not any(each.named for each in line.fields):
         for rows, shape, digits in _by_shape(data, starts, ends):
             single[rows] = False
             if (numbers := _numbers(line, shape)) is not None:

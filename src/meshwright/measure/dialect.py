@@ -41,6 +41,8 @@ class Field:
     columns: Mapping[str, str] | None = None
     """For many values that are printed alike, in place of `column`: the pattern's first group is a
     key, and this gives the column of each key that matters. Values that share one add up."""
+    named: bool = False
+    """In place of `column`: the pattern's first group is the column's own name."""
 
     @property
     def prefix(self) -> str:
@@ -65,10 +67,11 @@ class Line:
     records after it. A `start` is a fact that also says that the job began, or began again. An
     `end` says that the job has finished, or leaves early on purpose. A `pause` gives the
     `validation_s` or `save_s` that passed before the next record or, if it has no fields, says only
-    that a checkpoint was written. An `aside` serves only the dialect's own `records`.
+    that a checkpoint was written. An `evaluation` gives figures on held-out data, after its `step`.
+    An `aside` serves only the dialect's own `records`.
     """
 
-    role: Literal["step", "extra", "fact", "start", "end", "pause", "aside"]
+    role: Literal["step", "extra", "fact", "start", "end", "pause", "evaluation", "aside"]
     marks: tuple[str, ...]
     """Literals, of which the line holds one. Choose rare ones: each line with one is parsed."""
     fields: tuple[Field, ...] = ()
@@ -82,6 +85,8 @@ class Line:
     """Lines with an earlier step are printed during set-up, and are ignored."""
     keep: bool = False
     """Whether to keep the text of the last such lines, for `Log.details`."""
+    outside_timer: bool = False
+    """For a pause: whether it is certain that the printed step times leave it out."""
 
     @cached_property
     def _searches(self) -> list[tuple[Field, str, re.Pattern[str]]]:
@@ -116,6 +121,10 @@ class Line:
         for each, prefix, search in self._searches:
             # A plain search for the prefix is several times faster than the pattern's own.
             if each.column in found or (first := text.find(prefix, start, end)) < 0:
+                continue
+            if each.named:
+                matches = search.finditer(text, first, end)
+                spans += {x[1]: ColumnSpan(x[1], *x.span(2), each.scale) for x in matches}.values()
                 continue
             if each.columns:
                 for keyed in search.finditer(text, first, end):

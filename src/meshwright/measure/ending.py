@@ -57,6 +57,9 @@ def ends_mid_record(dialect: Dialect, rows: Mapping[str, Columns], unended_line:
         is_marked = any(mark in unended_line for mark in line.marks)
         if line.role == "step" and len(rows[name]) > 1 and is_marked:
             values = line.read(unended_line + "\n") or {}
+            evaluations = (each for each in dialect.lines.values() if each.role == "evaluation")
+            if not values and any(each.read(unended_line + "\n") for each in evaluations):
+                return False
             before = rows[name].take(slice(-2, -1)).without("position", "rank", "clock_s")
             return any(len(before.known(column)) and column not in values for column in before)
     return False

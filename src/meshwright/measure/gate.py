@@ -8,6 +8,7 @@ import numpy as np
 
 from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.clock import describe_jumps
+from meshwright.measure.evaluation import SIGNS
 from meshwright.measure.metrics import Summary
 from meshwright.measure.warmup import MAD_TO_STDEV
 
@@ -26,6 +27,8 @@ class Limits:
     """In either direction. None leaves the loss's value unchecked."""
     min_steps: int | None = None
     """By default half of the baseline's, from 5 to 50, and never more than it has."""
+    evaluation: float | None = None
+    """For the last `eval_loss` or `eval_reward`. None leaves it unchecked."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ def judge(run: MeasuredRun, baseline: MeasuredRun, limits: Limits | None = None)
         checks.append(_missing("loss", f"{old.last_loss:.4g}"))
     elif limits.loss is not None:
         checks.append(_loss(run, baseline, limits.loss))
+    if limits.evaluation is not None:
+        checks.append(_evaluation(new, old, limits.evaluation))
     return GateResult(run.name, baseline.name, checks, list(_notes(run, baseline)))
 
 
@@ -183,6 +188,23 @@ def _loss(run: MeasuredRun, baseline: MeasuredRun, tolerance: float) -> Check:
     passed = bool(abs(change[worst]) <= tolerance + noise[worst] + 1e-12)
     run_loss, baseline_loss = (f"{smooth(curve)[worst]:.4g}" for curve in (now, before))
     return Check("loss", passed, run_loss, baseline_loss, detail, float(change[worst]))
+
+
+def _evaluation(new: Summary, old: Summary, tolerance: float) -> Check:
+    """Compare the last evaluations. Only a worse one fails."""
+    figure = next((name for name in SIGNS if getattr(old, f"last_{name}") is not None), None)
+    if figure is None:
+        return Check("evaluation", False, detail="the baseline has no eval_loss or eval_reward")
+    name = figure.replace("_", " ")
+    now, before = (getattr(each, f"last_{figure}") for each in (new, old))
+    if now is None or figure not in (new.evaluations or [{figure: now}])[-1]:
+        return _missing(name, f"{before:.4g}")
+    worse_by = SIGNS[figure] * (before - now)
+    change = (now - before) / abs(before) if before else None
+    detail = f"{now - before:+.4g}" if change is None else f"{change:+.1%}"
+    detail += f"; the limit is {-SIGNS[figure] * tolerance:+.1%}"
+    passed = worse_by <= tolerance * abs(before) + 1e-12
+    return Check(name, passed, f"{now:.4g}", f"{before:.4g}", detail, change)
 
 
 def _notes(run: MeasuredRun, baseline: MeasuredRun) -> Iterator[str]:

@@ -38,7 +38,8 @@ class Meter:
         text, self._waiting = self._waiting.decode(errors="replace"), b""
         self._looked = time.monotonic()
         for place, dialect in enumerate(self._dialects):
-            kinds = [line for line in dialect.lines.values() if line.role in ("step", "aside")]
+            roles = ("step", "aside", "evaluation")
+            kinds = [line for line in dialect.lines.values() if line.role in roles]
             found = [(line, values) for line in kinds if (values := _newest(line, text))]
             if found:
                 # The first kind of line wins where they differ.
@@ -75,7 +76,7 @@ class Meter:
             parts.append(f"{format_seconds(step_s)}/step")
             if self._mfu:
                 mfu = self._mfu(step_s, values.get("tokens"), values.get("global_batch")) or mfu
-        for name in ("loss", "reward", "best"):
+        for name in ("loss", "reward", "best", "eval_loss", "eval_reward"):
             if name in values:
                 value = values[name] if math.isfinite(values[name]) else math.nan
                 parts.append(f"{name} {value:.4g}")

@@ -10,6 +10,14 @@ from numpy.typing import NDArray
 from meshwright.measure.anomalies import find_loss_spikes, find_slowdown
 from meshwright.measure.columns import Columns, Floats
 from meshwright.measure.ending import Ending, find_ending
+from meshwright.measure.evaluation import (
+    Decline,
+    best_row,
+    figure_of,
+    find_decline,
+    listed,
+    part_columns,
+)
 from meshwright.measure.failure import Diagnosis
 from meshwright.measure.goodput import divide_time
 from meshwright.measure.log import Log
@@ -90,6 +98,16 @@ class Summary:
     last_loss: float | None = None
     first_reward: float | None = None
     last_reward: float | None = None
+    reward_parts: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """The `first` and `last` value of each reward function, and of each metric that one logs."""
+    last_eval_loss: float | None = None
+    last_eval_reward: float | None = None
+    best_eval_loss: float | None = None
+    best_eval_reward: float | None = None
+    best_eval_step: int | None = None
+    evaluations: Sequence[Mapping[str, float]] = ()
+    """Each evaluation on held-out data, with its `step`."""
+    eval_decline: Decline | None = None
     nan_steps: int = 0
     batches: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Where the batch size changes: the `steps` and `mean_step_s` at each size."""
@@ -190,8 +208,30 @@ def summarise(log: Log, which: Steps | None = None, work: Work | None = None) ->
         loss_spikes=find_loss_spikes(steps),
         slowdown=find_slowdown(used),
     )
-    summary = _with_phases(_with_times(summary, used), used)
+    summary = _with_evaluations(_with_phases(_with_times(summary, used), used), records)
     return _with_throughput(summary, used, work or Work())
+
+
+def _with_evaluations(summary: Summary, records: Records) -> Summary:
+    steps, evaluations = records.columns, records.evaluations
+    parts = {
+        name: {"first": float(values[0]), "last": float(values[-1])}
+        for name in part_columns(steps)
+        if len(values := steps.known(name))
+    }
+    summary = replace(summary, reward_parts=parts, evaluations=listed(evaluations))
+    if not (figure := figure_of(evaluations)):
+        return summary
+    best = evaluations.take(np.array([best_row(evaluations, figure)]))
+    return replace(
+        summary,
+        last_eval_loss=_last(evaluations.known("eval_loss")),
+        last_eval_reward=_last(evaluations.known("eval_reward")),
+        best_eval_loss=_last(best.known("eval_loss")),
+        best_eval_reward=_last(best.known("eval_reward")),
+        best_eval_step=_whole(best["step"]),
+        eval_decline=find_decline(evaluations, steps),
+    )
 
 
 def _with_phases(summary: Summary, used: Columns) -> Summary:

@@ -67,6 +67,8 @@ def without_pauses(steps: Columns, by_clock: bool) -> Columns:
     """
     if "step_s" not in steps or not any(name in steps for name in PAUSES):
         return steps
+    if "pauses_outside_timer" in steps and not by_clock:
+        return steps
     step_s, paused_s = steps["step_s"], pause_s(steps) / steps_spanned(steps["step"])
     unexplained_s = step_s - phases_on_path_s(steps)
     inside = (paused_s < step_s) & (unexplained_s >= 0.9 * paused_s)

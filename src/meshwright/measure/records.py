@@ -39,6 +39,8 @@ class Records:
     history: Columns
     """One row per step of each attempt, in the order of the log, so with the steps that were lost.
     It also has each row's `position`, its `attempt` from 0, and any time of day as `clock_s`."""
+    evaluations: Columns
+    """One row per `step` after which held-out data was evaluated. The start is step 0."""
 
 
 def step_rows(dialect: Dialect, rows: Mapping[str, Columns]) -> Columns:
@@ -77,6 +79,8 @@ def assemble(
     for name, line in dialect.lines.items():
         if len(rows[name]) and line.role == "pause":
             steps = with_pauses(steps, rows[name], starts)
+            if line.outside_timer:
+                steps = steps.with_(pauses_outside_timer=np.ones(len(steps)))
     steps = with_derived_figures(with_usable_timers(steps))
     absent = {name: value for name, value in known.items() if not len(steps.known(name))}
     steps = steps.with_(**{k: np.broadcast_to(float(v), len(steps)) for k, v in absent.items()})
@@ -106,7 +110,19 @@ def assemble(
         divergence,
         jumps,
         history,
+        _evaluations(rows, dialect),
     )
+
+
+def _evaluations(rows: Mapping[str, Columns], dialect: Dialect) -> Columns:
+    """Return the evaluations in the order of their steps. Of a repeated one, the last counts."""
+    kinds = [rows[name] for name, line in dialect.lines.items() if line.role == "evaluation"]
+    found = Columns.join(kinds).in_order().without("position")
+    if "step" not in found:
+        return Columns()
+    found = found.take(np.isfinite(found["step"]))
+    _, from_the_end = np.unique(found["step"][::-1], return_index=True)
+    return found.take(len(found) - 1 - from_the_end)
 
 
 def _history(steps: Columns, restarts: NDArray[np.intp], numbered: bool) -> Columns:

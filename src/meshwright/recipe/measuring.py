@@ -24,6 +24,8 @@ class GateSection(RecipeSection):
     """How much more memory than the baseline the run may use."""
     loss: Share | None = None
     """How far the loss may be from the baseline's. By default it is not compared."""
+    evaluation: Share | None = None
+    """How much worse the last held-out loss or reward may be. By default it is not compared."""
     min_steps: Count | None = None
     """The fewest steps that must be logged. By default half of the baseline's, from 5 to 50."""
     warmup: Annotated[int, Field(ge=0)] | None = None

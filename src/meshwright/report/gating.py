@@ -54,7 +54,7 @@ def recipe_gate(run: RunDir) -> tuple[Path, Limits, Steps] | None:
     gate = resolved.recipe.gate
     if gate is None:
         return None
-    limits = Limits(gate.step_time, gate.memory, gate.loss, gate.min_steps)
+    limits = Limits(gate.step_time, gate.memory, gate.loss, gate.min_steps, gate.evaluation)
     return baseline_path(resolved, run), limits, Steps(gate.warmup, last_step=gate.last_step)
 
 
@@ -126,7 +126,7 @@ def _read_baseline(path: Path) -> MeasuredRun:
     figures = {f.name: body[f.name] for f in fields(Summary) if body.get(f.name) is not None}
     try:
         for name, value in figures.items():
-            if name.endswith(("_s", "_bytes", "steps", "_step", "_loss", "_batch")):
+            if name.endswith(("_s", "_bytes", "steps", "_step", "_loss", "_reward", "_batch")):
                 number = _check_number(name, value)
                 whole = name.endswith(("_bytes", "steps", "_step", "_batch"))
                 figures[name] = round(number) if whole else number
@@ -136,6 +136,7 @@ def _read_baseline(path: Path) -> MeasuredRun:
         figures["clock_jumps"] = {
             step: float(seconds) for step, seconds in figures.get("clock_jumps", {}).items()
         }
+        figures.pop("eval_decline", None)  # The gate does not compare it.
         if "failure" in figures:
             figures["failure"] = from_json(Diagnosis, figures["failure"])
         revisions = dict(body.get("revisions", {}))
@@ -148,7 +149,7 @@ def _read_baseline(path: Path) -> MeasuredRun:
 
 
 def _check_number(name: str, value: Any) -> float:
-    signed = "loss" in name
+    signed = "loss" in name or "reward" in name
     if type(value) not in (int, float) or not math.isfinite(value) or (value < 0 and not signed):
         raise ValueError(f"{name} is {value!r}, where a number should stand")
     return float(value)
@@ -168,5 +169,6 @@ def _require_usable_baseline(sample: MeasuredRun) -> None:
             remedy="Use a whole log or, if the job was meant to end there, give --last-step N.",
         )
     rates = summary.mean_step_s or summary.tokens_per_gpu_s or summary.samples_per_s
-    if not (rates or summary.peak_bytes or summary.reserved_bytes or sample.losses):
+    evaluated = summary.last_eval_loss is not None or summary.last_eval_reward is not None
+    if not (rates or summary.peak_bytes or summary.reserved_bytes or sample.losses or evaluated):
         raise InputError("it has no step time, memory or loss", file=sample.name, remedy=remedy)

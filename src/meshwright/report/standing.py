@@ -42,6 +42,8 @@ class Standing:
     time_left_s: float | None
     quiet_s: float | None
     """While it runs, how long ago it last printed anything."""
+    eval_loss: float | None = None
+    eval_reward: float | None = None
 
 
 def read_standing(status: Status) -> Standing | None:
@@ -121,6 +123,8 @@ def _standing(
         summary.mfu,
         time_left_s,
         max(0.0, shared_fs.age_s(path)) if running else None,
+        summary.last_eval_loss,
+        summary.last_eval_reward,
     )
 
 

@@ -14,6 +14,8 @@ from typing import Any, Protocol, TypedDict
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.files import DamagedFile, read_document, write_document
 from meshwright.base.rundir import RunDir
+from meshwright.measure.columns import Floats
+from meshwright.measure.evaluation import evaluation_columns, part_columns
 from meshwright.measure.records import tokens_of
 from meshwright.report.load import Report, load_report
 
@@ -78,7 +80,8 @@ class _WandB:
 
     def send(self, points: Sequence[Point]) -> None:
         for step, values in points:
-            self._run.log(values, step=step, commit=True)
+            # The newest step stays open, since its evaluation may still follow.
+            self._run.log(values, step=step, commit=step != points[-1][0])
 
     def close(self) -> None:
         self._run.finish()
@@ -103,10 +106,14 @@ class Tracking:
         self._waiting = list(names)
         self._open: dict[str, Tracker] = {}
         self._folder, self._options, self._warn = folder, options or {}, warn
-        self.last_step = -1
+        self.last_step = self._last_evaluation = -1
 
     def update(self, report: Report) -> None:
-        points = list(_points(report, self.last_step))
+        by_step = dict(_points(report, self.last_step))
+        for step, values in _evaluations(report, max(self._last_evaluation, self.last_step - 1)):
+            by_step[step] = by_step.get(step, {}) | values
+            self._last_evaluation = step
+        points = sorted(by_step.items())
         self.last_step = points[-1][0] if points else self.last_step
         for name in [*self._open, *self._waiting]:
             try:
@@ -140,13 +147,30 @@ def _points(report: Report, after: int) -> Iterator[Point]:
     tokens_per_s = tokens_of(steps) / step_s
     columns = {
         name: steps.get(name)
-        for name in ("loss", "reward", "step_s", "peak_bytes", "reserved_bytes")
+        for name in (
+            "loss",
+            "reward",
+            "step_s",
+            "peak_bytes",
+            "reserved_bytes",
+            *part_columns(steps),
+        )
     }
     columns |= {"samples_per_s": steps.get("global_batch") / step_s, "tokens_per_s": tokens_per_s}
     if report.summary.mfu and report.summary.tokens_per_s:
         columns["mfu"] = tokens_per_s * (report.summary.mfu / report.summary.tokens_per_s)
+    yield from _rows(steps["step"], columns)
+
+
+def _evaluations(report: Report, after: int) -> Iterator[Point]:
+    if report.log.records and len(found := report.log.records.evaluations):
+        found = found.take(found["step"] > after)
+        yield from _rows(found["step"], {name: found[name] for name in evaluation_columns(found)})
+
+
+def _rows(steps: Floats, columns: dict[str, Floats]) -> Iterator[Point]:
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    for step, row in zip(steps["step"].tolist(), rows, strict=True):
+    for step, row in zip(steps.tolist(), rows, strict=False):
         # In the columns, NaN stands for a missing value, and infinity for a NaN in the log.
         known = [(name, x) for name, x in zip(columns, row, strict=True) if not math.isnan(x)]
         yield int(step), {name: math.nan if math.isinf(x) else x for name, x in known}

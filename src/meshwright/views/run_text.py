@@ -18,6 +18,7 @@ from meshwright.measure.text import plain
 from meshwright.report.load import Report
 from meshwright.views import goodput_text, phases_text
 from meshwright.views.blame_text import blame_lines
+from meshwright.views.evaluation_text import decline_remarks, evaluation_rows
 from meshwright.views.straggler_text import straggler_lines
 from meshwright.views.table import Table, counted, csv_text, number
 
@@ -48,8 +49,18 @@ FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("device memory in all", "device_total_bytes", format_bytes),
     ("last loss", "last_loss", "{:.4g}".format),
     ("last reward", "last_reward", "{:.4g}".format),
+    ("eval loss", "last_eval_loss", "{:.4g}".format),
+    ("eval reward", "last_eval_reward", "{:.4g}".format),
 )
-HEADLINES = ("step time", "samples/s", "tokens/s", "MFU", "peak memory", "last loss")
+HEADLINES: tuple[str, ...] = (
+    "step time",
+    "samples/s",
+    "tokens/s",
+    "MFU",
+    "peak memory",
+    "last loss",
+)
+HEADLINES += ("eval loss", "eval reward")
 _SPREAD = ("median", "p95", "standard deviation")
 
 
@@ -102,7 +113,7 @@ def brief(report: Report) -> str:
         lines.append(f"warning: {s.failure.evidence}")
     elif s.incomplete and report.state == "succeeded":
         lines.append(f"warning: the job ended without an error, but {s.incomplete}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *decline_remarks(s)])
 
 
 def _is_incomplete(report: Report) -> bool:
@@ -155,6 +166,9 @@ def figures(summary: Summary) -> list[tuple[str, str]]:
     for name, first in (("loss", summary.first_loss), ("reward", summary.first_reward)):
         if last := shown.pop(f"last {name}", None):
             shown[name] = f"{first:.4g} to {last}" if summary.steps > 1 else last
+    for name, text in evaluation_rows(summary):
+        shown.pop(name, None)
+        shown[name] = text
     return [*shown.items(), *phases_text.length_rows(summary)]
 
 
@@ -184,7 +198,7 @@ def comparison_notes(reports: Sequence[Report]) -> list[str]:
 
 def notes(report: Report) -> list[str]:
     s, log, found = report.summary, report.log, caveats(report)
-    found += goodput_text.remarks(s)
+    found += [*decline_remarks(s), *goodput_text.remarks(s)]
     is_dated = log.attempts or (log.records and len(log.records.history.known("clock_s")))
     if s.goodput is not None and not is_dated:
         found.append("Its steps have no timestamps, so goodput counts only what the log times.")

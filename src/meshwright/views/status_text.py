@@ -49,6 +49,7 @@ def standing_text(standing: Standing, *, short: bool = False) -> str:
     if s.step is not None:
         parts.append(f"step {s.step:,}" + (f" of {s.last_step:,}" if s.last_step else ""))
     scores = {"loss": s.loss, "reward": s.reward}
+    scores |= {"eval loss": s.eval_loss, "eval reward": s.eval_reward}
     parts += [f"{name} {value:.4g}" for name, value in scores.items() if value is not None]
     if s.step_s and not (short and s.tokens_per_s):
         parts.append(f"{format_seconds(s.step_s)} a step")

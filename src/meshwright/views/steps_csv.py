@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meshwright.measure.columns import Columns, changes
+from meshwright.measure.evaluation import evaluation_columns, part_columns
 from meshwright.measure.metrics import used_rows
 from meshwright.measure.pauses import PAUSES
 from meshwright.measure.phases import LENGTHS, PHASES
@@ -18,12 +20,18 @@ _ROWS_AT_ONCE = 50_000
 def steps_csv(report: Report) -> Iterator[str]:
     """Yield the text in pieces. A value that the log lacks is empty, and a NaN loss is `nan`."""
     records = report.log.records
-    names = [name for name in _COLUMNS if records and name in records.columns] or ["step"]
-    yield ",".join([*names, "used"]) + "\n"
     if records is None:
+        yield "step,used\n"
         return
-    used = used_rows(records, report.which)
-    table = records.columns.with_(used=used.astype(np.float64))
+    names = [name for name in _COLUMNS if name in records.columns]
+    names += [*part_columns(records.columns), *evaluation_columns(records.evaluations)]
+    yield ",".join([*names, "used"]) + "\n"
+    table = records.columns.with_(used=used_rows(records, report.which).astype(np.float64))
+    if len(evaluations := records.evaluations):
+        # The evaluation at the start has a row of its own, as step 0.
+        table = Columns.join([evaluations.with_(used=np.zeros(len(evaluations))), table])
+        order = table["step"].argsort(kind="stable")
+        table = table.merge(changes(table["step"][order]), order)
     row = ",".join(["%.12g"] * (len(names) + 1)) + "\n"
     for start in range(0, len(table), _ROWS_AT_ONCE):
         block = np.column_stack(

@@ -18,6 +18,9 @@ _COLUMNS = {key: key for key in (*_RL_KEYS, *_DEVICE_KEYS, "validation_s", "save
 }
 # Nested objects are skipped: each call has a peak of its own, and an evaluation its own loss.
 _OUTERMOST = r"\] \{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?"
+_EVALUATED = ('"eval_loss"', '"eval_reward"', '"eval_rows"')
+_ONLY_EVALUATION = r'"step":\s*\d+,\s*"eval_(?!.*"(?:step_s|loss)")'
+_NAME, _ENDS = r"[\w@./+-]+", r"\s*[,}]"
 
 DIALECT = Dialect(
     "meshwright",
@@ -32,9 +35,30 @@ DIALECT = Dialect(
                 Field("total_steps", r'"steps":\s*#'),
                 Field("", r'"(\w+)":\s*#', columns=_COLUMNS),
             ),
-            begins=r"\[meshwright\] \{",
-            ends=r"\s*[,}]",
+            begins=rf"\[meshwright\] \{{(?!{_ONLY_EVALUATION})",
+            ends=_ENDS,
             keep=True,
+        ),
+        "rewards": Line(
+            "extra",
+            ('"reward/', '"metric/'),
+            (Field("", rf'"((?:reward|metric)/{_NAME})":\s*#', named=True),),
+            ends=_ENDS,
+        ),
+        "evaluation": Line(
+            "evaluation",
+            _EVALUATED,
+            (Field("step", r'"step":\s*#'), Field("", rf'"(eval_{_NAME})":\s*#', named=True)),
+            begins=r"\[meshwright\] \{",
+            ends=_ENDS,
+        ),
+        "validation": Line(
+            "pause",
+            _EVALUATED,
+            (Field("validation_s", r'"validation_s":\s*#'),),
+            begins=rf"\[meshwright\] \{{(?={_ONLY_EVALUATION})",
+            ends=_ENDS,
+            outside_timer=True,
         ),
         "saving": replace(SAVING, marks=(*SAVING.marks, "checkpoint of step ", "trained model: ")),
         "end": Line("end", ("the search ends early: ",)),

@@ -83,6 +83,8 @@ def test_other_commands_have_only_flags_that_exist(page):
         if words[:1] == ["mw"]:
             context = click.Context(main)
             command = main.get_command(context, words[1])
+            if isinstance(command, click.Group) and words[2:]:
+                command = command.get_command(context, words[2]) or command
             flags = {
                 flag for p in command.get_params(context) for flag in p.opts + p.secondary_opts
             }

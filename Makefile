@@ -82,6 +82,21 @@ check-maxtext: .venv/.ready .venv-maxtext/.ready
 check-triton: .venv-triton/.ready
 	PYTHONPATH=$(CURDIR)/.venv-triton $(BIN)/pytest tests/evolve -k triton
 
+.PHONY: check-gpu rehearse-gpu check-traces
+# Every GPU path, with predicted beside measured time and memory. ARGS may name some checks.
+check-gpu:
+	@nvidia-smi -L 2>/dev/null | grep -q '^GPU ' || \
+		{ echo 'check-gpu needs an NVIDIA GPU, and finds none. `make rehearse-gpu` needs none.'; exit 1; }
+	@$(MAKE) -s .venv/.ready
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m gpu.check $(ARGS)
+
+rehearse-gpu: .venv/.ready
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m gpu.check --rehearse $(ARGS)
+
+# The built-in engines' peak memory at 8B and 70B, traced on an emulated device, beside the plans'.
+check-traces: .venv/.ready
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m workloads.check_traces $(ARGS)
+
 # Real torch jobs with a bad node under Slurm, a slow node and a straggler. It needs root.
 check-recovery: .venv/.ready
 	MESHWRIGHT_REQUIRE_BEDS=1 $(BIN)/pytest tests/backends/check_recovery.py tests/measure/check_stragglers.py

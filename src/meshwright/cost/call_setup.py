@@ -120,6 +120,8 @@ class CallWork(CallOptions, CallSizes):
     """Bytes per element of weights and activations."""
     borrowed: Num
     is_lora_base: Num
+    wants_whole_logits: Num
+    """Whether the job switches `fused_loss` off, rather than leaving it to the framework."""
     """Whether the weights are a temporary copy, resharded from a training call."""
     responses: Lengths
     samples_per_prompt: Num
@@ -163,6 +165,7 @@ def _derived(call: Call) -> dict[str, Any]:
         "itemsize": itemsize,
         "widths": widths_of(call, itemsize),
         "borrowed": call.weights_from is not None,
+        "wants_whole_logits": call.fused_loss is False,
         "is_lora_base": call.is_lora_base,
         "responses": responses,
         "samples_per_prompt": call.samples_per_prompt,
@@ -258,11 +261,18 @@ class CallSetup:
         longest = work.mean_tokens + work.deviation_tokens * np.log(self.micro_batch)
         return pick(self.traits.pads_batches, np.minimum(longest, work.seq_len), work.mean_tokens)
 
+    @cached_property
+    def fuses_loss(self) -> Num:
+        by_default = self.traits.loss_chunk_tokens * (1 - self.work.wants_whole_logits)
+        return self.work.fused_loss + by_default > 0
+
     def loss_chunks(self, tokens: Num) -> Num:
         """Return the number of chunks in which a fused loss takes so many tokens."""
         # Liger's rule: a chunk's logits are as large as the hidden states of all tokens.
         widening = self.model.head.outputs_per_token / self.model.hidden
         by_size = np.maximum(np.minimum(widening, tokens / LEAST_CHUNK_TOKENS), 1)
+        if some(size := self.traits.loss_chunk_tokens):
+            by_size = pick(size, np.maximum(tokens / np.maximum(size, 1), 1), by_size)
         return pick(self.traits.loss_chunks, self.traits.loss_chunks, by_size)
 
     @cached_property

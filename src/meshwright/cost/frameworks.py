@@ -12,6 +12,9 @@ from meshwright.cost.columns import Num
 from meshwright.spec.declaration import Kind
 from meshwright.spec.flow import Call
 
+LOSS_CHUNK_TOKENS = 1024
+"""The built-in engines' chunk: enough work to hide adding up the head's gradient after each."""
+
 
 @dataclass(frozen=True)
 class RecomputedModules:
@@ -96,6 +99,8 @@ class Traits:
     """Computes every sequence at the length of the longest in its micro-batch."""
     loss_chunks: Num = 0
     """The chunks of a fused loss; zero if their number follows from the sizes."""
+    loss_chunk_tokens: Num = 0
+    """Fuses its loss unless the job says otherwise, in chunks of this size, and in place."""
     head_gradient_bytes: Num = 8
     """Bytes per weight for the head's gradient in a fused loss. Liger's also casts each chunk's."""
     regathers: Num = True
@@ -236,6 +241,8 @@ FRAMEWORKS = {
         casts_by_layer=True,
         repeats_kv=False,
         scores_responses=True,
+        loss_chunk_tokens=LOSS_CHUNK_TOKENS,
+        head_gradient_bytes=6,
         shares_reference=True,
         refills=False,
         graphs=False,

@@ -167,14 +167,17 @@ def _loss_bytes(setup: CallSetup) -> Num:
     per_logit = pick(own, own, setup.traits.logit_bytes) * pick(
         work.trains, 1.0, SCORING_LOGIT_SHARE
     )
+    # In place, a logit is held in fp32 and, if that is narrower, in the type of the products.
+    in_place = FP32_BYTES + work.itemsize * (work.itemsize < FP32_BYTES)
+    per_logit = pick(setup.traits.loss_chunk_tokens, in_place, per_logit)
     whole = tokens * outputs * per_logit * (setup.constants.logits * (1 + work.mtp_layers))
     # An eager last norm keeps its input in fp32 and, for the weights' gradients, two outputs.
     outputs_kept = 2 * (work.lora_rank == 0)
     per_element = setup.traits.eager * work.trains * (FP32_BYTES + outputs_kept * work.itemsize)
     normed = tokens * setup.stream_width * per_element
-    if not some(work.fused_loss):
+    if not some(setup.fuses_loss):
         return whole + normed
     # The gradients of the head and of its input add up over the chunks, beside one chunk's own.
     head = (work.lora_rank == 0) * outputs * model.hidden * setup.traits.head_gradient_bytes
     gradients = work.trains * (head + tokens * model.hidden * FP32_BYTES)
-    return pick(work.fused_loss, whole / setup.loss_chunks(tokens) + gradients, whole) + normed
+    return pick(setup.fuses_loss, whole / setup.loss_chunks(tokens) + gradients, whole) + normed

@@ -317,7 +317,7 @@ def head_time(batch: MicroBatch) -> DeviceTime:
     products = batch.products_s(batch.tokens, outputs * hidden, hidden, setup.flop_rate)
     # The forward pass moves half of the loss's bytes.
     loss_bytes = setup.constants.loss_bytes * (1 + trains) / 2
-    chunks = pick(setup.work.fused_loss, setup.loss_chunks(batch.tokens), 1.0)
+    chunks = pick(setup.fuses_loss, setup.loss_chunks(batch.tokens), 1.0)
     parts = {
         "matmul": passes * products + chunks * batch.accumulation_s(outputs * hidden),
         "elementwise": batch.tokens * outputs * (loss_bytes / setup.memory_rate),

@@ -37,10 +37,19 @@ class _Linear(torch.autograd.Function):
         return of_inputs, _product(gradient.flatten(0, -2).T, inputs.flatten(0, -2).T)
 
 
+def _suits(inputs: Tensor, weight: Tensor) -> bool:
+    fits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS
+    return bool(fits and _AVAILABLE and torch.backends.mkldnn.enabled and inputs.numel())
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right.T`, where no gradient is wanted."""
+    return _product(left, right) if _suits(left, right) else left @ right.T
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `torch.nn.functional.linear`, through oneDNN where that is faster."""
-    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS
-    if not (suits and _AVAILABLE and torch.backends.mkldnn.enabled and inputs.numel()):
+    if not _suits(inputs, weight):
         return F.linear(inputs, weight, bias)
     result: Tensor = (_Linear.apply if torch.is_grad_enabled() else _product)(inputs, weight)
     return result if bias is None else result + bias

@@ -1,10 +1,11 @@
 """One rank's shard of a Hugging Face model, under FSDP2 and tensor parallelism."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,11 +14,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from meshwright.cost.frameworks import LOSS_CHUNK_TOKENS
 from meshwright.engines.builtin.settings import LoraSettings
 from meshwright.spec.flow import Call
 from meshwright.spec.placement import Placement
 from meshwright.workloads import linear, tensor_parallel
 from meshwright.workloads.attention import Attend, Causal
+from meshwright.workloads.chunked_loss import ChunkedHead, TokenLoss
 from meshwright.workloads.lora import Adapters, MergedWeights, base_name
 from meshwright.workloads.models import blocks_of, initialize, open_model, seed_of
 from meshwright.workloads.sequences import Packed, Sequences
@@ -25,6 +28,7 @@ from meshwright.workloads.shards import ParameterShape, rows_in_slice
 from meshwright.workloads.world import CallMesh
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_Head = Callable[[Tensor, Tensor], Any]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -46,16 +50,20 @@ class _Root(nn.Module):
         super().__init__()
         self.model, self._call = model, call
 
-    def forward(self, inputs: Tensor, picks: Tensor | None = None, **options: Any) -> Tensor:
+    def forward(
+        self, inputs: Tensor, picks: Tensor | None = None, head: _Head | None = None, **options: Any
+    ) -> Any:
+        """Return the head's outputs, or what `head` makes of the hidden states and its weight."""
         if self._call.model.architecture.encoder:
-            result = self.model(inputs).logits
-        elif self._call.scalar_head:
-            hidden = self.model.base_model(inputs, use_cache=False, **options).last_hidden_state
-            result = self.model.score(hidden if picks is None else hidden[:, picks])
-        else:
+            return self.model(inputs).logits
+        if not (head or self._call.scalar_head):
             keep = 0 if picks is None else picks
-            result = self.model(inputs, use_cache=False, logits_to_keep=keep, **options).logits
-        return cast(Tensor, result)
+            return self.model(inputs, use_cache=False, logits_to_keep=keep, **options).logits
+        hidden = self.model.base_model(inputs, use_cache=False, **options).last_hidden_state
+        hidden = hidden if picks is None else hidden[:, picks]
+        if head:
+            return head(hidden.flatten(0, 1), self.model.get_output_embeddings().weight)
+        return self.model.score(hidden)
 
 
 class ParallelModel:
@@ -211,32 +219,52 @@ class ParallelModel:
             self.model.to("cpu" if idle else self.device)
 
     def run(self, ids: Tensor, positions: Tensor, picks: Tensor | None, attend: Attend) -> Tensor:
-        """Return the head's outputs at `picks`, or at all tokens. Logits are split over tp."""
-        adapters = self.adapters if self.call.kind != "train" else None
-        with adapters.switched_off() if adapters else nullcontext():
-            outputs: Tensor = self.root(ids, picks, position_ids=positions, attend=attend)
+        """Return the logits at `picks`, or at all tokens. They are split over tp."""
+        outputs: Tensor = self.root(ids, picks, position_ids=positions, attend=attend)
         return outputs.flatten(0, 1)
 
-    def _outputs(self, batch: Sequences, *, last_only: bool = False) -> Tensor:
+    def _pass(self, batch: Sequences, head: _Head | None = None, *, last_only: bool = False) -> Any:
         packed = Packed(batch, self.device, last_only=last_only)
         # In plain text every position is wanted, and selecting them would only cost a copy.
         picks = None if len(packed.picks) == packed.ids.numel() and packed.dense else packed.picks
-        return self.run(packed.ids, packed.positions, picks, Causal(packed))
+        options = {"position_ids": packed.positions, "attend": Causal(packed)}
+        adapters = self.adapters if self.call.kind != "train" else None
+        with adapters.switched_off() if adapters else nullcontext():
+            return self.root(packed.ids, picks, head, **options)
+
+    def _head(self, batch: Sequences, temperature: float) -> ChunkedHead:
+        targets = batch.tokens[batch.mask].to(self.device)
+        size = max(1, len(targets)) if self.call.fused_loss is False else LOSS_CHUNK_TOKENS
+        return ChunkedHead(targets, self.model.config, temperature, self.mesh, size)
 
     def token_scores(self, batch: Sequences, temperature: float = 1.0) -> Tensor:
         """Return each response token's log-probability, or a critic's value just before it."""
-        mask, outputs = batch.mask, self._outputs(batch)
         if self.call.scalar_head:
-            scores = outputs[:, 0].float()
+            scores: Tensor = self._pass(batch).flatten().float()
         else:
-            logits = outputs if temperature == 1 else outputs.float() / temperature
-            targets = batch.tokens[mask].to(self.device)
-            scores = tensor_parallel.log_probs(logits, targets, self.mesh)
-        return scores.new_zeros(mask.shape).masked_scatter(mask.to(self.device), scores)
+            scores = self._pass(batch, self._head(batch, temperature).log_probs)
+        mask = batch.mask.to(self.device)
+        return scores.new_zeros(mask.shape).masked_scatter(mask, scores)
+
+    def token_loss(
+        self, batch: Sequences, loss_of: TokenLoss, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Return the sum of the response tokens' losses, and their log-probabilities in one row.
+
+        This is faster than a loss on `token_scores`, but each token's must depend on it alone.
+        """
+        head = partial(self._head(batch, temperature).loss, loss_of=loss_of)
+        total, scores = self._pass(batch, head)
+        return total, scores
+
+    def cross_entropy(self, batch: Sequences) -> Tensor:
+        """Return the sum over the response tokens."""
+        return self.token_loss(batch, lambda scores, _: -scores)[0]
 
     def rewards(self, batch: Sequences) -> Tensor:
         """Return a reward model's score at the last token of each sequence."""
-        return self._outputs(batch, last_only=True)[:, 0].float()
+        scores: Tensor = self._pass(batch, last_only=True)
+        return scores.flatten().float()
 
 
 def _shapes(model: nn.Module) -> dict[str, ParameterShape]:

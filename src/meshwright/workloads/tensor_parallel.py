@@ -15,7 +15,7 @@ from meshwright.workloads.world import CallMesh
 
 _SPLIT_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head")
 _SPLIT_INPUTS = ("o_proj", "down_proj")
-_PARALLEL_BLOCKS = ("self_attn", "mlp", "lm_head")
+_PARALLEL_BLOCKS = ("self_attn", "mlp")
 _PER_HEAD = ("q_norm", "k_norm")
 # An adapter's matrix on the split side of its layer is split too. The other is replicated.
 _ADAPTER_SIDES = ("lora_A", "lora_B")
@@ -74,6 +74,14 @@ def _sum(value: Tensor, group: dist.ProcessGroup) -> Tensor:
     return total
 
 
+def copy_to_ranks(value: Tensor, mesh: CallMesh) -> Tensor:
+    """Return the input of a split layer, whose gradient is the sum of all ranks'."""
+    if mesh.layout.tp == 1:
+        return value
+    result: Tensor = _CopyToRanks.apply(value, mesh.tp_group)
+    return result
+
+
 def _sum_over_ranks(value: Tensor, mesh: CallMesh) -> Tensor:
     total: Tensor = _SumOverRanks.apply(value, mesh.tp_group)
     return total
@@ -84,9 +92,8 @@ def add_collectives(model: nn.Module, mesh: CallMesh) -> None:
 
     def copy_input(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if args:
-            return (_CopyToRanks.apply(args[0], mesh.tp_group), *args[1:]), kwargs
-        hidden = _CopyToRanks.apply(kwargs["hidden_states"], mesh.tp_group)
-        return args, kwargs | {"hidden_states": hidden}
+            return (copy_to_ranks(args[0], mesh), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": copy_to_ranks(kwargs["hidden_states"], mesh)}
 
     for path, module in model.named_modules():
         name = path.rpartition(".")[2]
@@ -117,43 +124,17 @@ def _split_vocabulary(embedding: Any, mesh: CallMesh) -> None:
     padding = padding - first if padding is not None and 0 <= padding - first < size else None
 
     def forward(ids: Tensor) -> Tensor:
-        local, here = _local_ids(ids, size, mesh)
+        local, here = local_ids(ids, size, mesh)
         found = F.embedding(local, embedding.weight, padding)
         return _sum_over_ranks(found * here[..., None], mesh)
 
     embedding.forward = forward
 
 
-def _local_ids(ids: Tensor, size: int, mesh: CallMesh) -> tuple[Tensor, Tensor]:
+def local_ids(ids: Tensor, size: int, mesh: CallMesh) -> tuple[Tensor, Tensor]:
+    """Return tokens' places in this rank's `size` rows of the vocabulary, and which are there."""
     local = ids - mesh.tp_rank * size
     return local.clamp(0, size - 1), (local >= 0) & (local < size)
-
-
-class _SplitLogProbs(torch.autograd.Function):
-    """Log-probabilities from vocabulary-parallel logits, which autograd would copy four times."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, mesh: CallMesh) -> Tensor:
-        local, here = _local_ids(targets, logits.shape[-1], mesh)
-        mine = torch.stack([logits.gather(-1, local[:, None])[:, 0] * here, logits.logsumexp(-1)])
-        picked, totals = gather_columns(mine[..., None], mesh).unbind()
-        total = totals.logsumexp(-1)
-        ctx.save_for_backward(logits, total, local, here)
-        return picked.sum(-1) - total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        logits, total, local, here = ctx.saved_tensors
-        result = (logits - total[:, None]).exp_().mul_(-gradient[:, None])
-        return result.scatter_add_(-1, local[:, None], (gradient * here)[:, None]), None, None
-
-
-def log_probs(logits: Tensor, targets: Tensor, mesh: CallMesh) -> Tensor:
-    """Return each target's log-probability, from this rank's columns of the logits."""
-    if mesh.layout.tp == 1:
-        return -F.cross_entropy(logits.float(), targets, reduction="none")
-    result: Tensor = _SplitLogProbs.apply(logits.float(), targets, mesh)
-    return result
 
 
 def gather_columns(columns: Tensor, mesh: CallMesh) -> Tensor:

@@ -66,6 +66,41 @@ def _ratio(log_probs: Tensor, other: Tensor) -> Tensor:
     return (log_probs - other).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
 
 
+@dataclass(frozen=True)
+class _PolicyTerms:
+    """What PPO's loss needs to know of each response token in a micro-batch."""
+
+    settings: RLSettings
+    advantages: Tensor
+    sampled: Tensor
+    before: Tensor | None
+    """The log-probabilities before the iteration's first step; None during that step."""
+    reference: Tensor | None
+    shares: Tensor
+    """Each token's weight in the minibatch's loss."""
+
+    def figures(self, now: Tensor, at: slice) -> dict[str, Tensor]:
+        """Return the loss and the metrics of the tokens `at`, which `now` gives scores."""
+        settings = self.settings
+        old = now.detach() if self.before is None else self.before[at]
+        ratio = _ratio(now, old)
+        loss = clipped_loss(ratio, self.advantages[at], settings.clip_low, settings.clip_high)
+        importance = _ratio(old, self.sampled[at])
+        if settings.importance_cap:
+            loss = loss * importance.clamp(max=settings.importance_cap)
+        clipped = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)
+        figures = {"loss": loss, "clipped": clipped, "importance": importance}
+        if self.reference is not None:
+            # The k3 estimator of the KL divergence: unbiased, and never negative.
+            odds = _ratio(self.reference[at], now)
+            figures["kl"] = odds - odds.log() - 1
+            figures["loss"] = loss + settings.kl * figures["kl"]
+        return figures
+
+    def loss(self, now: Tensor, at: slice) -> Tensor:
+        return self.figures(now, at)["loss"] * self.shares[at]
+
+
 def update_policy(learner: Learner, seen: Experience, settings: RLSettings, lr: float) -> Figures:
     """Take PPO's clipped steps, importance-weighted for a sampler that lags the policy."""
     net, batch = learner.net, seen.batch
@@ -75,27 +110,25 @@ def update_policy(learner: Learner, seen: Experience, settings: RLSettings, lr: 
     first_update, before = learner.updates, _log_probs_before(learner, seen, settings)
 
     def objective(minibatch: Tensor, rows: Tensor) -> dict[str, Tensor]:
-        def of(values: Tensor) -> Tensor:
-            return values[rows].to(net.device)
+        part, tokens = batch[rows], int(lengths[minibatch].sum())
 
-        now = net.token_scores(batch[rows], settings.temperature)
-        old = now.detach() if learner.updates == first_update else of(before)
-        ratio = _ratio(now, old)
-        loss = clipped_loss(ratio, of(seen.advantages), settings.clip_low, settings.clip_high)
-        importance = _ratio(old, of(seen.sampled_log_probs))
-        if settings.importance_cap:
-            loss = loss * importance.clamp(max=settings.importance_cap)
-        clipped = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)
-        figures = {"clipped": clipped, "importance": importance}
-        if seen.reference_log_probs is not None:
-            # The k3 estimator of the KL divergence: unbiased, and never negative.
-            odds = _ratio(of(seen.reference_log_probs), now)
-            figures["kl"] = odds - odds.log() - 1
-            loss = loss + settings.kl * figures["kl"]
-        tokens = int(lengths[minibatch].sum())
-        divisor = _loss_divisor(lengths, minibatch, average, net.call.response_len)
-        means = {key: (value * of(mask)).sum() / tokens for key, value in figures.items()}
-        return {"loss": (loss * (of(mask) / of(divisor))).sum(), **means}
+        def of(values: Tensor) -> Tensor:
+            """Return the values of the micro-batch's response tokens, in one row."""
+            return values[rows][part.mask].to(net.device)
+
+        shares = mask / _loss_divisor(lengths, minibatch, average, net.call.response_len)
+        terms = _PolicyTerms(
+            settings,
+            of(seen.advantages),
+            of(seen.sampled_log_probs),
+            None if learner.updates == first_update else of(before),
+            None if seen.reference_log_probs is None else of(seen.reference_log_probs),
+            of(shares),
+        )
+        loss, now = net.token_loss(part, terms.loss, settings.temperature)
+        figures, counted = terms.figures(now, slice(None)), of(mask)
+        means = {key: (value * counted).sum() / tokens for key, value in figures.items()}
+        return means | {"loss": loss}
 
     return _learn(learner, seen.scored, objective, lr)
 

@@ -45,6 +45,6 @@ def warm_up(world: World, plan: Plan, flow: Flow) -> None:
         if model.patch_size:
             image = torch.rand(1, model.channels, model.image_size, model.image_size)
             return {"loss": net.root(image.to(net.dtype)).float().sum()}
-        return {"loss": -net.token_scores(Sequences.of([([0], [1, 2, 3, 4])])).sum()}
+        return {"loss": net.cross_entropy(Sequences.of([([0], [1, 2, 3, 4])]))}
 
     Learner(net, CommonSettings()).update(torch.arange(mesh.layout.dp), objective, lr=0.0)

@@ -243,6 +243,9 @@ def _command(
         return unknown
     pools = tuple(resolved.recipe.pools)
     role = replace(jobs.role_settings(resolved, name), plan=plan, folder=folder, pools=pools)
+    cluster = resolved.recipe.cluster
+    if cluster.container or cluster.modules or cluster.setup or resolved.recipe.source:
+        role = replace(role, own_environment=True)
     try:
         command = engine.command(role)
     except MeshwrightError as error:

@@ -105,6 +105,8 @@ class Role:
     """Where the ranks start, and so what the recipe's relative paths mean."""
     pools: tuple[str, ...] | None = None
     """The names of the recipe's pools, where they are known."""
+    own_environment: bool = False
+    """Whether a container or set-up commands give the ranks programs that cannot be seen here."""
 
 
 @dataclass(frozen=True)

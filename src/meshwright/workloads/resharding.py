@@ -32,7 +32,8 @@ class Resharding:
 
     def barrier(self) -> None:
         """Wait for the other ranks on the host, where their long calls cause no NCCL timeout."""
-        dist.barrier(self._host_group)
+        if self._world.rank in self._ranks:
+            dist.barrier(self._host_group)
 
     @torch.no_grad()
     def run(

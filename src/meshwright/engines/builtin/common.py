@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from meshwright.base.errors import InputError
 from meshwright.base.files import document_text
+from meshwright.engines.builtin.rollout import VLLM_OPTIONS, uses_vllm, with_vllm
 from meshwright.engines.builtin.settings import (
     SETTINGS_FORMAT,
     CommonSettings,
@@ -70,7 +71,8 @@ class BuiltinEngine(Engine):
             layout_rules += rules.for_kind(
                 kind, rules.only(f"{engine}'s {kind} call", "zero", *stages)
             )
-        return Space(self.name, self.framework, tuple(layout_rules), barrier=self.barrier)
+        space = Space(self.name, self.framework, tuple(layout_rules), barrier=self.barrier)
+        return with_vllm(space) if uses_vllm(flow) else space
 
 
 def _check_call(engine: str, call: Call) -> None:
@@ -84,7 +86,8 @@ def _check_call(engine: str, call: Call) -> None:
         raise cannot(engine, f"compute in {call.dtype}", "Use bf16 or fp32.")
     if call.lora_rank and model.architecture.encoder:
         raise cannot(engine, f"train LoRA adapters on the image model {model.name}", export)
-    refuse_options(engine, call, ("dtype", "lora_rank", "offload"))
+    by_vllm = VLLM_OPTIONS if call.rollout == "vllm" else ()
+    refuse_options(engine, call, ("rollout", *by_vllm, "dtype", "lora_rank", "offload"))
     if model.family in _OTHER_ATTENTION or model.vision:
         kind = "multimodal" if model.vision else model.family
         raise cannot(engine, f"run {kind} models such as {model.name}", export)

@@ -15,6 +15,7 @@ from meshwright.engines.builtin import common, resuming
 from meshwright.engines.builtin.datasets import check_rows
 from meshwright.engines.builtin.resuming import Traits
 from meshwright.engines.builtin.rl_algorithm import Algorithm, read_algorithm
+from meshwright.engines.builtin.rollout import RolloutSettings, check_vllm, with_rollout
 from meshwright.engines.builtin.settings import (
     CommonSettings,
     NotNegative,
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from meshwright.spec.space import Space
 
 
-class RLSettings(CommonSettings):
+class RLSettings(RolloutSettings, CommonSettings):
     """The settings of the rl engine, which docs/rl.md explains."""
 
     prompts: str = ""
@@ -77,6 +78,7 @@ _CRITIC = ("gamma", "gae_lambda", "critic_lr")
 _SAMPLING = (
     *("reward", "temperature", "top_k", "top_p", "ignore_eos", "keep_samples"),
     *("clip_low", "clip_high", "kl", "importance_cap", "average"),
+    *RolloutSettings.model_fields,
 )
 _NAME_A_REWARD = "Name a function, as in `reward: task.py:score`, or a classifier in models.reward."
 
@@ -113,9 +115,12 @@ class RLEngine(common.BuiltinEngine):
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         job = super().prepare(job, settings)
-        if not isinstance(job.flow, str) or job.flow.lower() == "dpo":
+        if isinstance(job.flow, str) and job.flow.lower() == "dpo":
             return job
         chosen = parse_settings(RLSettings, settings or {})
+        job = with_rollout(job, chosen)
+        if not isinstance(job.flow, str):
+            return job
         if chosen.reward and "reward" in job.models:
             raise _two_rewards()
         if not chosen.kl and "reference" in job.models:
@@ -147,7 +152,8 @@ class RLEngine(common.BuiltinEngine):
         if algorithm.sampler:
             _check_learning_signal(settings, algorithm, flow.samples_per_prompt)
         _check_inputs(role, settings, algorithm)
-        return common.start(self.name, role, settings)
+        start = common.start(self.name, role, settings)
+        return replace(start, notes=(*start.notes, *check_vllm(role, flow, settings)))
 
     def check_resume(self, role: Role, run: RunDir, *, recompiled: bool) -> list[str]:
         return resuming.check_training(role, run.checkpoints, RLSettings, rl_traits, recompiled)

@@ -14,7 +14,8 @@ from meshwright.base.files import cache_root
 from meshwright.base.search_record import FOLDER, SearchRecord
 from meshwright.engines.builtin import common
 from meshwright.engines.builtin.resuming import check_checkpoint, training_traits
-from meshwright.engines.builtin.settings import SETTINGS_FORMAT, stored_role
+from meshwright.engines.builtin.rollout import RolloutSettings, check_vllm, with_rollout
+from meshwright.engines.builtin.settings import SETTINGS_FORMAT, planned, stored_role
 from meshwright.engines.evolve.evaluator import check_evaluation
 from meshwright.engines.evolve.resuming import check_search, refuse_changes, search_traits
 from meshwright.engines.evolve.settings import (
@@ -35,7 +36,10 @@ ROLLOUT, IMPLEMENT, TRAIN = "rollout", "implement", "train"
 """The flow's calls: the advisor generates, a local implementer generates, the advisor trains."""
 
 _PROMPT_LEN, _RESPONSE_LEN = 6144, 2048
-_SAMPLING = ("temperature", "top_k", "top_p", "tokenizer", "chat_template", "collective_timeout")
+_SAMPLING = (
+    *RolloutSettings.model_fields,
+    *("temperature", "top_k", "top_p", "tokenizer", "chat_template", "collective_timeout"),
+)
 _LEARNING = {*POLICY_KEYS} - {*_SAMPLING, "steps", "seed", "memory_cap"}
 
 
@@ -52,6 +56,7 @@ class EvolveEngine(common.BuiltinEngine):
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         chosen = read_settings(settings or {})
         _check_models(chosen)
+        job = with_rollout(job, chosen)
         if job.flow == (calls := _calls(chosen)):
             return job
         if not isinstance(job.flow, str) or job.flow.lower() not in self.flows:
@@ -99,6 +104,8 @@ class EvolveEngine(common.BuiltinEngine):
             if self.planned
             else _one_process(role, settings)
         )
+        if self.planned:
+            notes += check_vllm(role, planned(role)[1], settings)
         return replace(start, notes=tuple(notes))
 
     def check_resume(self, role: Role, run: RunDir, *, recompiled: bool) -> list[str]:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from meshwright.base.errors import nearest
 from meshwright.engines.builtin.rl import RLSettings
+from meshwright.engines.builtin.rollout import RolloutSettings
 from meshwright.engines.builtin.settings import (
     CommonSettings,
     NotNegative,
@@ -112,6 +113,7 @@ class EvolveSettings(SearchSettings, RLSettings):
 
 POLICY_KEYS = (
     *CommonSettings.model_fields,
+    *RolloutSettings.model_fields,
     *("temperature", "top_k", "top_p", "advantage", "k", "k_end", "k_steps", "estimator"),
     *("mix", "mix_steps", "clip_low", "clip_high", "importance_cap", "average"),
 )

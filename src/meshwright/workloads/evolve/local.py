@@ -15,7 +15,7 @@ from meshwright.workloads.advantages import Floats
 from meshwright.workloads.checkpoints import Checkpoint, Checkpoints, export_model
 from meshwright.workloads.evolve.credit import step_advantages
 from meshwright.workloads.evolve.talk import Question, Reply
-from meshwright.workloads.generation import Sampling, end_tokens, generate
+from meshwright.workloads.generation import Sampling
 from meshwright.workloads.loop import RankContext, is_later_attempt
 from meshwright.workloads.rl.placed_models import PlacedModels
 from meshwright.workloads.sequences import Sequences
@@ -78,13 +78,18 @@ class LocalModels:
         mesh, text = self._models.meshes[name], self._texts[call.weights]
         mine: list[tuple[int, Reply]] = []
         if mesh.member and (rows := mesh.rows(len(questions)).tolist()):
-            net, asked = self._models.nets[name], [questions[row] for row in rows]
-            stops = (*end_tokens(net), *text.end)
+            rollout, asked = self._models.rollouts[name], [questions[row] for row in rows]
             sampling = Sampling(
-                call.response_len, settings.temperature, settings.top_k, settings.top_p, stops
+                call.response_len,
+                settings.temperature,
+                settings.top_k,
+                settings.top_p,
+                (*rollout.end_tokens, *text.end),
+                settings.stop,
+                text.known_tokenizer,
             )
             prompts = [self._prompt(call, question) for question in asked]
-            batch, log_probs = generate(net, prompts, [each.seed for each in asked], sampling)
+            batch, log_probs = rollout.generate(prompts, [each.seed for each in asked], sampling)
             scores = (row[mask].tolist() for row, mask in zip(log_probs, batch.mask, strict=True))
             for row, (prompt, response), score in zip(rows, batch.pairs(), scores, strict=True):
                 # Decoded after the opening, a response keeps the space that it starts with.
@@ -116,6 +121,7 @@ class LocalModels:
                 torch.from_numpy(np.isfinite(rewards)),
                 gains[:, None] * batch.mask,
                 torch.zeros(batch.tokens.shape).masked_scatter(batch.mask, drawn),
+                stale=self._context.flow.call(ROLLOUT).rollout == "vllm",
             )
             lr = settings.peak_lr(call, _PRETRAINED_LR) * settings.lr_share(step)
             figures = update_policy(self._learner, seen, settings, lr) | {"lr": lr}
@@ -133,6 +139,9 @@ class LocalModels:
 
         with self.schedule.saving():
             self._checkpoints.save(self.schedule.done, write)
+
+    def close(self) -> None:
+        self._models.close()
 
     def finish(self, export: bool) -> None:
         """Save what the advisor has learnt since its last checkpoint and, at the end, the model."""

@@ -6,7 +6,7 @@ turns the search's requests into commands, which all ranks carry out: generate, 
 
 import queue
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -100,7 +100,7 @@ def run(folder: Path) -> int:
     context = open_context(folder, EvolveSettings)
     world, models = context.world, LocalModels(context)
     leads = world.rank == world.size - 1
-    with StopRequest() as stop:
+    with closing(models), StopRequest() as stop:
         broker = (
             _RequestBroker(folder, context.settings, list(context.plan.order)) if leads else None
         )

@@ -79,7 +79,7 @@ class RLLoop:
         output, figures = self._work(call, step, inputs)
         self._world.synchronize()
         end_s = time.perf_counter() - started
-        peak_bytes = self._context.memory.take_peak_bytes()
+        peak_bytes = self._context.memory.take_peak_bytes() + self._models.outside_bytes(call)
         report["calls"][call.name] = {"start_s": start_s, "end_s": end_s, "peak_bytes": peak_bytes}
         if scorer := self._scorers.get(call.name):
             output["rewards"] = scorer.rewards(
@@ -93,11 +93,10 @@ class RLLoop:
                 self._keep_samples(step, output)
 
     def _work(self, call: Call, step: int, inputs: Inputs) -> tuple[Output, Record]:
-        net = self._models.nets[call.name]
         if call.kind == "generate":
-            return self._calls.generate(call, net, step), {}
+            return self._calls.generate(call, self._models.rollouts[call.name], step), {}
         if call.kind == "inference":
-            return self._calls.infer(call, net, inputs), {}
+            return self._calls.infer(call, self._models.nets[call.name], inputs), {}
         return {}, self._calls.train(call, self._models.learners[call.name], step, inputs)
 
     def _describe(self, call: Call, output: Output) -> Record:
@@ -214,6 +213,7 @@ class RLLoop:
                 export_model(self._world, place, learner, tokenizer, folder / name)
 
     def close(self) -> None:
+        self._models.close()
         for scorer in self._scorers.values():
             scorer.close()
 

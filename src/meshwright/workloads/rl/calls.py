@@ -14,13 +14,14 @@ from meshwright.spec.flow import Call
 from meshwright.spec.pkpo import allowed_k
 from meshwright.workloads import advantages, updates
 from meshwright.workloads.advantages import Floats
-from meshwright.workloads.generation import Sampling, end_tokens, generate
+from meshwright.workloads.generation import Sampling
 from meshwright.workloads.learner import Learner
 from meshwright.workloads.models import seed_of
 from meshwright.workloads.parallel_model import ParallelModel
 from meshwright.workloads.rewards import MAX_REWARD
 from meshwright.workloads.rl.exchange import Output, join_rows
 from meshwright.workloads.rl.prompts import Prompts
+from meshwright.workloads.rollout.interface import Rollout
 from meshwright.workloads.sequences import Ids, Sequences
 from meshwright.workloads.text import TextCodec
 from meshwright.workloads.updates import Experience, Figures
@@ -61,22 +62,24 @@ class CallRunner:
             call.name: TextCodec(call.model) for call in algorithm.rewarders.values()
         }
 
-    def generate(self, call: Call, net: ParallelModel, step: int) -> Output:
+    def generate(self, call: Call, rollout: Rollout, step: int) -> Output:
         settings = self._settings
-        stop_tokens = (*end_tokens(net), *(self._text.end if self._text.known_tokenizer else ()))
+        stop_tokens = (*rollout.end_tokens, *(self._text.end if self._text.known_tokenizer else ()))
         sampling = Sampling(
             call.response_len,
             0.0 if call is self._algorithm.greedy else settings.temperature,
             settings.top_k,
             settings.top_p,
             () if settings.ignore_eos else stop_tokens,
+            settings.stop,
+            self._text.known_tokenizer,
         )
         rows = torch.tensor(self._prompts.current(call.global_batch // self._prompts.count))
-        mine = net.mesh.rows(len(rows))
+        mine = rollout.mesh.rows(len(rows))
         prompts = [self._prompts.tokens[row] for row in rows[mine].tolist()]
         seeds = [seed_of(settings.seed, "sample", step, index) for index in mine.tolist()]
-        batch, log_probs = generate(net, prompts, seeds, sampling, call.seq_len)
-        return join_rows(net.mesh, {**vars(batch), "log_probs": log_probs, "rows": rows[mine]})
+        batch, log_probs = rollout.generate(prompts, seeds, sampling, call.seq_len)
+        return join_rows(rollout.mesh, {**vars(batch), "log_probs": log_probs, "rows": rows[mine]})
 
     def fields(self, output: Output, rows: slice) -> list[dict[str, Any]]:
         """Return what a reward function may ask for, for some rows of a generation."""
@@ -142,7 +145,8 @@ class CallRunner:
         else:
             gains = self._sample_advantages(rewards, inputs, step)[:, None] * batch.mask.numpy()
         sampled = inputs[a.sampler.name]["log_probs"]
-        stale = a.ages[call.name] > 0
+        # vLLM rounds otherwise than the trainer, so its numbers cannot stand in for the old policy.
+        stale = a.ages[call.name] > 0 or a.sampler.rollout == "vllm"
         seen = Experience(batch, scored, torch.from_numpy(gains).float(), sampled, reference, stale)
         return updates.update_policy(learner, seen, settings, lr) | {"lr": lr}
 

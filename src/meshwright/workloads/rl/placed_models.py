@@ -2,12 +2,14 @@
 
 import time
 
-from meshwright.engines.builtin.settings import CommonSettings
+from meshwright.engines.builtin.rl import RLSettings
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.placement import Placement, Plan
 from meshwright.workloads.learner import Learner
 from meshwright.workloads.parallel_model import ParallelModel, weights_placement
 from meshwright.workloads.resharding import Resharding
+from meshwright.workloads.rollout.interface import OwnRollout, Rollout
+from meshwright.workloads.rollout.vllm_rollout import VllmRollout
 from meshwright.workloads.world import CallMesh, World
 
 
@@ -23,14 +25,20 @@ def _sharding(place: Placement) -> tuple[range, int, bool]:
 class PlacedModels:
     """The models and the learners of the calls that this rank takes part in, by call name."""
 
-    def __init__(self, world: World, plan: Plan, flow: Flow, settings: CommonSettings) -> None:
+    def __init__(self, world: World, plan: Plan, flow: Flow, settings: RLSettings) -> None:
         self._world, self._plan, self._flow = world, plan, flow
         self.meshes = {name: CallMesh(world, plan.calls[name]) for name in plan.order}
         self._copies = [call for call in map(flow.call, plan.order) if call.weights_from]
+        # vLLM starts on empty devices, and is asleep before the other models take their share.
+        self._vllm = {
+            call.name: self._start_vllm(call, settings)
+            for call in flow.calls
+            if call.kind == "generate" and call.rollout == "vllm"
+        }
         self._moves: dict[str, Resharding] = {}
         for call in self._copies:
             trainer = flow.call(call.weights_from or "")
-            if not self._shares_weights(call, trainer):
+            if call.name not in self._vllm and not self._shares_weights(call, trainer):
                 source = weights_placement(trainer, plan.calls[trainer.name])
                 self._moves[call.name] = Resharding(world, source, plan.calls[call.name])
         self.nets: dict[str, ParallelModel] = {}
@@ -39,7 +47,7 @@ class PlacedModels:
         # A reference that may be a trainer's base comes last.
         for call in sorted(flow.calls, key=lambda call: (not call.weights_from, call.is_lora_base)):
             mesh = self.meshes[call.name]
-            if not mesh.member:
+            if not mesh.member or call.name in self._vllm:
                 continue
             alike = (call.weights, _sharding(mesh.placement))
             net = frozen.get(alike) or self._lent_base(call, mesh)
@@ -54,6 +62,20 @@ class PlacedModels:
             for name, net in self.nets.items()
             if net.call.kind == "train"
         }
+        self.rollouts: dict[str, Rollout] = {
+            call.name: self._vllm.get(call.name) or OwnRollout(self.nets[call.name])
+            for call in flow.calls
+            if call.kind == "generate" and self.meshes[call.name].member
+        }
+
+    def _start_vllm(self, call: Call, settings: RLSettings) -> VllmRollout:
+        mesh, source = self.meshes[call.name], self._flow.call(call.weights_from or call.name)
+        rollout = VllmRollout(call, mesh, weights_placement(source, self._plan.calls[source.name]))
+        if mesh.member:
+            if not call.weights_from:
+                rollout.receive(ParallelModel(call, mesh, settings.seed))
+            rollout.start(self._plan, settings.vllm_python)
+        return rollout
 
     def _lent_base(self, call: Call, mesh: CallMesh) -> ParallelModel | None:
         """Return the actor without its adapters, if that is this call's model and placement."""
@@ -86,7 +108,10 @@ class PlacedModels:
         source = self.nets.get(trainer)
         for copy in copies:
             target, move = self.nets.get(copy.name), self._moves.get(copy.name)
-            if move is None and target and source:
+            if rollout := self._vllm.get(copy.name):
+                if source or rollout.mesh.member:
+                    seconds[copy.name] = rollout.receive(source)
+            elif move is None and target and source:
                 target.share_weights_of(source)
             elif move and (net := target or source):
                 move.barrier()
@@ -100,12 +125,25 @@ class PlacedModels:
         return seconds
 
     def enter(self, call: Call) -> None:
-        if call.kind != "train":
+        if rollout := self._vllm.get(call.name):
+            rollout.enter()
+        elif call.kind != "train":
             self.nets[call.name].set_idle(False)
 
     def leave(self, call: Call) -> None:
         """Give back the device memory that a call's weights need only while it runs."""
-        if call.name in self._moves:
+        if rollout := self._vllm.get(call.name):
+            rollout.leave()
+        elif call.name in self._moves:
             self.nets[call.name].release()
         elif call.kind != "train":
             self.nets[call.name].set_idle(True)
+
+    def outside_bytes(self, call: Call) -> int:
+        """Return the most that another process has held on this rank's device for a call."""
+        rollout = self._vllm.get(call.name)
+        return rollout.peak_bytes() if rollout else 0
+
+    def close(self) -> None:
+        for rollout in self._vllm.values():
+            rollout.close()

@@ -191,7 +191,8 @@ class CallOptions(RLOptions):
     )
     rollout: Literal["vllm", "generate"] | None = option(
         None,
-        "What generates in TRL: vLLM, or transformers' `generate`. By default vLLM, on GPUs.",
+        "What generates: vLLM, or the trainer's own decoding loop. By default TRL uses vLLM on "
+        "GPUs, and the built-in engines use their own loop.",
         kinds=("generate",),
         column=False,
     )

@@ -8,6 +8,7 @@ from meshwright import load_report
 from meshwright.measure.gate import Limits
 from meshwright.report import track
 from meshwright.report.gating import gate_report, save_baseline
+from meshwright.views.run_page import report_page
 from meshwright.views.run_text import report_text
 from meshwright.views.steps_csv import steps_csv
 
@@ -39,6 +40,7 @@ def test_evaluations_reach_every_view_and_are_no_steps(tmp_path):
     assert s.reward_parts["reward/pass@1"] == {"first": 0.2, "last": 0.8}
     assert [each["step"] for each in report.as_json()["evaluations"]] == [0, 6, 12]
     assert "0.1 to 0.45  (best 0.5, at step 6)" in report_text(report)
+    assert "Held-out reward" in report_page([report])
     rows = list(csv.DictReader("".join(steps_csv(report)).splitlines()))
     assert [row["eval_reward"] for row in rows[:2] + rows[6:7]] == ["0.1", "", "0.5"]
     assert (rows[6]["reward/pass@2"], rows[6]["used"], rows[0]["used"]) == ("1", "1", "0")

@@ -29,7 +29,7 @@ from meshwright.views import gate_text
     ],
     sections={
         "Baseline": "--baseline --save-baseline",
-        "Limits": "--step-time --memory --loss --min-steps",
+        "Limits": "--step-time --memory --loss --evaluation --min-steps",
         **LOG_SECTIONS,
         "Output": "--junit --markdown --html --json",
     },
@@ -59,6 +59,14 @@ from meshwright.views import gate_text
     flag_value="1%",
     metavar="[SHARE]",
     help="Compare the loss too, allowing this difference, or 1% without a value.",
+)
+@click.option(
+    "--evaluation",
+    type=parse_share,
+    is_flag=False,
+    flag_value="2%",
+    metavar="[SHARE]",
+    help="Fail if the last held-out loss or reward is worse by this, or by 2% without a value.",
 )
 @click.option(
     "--min-steps",

@@ -11,6 +11,7 @@ from meshwright.report.evolve import load_searches
 from meshwright.report.load import Report
 from meshwright.views import goodput_text
 from meshwright.views.blame_text import finding_text
+from meshwright.views.evaluation_text import decline_remarks
 from meshwright.views.phases_text import phase_remarks
 from meshwright.views.table import counted, number
 
@@ -45,7 +46,7 @@ def report_answer(report: Report) -> str:
     sentences = [_speed_sentence(summary), _goodput_sentence(summary)]
     if summary.bottleneck:
         sentences.insert(1, phase_remarks(summary)[0])
-    return " ".join(filter(None, sentences))
+    return " ".join(filter(None, [*sentences, *decline_remarks(summary)]))
 
 
 def failure_answer(failure: Diagnosis) -> str:

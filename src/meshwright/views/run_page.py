@@ -12,6 +12,7 @@ from meshwright.report.load import Report
 from meshwright.views import goodput_text
 from meshwright.views import run_text as text
 from meshwright.views.breakdown import TIME, parts_table
+from meshwright.views.evaluation_page import evaluation_sections
 from meshwright.views.failure_page import failure_sections
 from meshwright.views.page import PageSection, render_page
 from meshwright.views.phases_page import length_sections, phase_sections, step_bars
@@ -81,6 +82,7 @@ def _charts(reports: Sequence[Report]) -> Iterator[PageSection]:
     for name in ("loss", "reward"):
         if curves := lines(name, name):
             yield PageSection(name.capitalize(), [line_chart(curves, x_label=axis)])
+    yield from evaluation_sections(reports)
     if curves := lines("step_s", "measured"):
         yield _step_times(curves + level(alone.predicted_step_s if alone else None), reports, axis)
     most = max(r.summary.reserved_bytes or r.summary.peak_bytes or 0 for r in reports)

@@ -49,6 +49,11 @@ _COLUMNS: tuple[tuple[str, str, Show], ...] = (
     ("predicted memory", "predicted_bytes", format_bytes),
     ("memory is", "memory_kind", str),
     ("loss", "last_loss", "{:.4g}".format),
+    ("reward", "last_reward", "{:.4g}".format),
+    ("eval loss", "last_eval_loss", "{:.4g}".format),
+    ("best eval loss", "best_eval_loss", "{:.4g}".format),
+    ("eval reward", "last_eval_reward", "{:.4g}".format),
+    ("best eval reward", "best_eval_reward", "{:.4g}".format),
     ("took", "elapsed_s", format_seconds),
 )
 _NOTES_SHOWN = 20

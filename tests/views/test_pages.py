@@ -151,7 +151,7 @@ def test_every_page_is_small_and_self_contained_and_keeps_text_as_text(pages):
         ("compared", r"^good.log has the shortest step, 100 ms.* 2 failed"),
         ("gate, passed", "passed all"),
         ("gate, slower", "step time is 130 ms, against the baseline's 100 ms"),
-        ("sweep", "32 samples/s, is at .*=4. 3 of 3"),
+        ("sweep", "3 of 3 .* 32 samples/s, is at .*=4"),
         ("fit", "The largest micro_batch that fits: 4"),
     ],
 )

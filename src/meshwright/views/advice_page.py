@@ -48,6 +48,8 @@ def advice_sections(advice: JobAdvice) -> list[PageSection]:
 
 def _answer(advice: JobAdvice) -> str:
     now, verdict = advice.current, " ".join(text.advice_sentences(advice))
+    if advice.outcome == "nothing_fits":
+        verdict += " It needs more GPUs, or larger ones."
     if advice.anchor.ran_out:
         return f"The job ran out of memory. {verdict}"
     if now.verdict == "does_not_fit":
@@ -57,9 +59,9 @@ def _answer(advice: JobAdvice) -> str:
         return (
             f"With {changes}, a step is predicted to take {format_seconds(advice.plan.iteration_s)}"
             f" instead of {format_seconds(now.iteration_s)}: {text.ratio_words(advice.speedup)} as"
-            f" fast, {text.memory_words(advice.plan)}."
+            f" fast, {text.memory_clause(advice.plan)}."
         )
-    step = f"A step takes {format_seconds(now.iteration_s)}, {text.memory_words(now)}."
+    step = f"A step takes {format_seconds(now.iteration_s)}, {text.memory_clause(now)}."
     return f"{step} {verdict}" if advice.changes else f"{verdict} {step}"
 
 
@@ -89,6 +91,8 @@ def _breakdowns(plans: Mapping[str, Plan]) -> list[PageSection]:
         times, sizes = charts.compared_times(plans), charts.compared_memory(plans)
     else:
         times, sizes = [charts.time_table(plans["now"])], charts.memory_parts(plans["now"])
+    if all(plan.verdict == "does_not_fit" for plan in plans.values()):
+        return [PageSection("Memory of the fullest GPU", sizes)]
     return [
         PageSection("Time of a step", times, half=True),
         PageSection("Memory of the fullest GPU", sizes, half=True),

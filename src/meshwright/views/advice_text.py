@@ -58,6 +58,11 @@ def memory_words(plan: Plan) -> str:
     return f"it needs {needed} on a GPU that has {usable} to give"
 
 
+def memory_clause(plan: Plan) -> str:
+    """Return how a sentence on the speed of a plan that fits, or is tight, goes on."""
+    return f"with {memory_words(plan)}" if plan.verdict == "fits" else "but memory is tight"
+
+
 def job_sentence(advice: JobAdvice) -> str:
     now, anchor = advice.current, advice.anchor
     if anchor.ran_out:

@@ -74,8 +74,8 @@ def part_colours(totals: Mapping[str, Sizes]) -> dict[str, int]:
     largest: dict[str, float] = {}
     for sizes in totals.values():
         for name, size in sizes.items():
-            if size > 0:
-                largest[name] = max(size, largest.get(name, 0))
+            largest[name] = max(size, largest.get(name, 0))
+    largest = {name: size for name, size in largest.items() if size > 0}
     notable = sorted(largest, key=largest.__getitem__, reverse=True)[:GREY]
     ordered = [name for name in largest if name in notable]
     rest = [name for name in largest if name not in notable]

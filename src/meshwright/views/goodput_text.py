@@ -5,7 +5,7 @@ from meshwright.measure.metrics import Summary
 from meshwright.views.table import Table
 
 PART_NAMES = {
-    "steps_s": "steps that count",
+    "steps_s": "productive steps",
     "startup_s": "start-up",
     "saving_s": "saving",
     "validation_s": "validation",

@@ -40,7 +40,12 @@ class PageSection:
 
 def code(text: str) -> Markup:
     """Return text in fixed width, whose flags do not break at their dashes."""
-    return tag("code", Markup(" ").join(tag("span", word) for word in text.split(" ")))
+    # A phone breaks a long setting before its value, rather than inside it.
+    words = [
+        Markup("=<wbr>").join(word.split("=")) if _LONG_WORD.match(word) else word
+        for word in text.split(" ")
+    ]
+    return tag("code", Markup(" ").join(tag("span", word) for word in words))
 
 
 def render_page(

@@ -11,7 +11,7 @@ from meshwright.spec.placement import Plan
 from meshwright.views import plan_charts as charts
 from meshwright.views import plan_text as text
 from meshwright.views import rl_text, step_text
-from meshwright.views.advice_text import memory_words
+from meshwright.views.advice_text import memory_clause, memory_words
 from meshwright.views.budget_text import amount, forecast_notes, forecast_table, step_word
 from meshwright.views.length_text import length_lines
 from meshwright.views.page import PagePart, PageSection, Quote, render_page
@@ -50,13 +50,12 @@ def plan_page(outlook: Outlook, settings: str = "") -> str:
 
 def _answer(outlook: Outlook) -> str:
     plan, run = outlook.plan, outlook.forecast
-    memory = memory_words(plan)
     if plan.verdict == "does_not_fit":
-        return f"It does not fit: {memory}."
+        return f"It does not fit: {memory_words(plan)}."
     answer = f"Each {step_word(plan)} takes {format_seconds(plan.iteration_s)}"
     if plan.is_one_step:
         answer += f" in the layout {plan.calls[plan.order[0]].layout}"
-    answer += f", with {memory}." if plan.verdict == "fits" else f", and it is {memory}."
+    answer += f", {memory_clause(plan)}."
     if plan.phases:
         answer += f" {rl_text.bottleneck_sentence(plan)}"
     if run:

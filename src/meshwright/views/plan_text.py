@@ -199,7 +199,7 @@ def verdicts(outlook: Outlook) -> list[str]:
         loss = _untraded_s(plan) / max(_untraded_s(unrestricted), 1e-9) - 1
         cost = f"{loss:.1%} more time" if loss >= NOTABLE_GAIN else "nothing"
         best = format_seconds(min(unrestricted.iteration_s, plan.iteration_s))
-        lines.append(f"Keeping to {plan.engine} costs {cost}: the best plan of all takes {best}.")
+        lines.append(f"Keeping to {plan.engine} costs {cost}: with any layout it takes {best}.")
     lines.append(_memory_sentence(plan))
     if plan.cluster:
         if plan.host_bytes:

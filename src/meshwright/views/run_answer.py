@@ -60,7 +60,7 @@ def failure_answer(failure: Diagnosis) -> str:
 
 def _speed_sentence(summary: Summary) -> str:
     if not summary.mean_step_s:
-        return f"The log has {counted(summary.steps, 'step')}, and does not give their time."
+        return f"The log has {counted(summary.steps, 'step')}, but no step time."
     rates = [f"{number(summary.tokens_per_s)} tokens/s"] if summary.tokens_per_s else []
     if summary.mfu:
         rates.append(f"an MFU of {summary.mfu:.1%}")

@@ -211,7 +211,8 @@ def notes(report: Report) -> list[str]:
         found.append(f"The step time leaves out {' and '.join(each)}.")
     if s.restarts:
         found.append(
-            f"The job restarted {s.restarts} time(s); of a repeated step, the last counts."
+            f"The job restarted {counted(s.restarts, 'time')}. Where a step was repeated, the "
+            "figures use its last run."
         )
     if s.batches:
         each = [f"{size}: {format_seconds(x['mean_step_s'])}" for size, x in s.batches.items()]
@@ -227,7 +228,9 @@ def notes(report: Report) -> list[str]:
     if s.mfu and uncounted and flow and any(call.kind == "generate" for call in flow.calls):
         found.append("The log counts no tokens, so tokens/s and MFU assume the planned lengths.")
     if log.survived:
-        found.append(f"The job went on after {log.survived.kind}: {log.survived.evidence[:200]}")
+        found.append(
+            f"The job recovered from a failure ({log.survived.kind}): {log.survived.evidence[:200]}"
+        )
     if s.mean_step_s and s.mfu is None and not report.run and not flow:
         work = report.work
         facts = {

@@ -87,7 +87,7 @@ def _basis_sentences(size: Size, plan: Plan) -> list[str]:
     if plan.time_range:
         quick, slow = plan.time_range.around(1)
         notes.append(
-            f"Likely range: {quick:.2f} to {slow:.2f} times each time, for four runs in five."
+            f"Likely range: {quick:.2f}x to {slow:.2f}x the times above, for four runs in five."
             + widened_sentence(plan.time_range)
         )
     return [*notes, f"{failure_sentence(run)}."] if run else notes

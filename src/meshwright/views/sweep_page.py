@@ -53,10 +53,10 @@ def _sweep_answer(rows: Sequence[Record]) -> str:
         if all(row.get(key) for row in timed):
             best = max(timed, key=itemgetter(key))
             speed = f"{number(best[key])} {unit}"
-            return f"The highest throughput, {speed}, is at {views.label(best)}. {outcome}"
+            return f"{outcome} The highest throughput, {speed}, is at {views.label(best)}."
     best = min(timed, key=lambda row: _step_s(row) or 0)
     step = format_seconds(_step_s(best) or 0)
-    return f"The shortest step, {step}, is at {views.label(best)}. {outcome}"
+    return f"{outcome} The shortest step, {step}, is at {views.label(best)}."
 
 
 def _largest_answer(rows: Sequence[Record], key: str) -> str:

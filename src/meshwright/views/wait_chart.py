@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from meshwright.base.blame import Blame, RankWait, ranks_text
-from meshwright.views.svg import BLUE, CYAN, GREEN, GREY, ORANGE, RED, colour, legend, tag
+from meshwright.views.svg import BLUE, CYAN, GREY, ORANGE, PURPLE, RED, colour, legend, tag
 from meshwright.views.table import counted
 
 _MOST_LINKS = 5
@@ -63,7 +63,7 @@ def waiting_groups(blame: Blame) -> list[WaitingGroup]:
         ranks = frozenset(rank for wait in waits for rank in wait.ranks)
         awaited = {rank for wait in waits for rank in wait.waiting_for}
         detail = _calls(waits) + (f", for {ranks_text(awaited)}" if awaited else "")
-        groups.append(WaitingGroup(ranks, "waiting", GREEN, detail))
+        groups.append(WaitingGroup(ranks, "waiting", PURPLE, detail))
         reached |= ranks
     if suspects := frozenset(blame.suspects) - reached:
         groups.append(WaitingGroup(suspects, "not cleared", ORANGE))

@@ -10,7 +10,7 @@ import numpy as np
 from meshwright.cost.call_setup import CallSetup, CallWork, FloatLayouts, Hardware
 from meshwright.cost.columns import Floats, Num, Parts, take, total
 from meshwright.cost.constants import constants_for
-from meshwright.cost.frameworks import FRAMEWORKS, key_for_call
+from meshwright.cost.frameworks import FRAMEWORKS, key_for_call, serves_beside_rank
 from meshwright.cost.generation import generation
 from meshwright.cost.layouts import Ints, Layouts
 from meshwright.cost.memory import PeakMemory, training_memory, usable
@@ -116,6 +116,8 @@ def call_setup(
     """Return the inputs of the formulas, with a row for each of the `rows` of the layouts."""
     key = key_for_call(framework, call)
     traits = tuned_traits(FRAMEWORKS[key], call)
+    if serves_beside_rank(framework, call):
+        traits = replace(traits, own_process=True)
     traits = replace(traits, **switches) if switches else traits
     layout = FloatLayouts(*(_column(getattr(layouts, name)[rows]) for name in LAYOUT_KEYS))
     work = CallWork.of(call)

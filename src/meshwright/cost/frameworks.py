@@ -144,6 +144,8 @@ class Traits:
     """Replays a decoding step from a CUDA graph."""
     profiles_memory: Num = True
     """A serving engine's share of the memory includes its activations. SGLang's leaves them out."""
+    own_process: Num = False
+    """Generates in a second process on each device, which takes its weights from host memory."""
 
 
 _MEGATRON = Traits(
@@ -284,6 +286,11 @@ def framework_key(name: str, kind: Kind = "train") -> str:
     if text in FRAMEWORKS:
         return text
     return next((key for pattern, key in _PATTERNS.items() if re.search(pattern, text)), "")
+
+
+def serves_beside_rank(framework: str, call: Call) -> bool:
+    """Return whether vLLM runs the call for a built-in engine, in a process beside each rank."""
+    return call.kind == "generate" and framework.lower() == "meshwright+vllm"
 
 
 def key_for_call(framework: str, call: Call) -> str:

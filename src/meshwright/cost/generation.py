@@ -31,7 +31,26 @@ def generation(setup: CallSetup) -> tuple[Parts, PeakMemory]:
                 parts[name] = pick(applies, seconds, parts.get(name, 0.0))
     parts["offload"] = reload_seconds(setup, rank_weights(setup, setup.stages[0]))
     memory = cache.memory()
+    if some(setup.traits.own_process):
+        return _beside_rank(cache, parts, memory)
     return parts, PeakMemory(memory, resident(setup, memory), idle_on_host(setup, memory, {}))
+
+
+def _beside_rank(cache: CacheSize, parts: Parts, memory: Parts) -> tuple[Parts, PeakMemory]:
+    """Add the way of the weights through host memory, where each node holds one whole copy.
+
+    On an accelerator the engine sleeps between calls. On a CPU it cannot.
+    """
+    setup, weights = cache.setup, memory["weights"]
+    x, hardware = setup.layout, setup.hardware
+    written = weights * x.tp / np.minimum(x.dp * x.tp, hardware.node)
+    copied = weights + setup.work.borrowed * written
+    parts = parts | {
+        "offload": copied / pick(hardware.cpu, hardware.memory_rate, hardware.host_rate)
+    }
+    memory = memory | {"buffers": memory["buffers"] + hardware.cpu * written}
+    static = pick(hardware.cpu, total(memory), cache.process_bytes)
+    return parts, PeakMemory(memory, static, {"weights": (hardware.cpu == 0) * written})
 
 
 def _continuous_time(

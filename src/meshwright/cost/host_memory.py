@@ -15,7 +15,8 @@ USABLE_SHARE = 0.9
 
 
 def offloads(call: Call) -> bool:
-    return call.offload or call.offload_activations
+    """Return whether a call may keep tensors in host memory, as vLLM's new weights pass there."""
+    return call.offload or call.offload_activations or call.rollout == "vllm"
 
 
 def usable_host_bytes(cluster: Cluster) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from meshwright.cost.activations import FORWARD_STREAMS
 from meshwright.cost.call_setup import CallSetup
 from meshwright.cost.columns import Num, Parts, largest, pick, some, total
-from meshwright.cost.memory import CONTEXT_BYTES, with_overheads
+from meshwright.cost.memory import CONTEXT_BYTES, PROCESS_BYTES, with_overheads
 from meshwright.cost.states import model_states
 from meshwright.cost.weights import rank_weights
 
@@ -100,6 +100,12 @@ class CacheSize:
         return self.sequence_bytes(self.setup.work.seq_len)
 
     @cached_property
+    def process_bytes(self) -> Num:
+        """What an engine in a process of its own holds even in its sleep."""
+        setup = self.setup
+        return setup.traits.own_process * pick(setup.hardware.cpu, PROCESS_BYTES, CONTEXT_BYTES)
+
+    @cached_property
     def others(self) -> Parts:
         """All that the call reserves besides the cache."""
         setup, model, work = self.setup, self.setup.model, self.setup.work
@@ -111,7 +117,7 @@ class CacheSize:
             "weights": largest([each["weights"] for each in states]),
             "activations": tokens * (work.itemsize * (widest + FORWARD_STREAMS * model.hidden)),
             "logits": setup.most_running * model.head.outputs_per_token * SAMPLER_BYTES,
-            "buffers": 2 * states[0]["buffers"],
+            "buffers": 2 * states[0]["buffers"] + self.process_bytes,
         }
         return with_overheads(setup, parts, parts["activations"] + parts["logits"])
 
@@ -120,7 +126,8 @@ class CacheSize:
         """What counts against an engine's share of the memory besides the cache."""
         setup, others = self.setup, self.others
         counted = pick(setup.traits.profiles_memory, total(others), others["weights"])
-        return counted + CONTEXT_BYTES * (setup.hardware.cpu == 0)
+        # The context of a second process is among the `others` already.
+        return counted + CONTEXT_BYTES * (setup.hardware.cpu == 0) * (1 - setup.traits.own_process)
 
     @cached_property
     def room_bytes(self) -> Num:
@@ -143,7 +150,8 @@ class CacheSize:
         taken = np.minimum(self.room_bytes, self.wanted_bytes)
         paged = pick(setup.layout.memory_percent, self.room_bytes, taken)
         whole = setup.most_running * self.longest_bytes
-        return pick(setup.traits.refills, np.maximum(paged, self.longest_bytes), whole)
+        by_share = setup.traits.refills * (1 - setup.traits.own_process * setup.hardware.cpu)
+        return pick(by_share, np.maximum(paged, self.longest_bytes), whole)
 
     def memory(self) -> Parts:
         setup = self.setup

@@ -43,12 +43,6 @@ class Sampling:
         return StopWatcher(self.stop_strings, self.tokenizer, prompts)
 
 
-def end_tokens(net: ParallelModel) -> list[int]:
-    """Return the tokens that end a response, by the model's generation config."""
-    ends = net.model.generation_config.eos_token_id
-    return [ends] if isinstance(ends, int) else ends or []
-
-
 @torch.inference_mode()
 def _generate_batch(
     net: ParallelModel, prompts: Sequence[Ids], seeds: Sequence[int], sampling: Sampling

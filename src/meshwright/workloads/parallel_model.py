@@ -85,11 +85,11 @@ class ParallelModel:
         self.uses_fsdp = shards or (trains and (self.dtype != torch.float32 or self._offloads))
         self.model = open_model(call, trained=trains or call.weights_from is not None)
         self.model.eval().requires_grad_(trains)
-        self.weight_shapes = _shapes(self.model)
+        self.weight_shapes = parameter_shapes(self.model)
         self.adapters: Adapters | None = None
         if trains and call.lora_rank:
             self.adapters = Adapters(self.model, call, lora or LoraSettings())
-        shapes = _shapes(self.model)
+        shapes = parameter_shapes(self.model)
         self.root: Any = _Root(self.model, call)
         self._released: list[tuple[torch.UntypedStorage, int]] = []
         self._place(seed)
@@ -267,7 +267,7 @@ class ParallelModel:
         return scores.flatten().float()
 
 
-def _shapes(model: nn.Module) -> dict[str, ParameterShape]:
+def parameter_shapes(model: nn.Module) -> dict[str, ParameterShape]:
     return {
         name: ParameterShape(tuple(weight.shape), tensor_parallel.split_dim(name))
         for name, weight in model.named_parameters()

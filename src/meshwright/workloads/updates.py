@@ -31,7 +31,7 @@ class Experience:
     sampled_log_probs: Tensor
     reference_log_probs: Tensor | None = None
     stale: bool = False
-    """Whether the weights have changed since they drew the samples."""
+    """Whether older weights or other kernels drew the samples, so that we must score them again."""
 
 
 def _minibatches(learner: Learner, count: int) -> tuple[Tensor, ...]:
@@ -90,6 +90,7 @@ class _PolicyTerms:
             loss = loss * importance.clamp(max=settings.importance_cap)
         clipped = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)
         figures = {"loss": loss, "clipped": clipped, "importance": importance}
+        figures["log_prob_gap"] = (old - self.sampled[at]).abs()
         if self.reference is not None:
             # The k3 estimator of the KL divergence: unbiased, and never negative.
             odds = _ratio(self.reference[at], now)

@@ -18,6 +18,7 @@ from meshwright.workloads.evolve.talk import Question, Reply
 from meshwright.workloads.generation import Sampling
 from meshwright.workloads.loop import RankContext, is_later_attempt
 from meshwright.workloads.rl.placed_models import PlacedModels
+from meshwright.workloads.rollout.interface import check_agreement
 from meshwright.workloads.sequences import Sequences
 from meshwright.workloads.text import TextCodec
 from meshwright.workloads.updates import Experience, update_policy
@@ -44,6 +45,7 @@ class LocalModels:
         self._learner = self._models.learners.get(TRAIN)
         self._current: Call | None = None
         self._cut: set[str] = set()
+        self._peak_bytes = 0
         self.schedule = context.new_save_schedule()
         if settings.trains:
             traits = partial(training_traits, flow, settings, Path())
@@ -95,6 +97,8 @@ class LocalModels:
                 # Decoded after the opening, a response keeps the space that it starts with.
                 answer = text.decode(text.encode(questions[row].opening) + response)
                 mine.append((row, Reply(answer, (prompt, response, score))))
+            held_bytes = self._context.memory.take_peak_bytes() + self._models.outside_bytes(call)
+            self._peak_bytes = max(self._peak_bytes, held_bytes)
         replies = dict(self._world.concatenate(mine))
         return [replies[row] for row in range(len(questions))]
 
@@ -125,8 +129,12 @@ class LocalModels:
             )
             lr = settings.peak_lr(call, _PRETRAINED_LR) * settings.lr_share(step)
             figures = update_policy(self._learner, seen, settings, lr) | {"lr": lr}
+            if seen.stale:
+                check_agreement(figures, settings.temperature)
             figures["tokens"] = int(batch.ends.sum())
-        mine = (figures, self._context.memory.take_peak_bytes(), self.schedule.is_save_due())
+        peak_bytes = max(self._peak_bytes, self._context.memory.take_peak_bytes())
+        self._peak_bytes = 0
+        mine = (figures, peak_bytes, self.schedule.is_save_due())
         reports, peaks, dues = zip(*self._world.gather(mine), strict=True)
         self.schedule.done = step
         if any(dues) or (settings.checkpoint_steps and step % settings.checkpoint_steps == 0):

@@ -21,7 +21,7 @@ from meshwright.workloads.parallel_model import ParallelModel
 from meshwright.workloads.rewards import MAX_REWARD
 from meshwright.workloads.rl.exchange import Output, join_rows
 from meshwright.workloads.rl.prompts import Prompts
-from meshwright.workloads.rollout.interface import Rollout
+from meshwright.workloads.rollout.interface import Rollout, check_agreement
 from meshwright.workloads.sequences import Ids, Sequences
 from meshwright.workloads.text import TextCodec
 from meshwright.workloads.updates import Experience, Figures
@@ -146,9 +146,13 @@ class CallRunner:
             gains = self._sample_advantages(rewards, inputs, step)[:, None] * batch.mask.numpy()
         sampled = inputs[a.sampler.name]["log_probs"]
         # vLLM rounds otherwise than the trainer, so its numbers cannot stand in for the old policy.
-        stale = a.ages[call.name] > 0 or a.sampler.rollout == "vllm"
+        by_vllm, late = a.sampler.rollout == "vllm", a.ages[call.name] > 0
+        stale = late or by_vllm
         seen = Experience(batch, scored, torch.from_numpy(gains).float(), sampled, reference, stale)
-        return updates.update_policy(learner, seen, settings, lr) | {"lr": lr}
+        figures = updates.update_policy(learner, seen, settings, lr)
+        if by_vllm and not late:
+            check_agreement(figures, settings.temperature)
+        return figures | {"lr": lr}
 
     def _sample_advantages(self, rewards: Floats, inputs: Inputs, step: int) -> Floats:
         if greedy := self._algorithm.greedy:

@@ -13,7 +13,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO, Any
 
-from meshwright.agent.environment import is_reserved, mask_for, visible_devices, without_masks
+from meshwright.agent.environment import mask_for, visible_devices, without_masks
 from meshwright.base.errors import MeshwrightError
 
 PROGRAM = Path(__file__).with_name("vllm_program.py")
@@ -22,8 +22,9 @@ _POLL_S = 0.5
 _EXIT_S = 5
 # These describe the rank's own job. With them, vLLM would join it or overwrite its dumps.
 _OF_THE_RANK = re.compile(
-    r"MESHWRIGHT_\w+|TORCHELASTIC_\w+|TORCH_FR_DUMP_\w+|TORCH_NCCL_DEBUG_INFO_\w+"
-    r"|NCCL_(DEBUG_FILE|COMM_ID)|VLLM_DP_\w+"
+    r"(GROUP|ROLE|NODE)_(RANK|WORLD_SIZE)|NNODES|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+|VLLM_DP_\w+"
+    r"|TORCH_FR_DUMP_\w+|TORCH_NCCL_DEBUG_INFO_\w+|NCCL_(DEBUG_FILE|COMM_ID)"
+    r"|MESHWRIGHT_(INSPECTOR|GUARD_PIPE)"
 )
 # At every reload, vLLM warns that it "failed to load" the layers that have no weights to load.
 _DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -47,7 +48,7 @@ def vllm_environment(
     env = {
         name: value
         for name, value in without_masks(vendor, inherited).items()
-        if not (is_reserved(name) or _OF_THE_RANK.fullmatch(name))
+        if not _OF_THE_RANK.fullmatch(name)
         and not (other_python and name in ("PYTHONPATH", "PYTHONHOME"))
     }
     first = int(inherited.get("LOCAL_RANK", 0)) - tp_rank

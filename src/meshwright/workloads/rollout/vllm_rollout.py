@@ -24,7 +24,7 @@ from meshwright.spec.flow import Call
 from meshwright.spec.placement import Placement, Plan
 from meshwright.workloads.generation import Sampling, as_batch
 from meshwright.workloads.models import open_model
-from meshwright.workloads.parallel_model import DTYPES, ParallelModel, _shapes
+from meshwright.workloads.parallel_model import DTYPES, ParallelModel, parameter_shapes
 from meshwright.workloads.rollout.host_weights import HostWeights
 from meshwright.workloads.rollout.interface import end_tokens
 from meshwright.workloads.rollout.vllm_process import VllmProcess, vllm_environment
@@ -83,7 +83,7 @@ class VllmRollout:
         self._stale = True
         if mesh.member:
             model = open_model(call, trained=False)
-            self.end_tokens, self._shapes = end_tokens(model), _shapes(model)
+            self.end_tokens, self._shapes = end_tokens(model), parameter_shapes(model)
             self._config = deepcopy(model.config)
             self._config.architectures = [type(model).__name__]
             saved = model.state_dict().keys()

@@ -19,7 +19,7 @@ def gate_page(verdict: GateResult) -> str:
                 Lane(f"{check.name}, baseline: {check.baseline}", [Box("", 0, 100, GREY)], 18),
                 Lane(f"{check.name}, run: {check.run}", [Box(f"{end:.1f}%", 0, end, ink)], 18),
             ]
-    chart = box_chart(lanes, x_label="percent of the baseline's cost")
+    chart = box_chart(lanes, x_label="percent of the baseline; less is better")
     sections = [
         PageSection("Checks", [checks_table(verdict), *verdict.notes]),
         PageSection("The run beside its baseline", [chart]),
@@ -30,6 +30,7 @@ def gate_page(verdict: GateResult) -> str:
 
 def _failure_sentence(check: Check) -> str:
     if check.change is None:
-        found = check.detail if check.run == "-" else check.run
-        return f"{check.name.capitalize()}: {found}."
+        if check.run == "-":
+            return f"Its {check.name} cannot be compared: {check.detail}."
+        return f"The check of its {check.name} found: {check.run}."
     return f"Its {check.name} is {check.run}, against the baseline's {check.baseline}."

@@ -44,6 +44,10 @@ def report_answer(report: Report) -> str:
     if not summary.steps:
         return f"The job logged no step. Its state is: {report.state or 'unknown'}."
     sentences = [_speed_sentence(summary), _goodput_sentence(summary)]
+    if report.state not in (None, "succeeded"):
+        sentences.append(f"The run's state is: {report.state}.")
+    elif summary.incomplete:
+        sentences.append(f"The log is incomplete: {summary.incomplete}.")
     if summary.bottleneck:
         sentences.insert(1, phase_remarks(summary)[0])
     return " ".join(filter(None, [*sentences, *decline_remarks(summary)]))

@@ -158,7 +158,7 @@ def _attempts_chart(attempts: Sequence[AttemptTimes]) -> str:
 def _against_plan(report: Report) -> Iterator[PageSection]:
     if not (report.plan and report.summary.used_steps):
         return
-    yield PageSection("Predicted against measured", [text.predicted_table(report)])
+    yield PageSection("Predicted against measured", [text.predicted_table(report, lettered=False)])
     if measured := text.measured_plan(report):
         from meshwright.views.plan_charts import timeline_chart
 

@@ -19,6 +19,7 @@ from meshwright.report.load import Report
 from meshwright.views import goodput_text, phases_text
 from meshwright.views.blame_text import blame_lines
 from meshwright.views.evaluation_text import decline_remarks, evaluation_rows
+from meshwright.views.part_names import task_name
 from meshwright.views.straggler_text import straggler_lines
 from meshwright.views.table import Table, counted, csv_text, number
 
@@ -288,7 +289,8 @@ def measured_plan(report: Report) -> Plan | None:
     return replace(plan, timeline=tuple(events), iterations=1)
 
 
-def predicted_table(report: Report) -> Table:
+def predicted_table(report: Report, *, lettered: bool = True) -> Table:
+    """Return predicted beside measured. `lettered` marks calls as the text timeline does."""
     s, plan = report.summary, report.plan
     rows = [_ratio_row("step time", report.predicted_step_s, s.mean_step_s, format_seconds)]
     rows += [
@@ -303,7 +305,8 @@ def predicted_table(report: Report) -> Table:
         letters = dict(zip(plan.order, ascii_letters, strict=False))
         for name, call in sorted(_call_figures(report).items(), key=lambda x: letters[x[0]]):
             times = plan.calls[name].time_us / 1e6, call["end_s"] - call["start_s"]
-            rows.append(_ratio_row(f"{letters[name]} {name}", *times, format_seconds))
+            label = f"{letters[name]} {name}" if lettered else task_name(name)
+            rows.append(_ratio_row(label, *times, format_seconds))
     how = "calibrated" if plan and plan.calibrated else "uncalibrated"
     return Table(("", f"predicted ({how})", "measured", "measured/predicted"), rows)
 

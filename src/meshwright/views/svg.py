@@ -7,7 +7,7 @@ screen while its text keeps its size. A chart that would show one bar or one poi
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -226,7 +226,8 @@ def box_chart(
         parts += _lane_label(lane.label, top - 6)
         parts.append(tag("rect", y=top, width="100%", height=lane.height_px, class_="shade"))
         for box in lane.boxes:
-            parts += _box(box, x, top, lane.height_px)
+            is_crossed = limit is not None and box.start < limit < box.end
+            parts += _box(replace(box, label="") if is_crossed else box, x, top, lane.height_px)
         if limit is not None:
             at = percent(x(limit))
             parts.append(tag("line", x1=at, x2=at, y1=top - 3, y2=bottom + 4, class_="limit"))

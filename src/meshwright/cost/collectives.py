@@ -67,8 +67,18 @@ def send_seconds(setup: CallSetup, size: Num, crosses: Flag) -> Num:
     return size / pick(crosses, network_rate(setup), link_rate(setup, 2.0, setup.gpus))
 
 
-def all_to_all_seconds(setup: CallSetup, tokens: Num, top_k: Num) -> Num:
-    """Return the time to send a rank's tokens to their experts, or to get them back."""
+@dataclass(frozen=True)
+class AllToAll:
+    """Sending a rank's tokens to their experts, or getting them back."""
+
+    seconds_per_token: Num
+    latency_s: Num
+
+    def seconds(self, tokens: Num) -> Num:
+        return tokens * self.seconds_per_token + self.latency_s
+
+
+def all_to_all(setup: CallSetup, top_k: Num) -> AllToAll:
     k, ep = setup.constants, setup.layout.ep
     inside = neighbours_in(setup, ep, setup.etp)
     nodes = ep / inside
@@ -80,7 +90,7 @@ def all_to_all_seconds(setup: CallSetup, tokens: Num, top_k: Num) -> Num:
     local = (ep - nodes) * (1 - (1 - 1 / ep) ** top_k)
     per_byte = pick(setup.traits.fused_dispatch, smooth_max(remote / network, local / link), plain)
     latency = (ep > 1) * k.link_latency_s + (nodes - 1) * k.network_latency_s
-    return tokens * setup.model.hidden * setup.work.itemsize * per_byte / k.all_to_all + latency
+    return AllToAll(setup.model.hidden * setup.work.itemsize / k.all_to_all * per_byte, latency)
 
 
 def exposed(setup: CallSetup, traffic_s: Num, window_s: Num) -> Num:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from meshwright.cost.call_setup import CallSetup
-from meshwright.cost.collectives import Ring, all_to_all_seconds, ring, send_seconds
+from meshwright.cost.collectives import AllToAll, Ring, all_to_all, ring, send_seconds
 from meshwright.cost.columns import Condition, Num, Parts, pick, smooth_max, some, summed, total
 from meshwright.cost.kv_cache import cache_itemsize
 from meshwright.cost.micro_batch import STREAM_ACCESSES, TILE_ROWS, MicroBatch, tower_time
@@ -97,6 +97,20 @@ class ForwardPasses:
         return np.maximum(setup.layout.ep * setup.etp / setup.layout.tp, 1)
 
     @cached_property
+    def _exchanges(self) -> AllToAll | None:
+        """A whole pass's all-to-alls. Ranks of one tp group already hold each other's tokens."""
+        routed = [(count, shard.routing) for count, _, shard in self._layers if shard.routing]
+        if not (routed and some(spread := self.lockstep_ranks > 1)):
+            return None
+        token_s: Num = 0.0
+        latency_s: Num = 0.0
+        for count, routing in routed:
+            one, both_ways = all_to_all(self.setup, routing.top_k), 2 * count * spread
+            token_s = token_s + both_ways * one.seconds_per_token * routing.width_share
+            latency_s = latency_s + both_ways * one.latency_s
+        return AllToAll(token_s / self.setup.layout.tp, latency_s)
+
+    @cached_property
     def _gathering_s(self) -> Num:
         """The time to gather sharded weights, which every pass does anew."""
         setup, x, stage = self.setup, self.setup.layout, self.setup.stages[0]
@@ -141,11 +155,8 @@ class ForwardPasses:
         for count, _, shard in self._layers:
             if routing := shard.routing:
                 products = products + count * self._experts_s(routing, tokens)
-                # Ranks of one tp group already hold each other's tokens.
-                if some(spread := self.lockstep_ranks > 1):
-                    sent = tokens * routing.width_share / x.tp
-                    both_ways = 2 * count * spread * all_to_all_seconds(setup, sent, routing.top_k)
-                    parts["expert_parallel"] = parts.get("expert_parallel", 0.0) + both_ways
+        if self._exchanges:
+            parts["expert_parallel"] = self._exchanges.seconds(tokens)
         if some(x.zero == 3):
             parts["data_parallel"] = self._gathering_s
         if some(x.pp > 1):

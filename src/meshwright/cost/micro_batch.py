@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from meshwright.cost.call_setup import SELECTIVE, CallSetup
-from meshwright.cost.collectives import all_to_all_seconds, exposed, ring
+from meshwright.cost.collectives import all_to_all, exposed, ring
 from meshwright.cost.columns import Num, Parts, pick, some, summed
 from meshwright.spec.layers.attention import ATTENTION_OPERATORS
 from meshwright.spec.layers.ends import Tower
@@ -287,7 +287,7 @@ def _routed_time(batch: MicroBatch, shard: LayerShard, routing: ExpertRouting) -
     moved = moved + ROUTER_TENSORS * routing.experts / x.tp
     exchanges = 2 * (1 + batch.recomputed + setup.work.trains)
     sent_tokens = load * batch.tokens * routing.width_share / x.tp
-    exchange_s = all_to_all_seconds(setup, sent_tokens, routing.top_k)
+    exchange_s = all_to_all(setup, routing.top_k).seconds(sent_tokens)
     # Split experts gather their inputs: once a token, or once a copy after an all-to-all. Shared
     # experts have gathered each token already.
     gathers = (setup.etp > 1) * pick(x.ep > 1, copies * setup.etp, shard.weights == 0)

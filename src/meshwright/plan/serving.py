@@ -29,6 +29,8 @@ CACHE_STEPS = (0.03, 0.07, 0.12, 0.2, 0.3, 0.42, 0.55, 0.7, 0.85, 1)
 """The caches to try beside other calls, as shares of the way from the least to the most of use."""
 _MOST_LAG = 2
 """Those are tried with the degrees that are within this factor of the best on as many GPUs."""
+_MOST_NEAR = 6000
+"""On a large cluster they are tried with only so many degrees, the nearest to the best."""
 _LIMIT_MULTIPLE = 32
 _SAMPLER_SHARE = 0.02
 """The share of the cache that may go to the sampler of sequences that will never run."""
@@ -60,12 +62,17 @@ class ServingSearch:
         pin = self.search.pin
         layouts = replace(layouts, micro_batch=np.full(len(layouts), pin.micro_batch or 1))
         if pin.memory_percent is None:
-            layouts = self._with_all_memory(layouts, memory_bytes)
+            cache = self._cache(layouts)
+            layouts = self._with_all_memory(cache, layouts, memory_bytes)
+            if layouts.memory_percent.any():
+                # Layouts without room for the weights matter only to say why nothing fits.
+                has_room = cache.others["weights"] + np.zeros(len(layouts)) <= memory_bytes
+                layouts = layouts.take(has_room)
         x = self._with_limit(layouts)
         if pin.memory_percent is not None:
             return self.estimate(x)
         # SGLang's sampler lies outside its share, which therefore depends on the limit.
-        rows = self.estimate(self._with_all_memory(x, memory_bytes))
+        rows = self.estimate(self._with_all_memory(self._cache(x), x, memory_bytes))
         if not beside_others:
             return rows
         smaller = self._with_smaller_caches(rows.layouts, _near_the_best(rows))
@@ -73,8 +80,7 @@ class ServingSearch:
             Rows.joined([rows, self.estimate(self._with_limit(smaller))]) if len(smaller) else rows
         )
 
-    def _with_all_memory(self, layouts: Layouts, memory_bytes: int) -> Layouts:
-        cache = self._cache(layouts)
+    def _with_all_memory(self, cache: CacheSize, layouts: Layouts, memory_bytes: int) -> Layouts:
         outside = total(cache.others) - cache.share_overhead_bytes
         most = np.minimum(_percent(cache, memory_bytes - outside, layouts, np.floor), USUAL_PERCENT)
         # Where one sequence needs more, the call asks for just that, which shows the shortfall.
@@ -151,4 +157,6 @@ def _near_the_best(rows: Rows) -> Ints:
     spans = np.unique(rows.layouts.gpus, return_inverse=True)[1]
     best = np.full(spans.max() + 1, np.inf)
     np.minimum.at(best, spans, np.where(rows.layouts.memory_percent, rows.time_us, np.inf))
-    return np.flatnonzero(rows.time_us <= _MOST_LAG * best[spans])
+    near = np.flatnonzero(rows.time_us <= _MOST_LAG * best[spans])
+    lag = rows.time_us[near] / best[spans[near]]
+    return near[np.argsort(lag, kind="stable")[:_MOST_NEAR]]

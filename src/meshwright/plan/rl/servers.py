@@ -22,6 +22,8 @@ from meshwright.spec.profile import Profile
 from meshwright.spec.space import Space
 
 _LAYOUT_BUDGET = 60_000
+_NEIGHBOURING_SIZES = 48
+"""Servers on GPUs of their own are priced for so many sizes at once, as near ones are tried too."""
 _RESIDENT_RATIO = 1.5
 """A reward model is tried in layouts whose weights on a GPU differ by at least this factor."""
 _ROOM_STEPS = 100
@@ -58,7 +60,7 @@ class ServerGroup:
     ) -> None:
         self.calls, self.job, self.space, self.profile = calls, job, space, profile
         self.pins = [job.pin(call) for call in calls]
-        self._rows: dict[tuple[int, int], list[Rows]] = {}
+        self._rows: dict[tuple[int, bytes], list[Rows]] = {}
         self._residents: dict[int, list[int]] = {}
         self._alone_s: dict[int, Floats] = {}
         self._fastest: dict[tuple[int, int, int, float], ServerChoice | None] = {}
@@ -69,17 +71,25 @@ class ServerGroup:
         cluster, space = self.job.cluster, self.space
         return min((group_sizes(call.name, pin, cluster, space) for call, pin in each), key=len)
 
-    def rows(self, room_bytes: int, size: int = 0) -> list[Rows]:
-        """Return each call's candidates on `size` GPUs or, by default, on every size."""
-        if (room_bytes, size) not in self._rows:
-            cluster, sizes = self.job.cluster, np.array([size]) if size else self.sizes
-            found = []
+    def rows(self, room_bytes: int, sizes: Ints | None = None) -> list[Rows]:
+        """Return each call's candidates on some numbers of GPUs or, by default, on every one."""
+        sizes = self.sizes if sizes is None else sizes
+        if (key := (room_bytes, sizes.tobytes())) not in self._rows:
+            cluster, found = self.job.cluster, []
             for call, pin in zip(self.calls, self.pins, strict=True):
                 search = LayoutSearch(call, cluster, pin, sizes)
                 rows = Candidates(search, self.space, self.profile, room_bytes).rows(_LAYOUT_BUDGET)
                 found.append(rows.take(stays_in_nodes(cluster, rows.layouts)))
-            self._rows[room_bytes, size] = found
-        return self._rows[room_bytes, size]
+            self._rows[key] = found
+        return self._rows[key]
+
+    def _priced_with(self, size: int) -> Ints:
+        """Return the sizes to price at once, when the rows of one are needed in less memory."""
+        # Beside a trainer, what is taken differs from size to size; beside a reward model, hardly.
+        if is_colocated(self.calls[0]):
+            return np.array([size])
+        start = np.searchsorted(self.sizes, size) // _NEIGHBOURING_SIZES * _NEIGHBOURING_SIZES
+        return self.sizes[start : start + _NEIGHBOURING_SIZES]
 
     def resident_sizes(self, ceiling: int) -> list[int]:
         """Return what a reward model keeps in its fastest layout, and in some smaller ones."""
@@ -94,8 +104,8 @@ class ServerGroup:
             self._residents[ceiling] = [size * len(self.calls) for size in sizes]
         return self._residents[ceiling]
 
-    def alone_seconds(self, size: int, ceiling: int) -> float:
-        """Return the least time on `size` GPUs that hold nothing else."""
+    def alone_seconds(self, ceiling: int) -> Floats:
+        """Return the least time on GPUs that hold nothing else, indexed by their number."""
         if ceiling not in self._alone_s:
             total_s = np.zeros(self.job.cluster.gpus + 1)
             for rows in self.rows(ceiling):
@@ -103,7 +113,7 @@ class ServerGroup:
                 np.minimum.at(own_s, rows.layouts.gpus[fits], rows.time_us[fits] / 1e6)
                 total_s += own_s
             self._alone_s[ceiling] = total_s
-        return float(self._alone_s[ceiling][size])
+        return self._alone_s[ceiling]
 
     def may_start_at(self, first: int) -> bool:
         return all(pin.first_gpu in (None, first) for pin in self.pins)
@@ -132,19 +142,17 @@ class ServerGroup:
             for key, found in self._fastest.items()
             if key[:2] == (size, ceiling) and key[2] <= taken and key[3] == np.inf
         ]
-        return max([self.alone_seconds(size, ceiling), *searched])
+        return max([float(self.alone_seconds(ceiling)[size]), *searched])
 
     def _search(
         self, size: int, ceiling: int, taken: int, most_static: float
     ) -> ServerChoice | None:
         every = self.rows(ceiling)
-        if taken >= ceiling or self.alone_seconds(size, ceiling) == np.inf:
+        if taken >= ceiling or self.alone_seconds(ceiling)[size] == np.inf:
             return None
         resized = taken and self.calls[0].kind == "generate"
         by_degrees = []
-        # Beside a trainer, what is taken differs from size to size; beside a reward model, hardly.
-        only = size if is_colocated(self.calls[0]) else 0
-        for rows in self.rows(ceiling - taken, only) if resized else every:
+        for rows in self.rows(ceiling - taken, self._priced_with(size)) if resized else every:
             fits = (rows.peak_bytes <= ceiling - taken) & (rows.layouts.gpus == size)
             fits &= rows.static_bytes * len(self.calls) <= most_static
             by_degrees.append(_fastest_by_degrees(rows.take(fits), len(self.calls) > 1))
@@ -203,18 +211,19 @@ class Servers:
         if (key := (first, index)) in self._after:
             return found.seconds if (found := self._after[key]) else np.inf
         if key not in self._least_after_s:
-            self._least_after_s[key] = min(self._bounded_sizes(*key), default=(np.inf, 0))[0]
+            self._least_after_s[key] = float(self._bounded_sizes(*key)[1].min(initial=np.inf))
         return self._least_after_s[key]
 
-    def _bounded_sizes(self, first: int, index: int) -> Iterator[tuple[float, int]]:
-        """Yield a span's possible sizes, each after a time that it and later spans cannot beat."""
+    def _bounded_sizes(self, first: int, index: int) -> tuple[Ints, Floats]:
+        """Return a span's possible sizes, and times that it and later spans cannot beat."""
         groups = self.apart[index]
-        if not all(group.may_start_at(first) for group in groups):
-            return
-        for size in groups[0].sizes.tolist():
-            if may_follow(groups[0].job.cluster, first, size):
-                own_s = sum(group.alone_seconds(size, self.ceiling) for group in groups)
-                yield own_s + self._least_after(first + size, index + 1), size
+        sizes = groups[0].sizes[may_follow(groups[0].job.cluster, first, groups[0].sizes)]
+        if not (len(sizes) and all(group.may_start_at(first) for group in groups)):
+            return sizes[:0], np.zeros(0)
+        least_s = np.sum([group.alone_seconds(self.ceiling)[sizes] for group in groups], axis=0)
+        if index + 1 < len(self.apart):
+            least_s += [self._least_after(first + size, index + 1) for size in sizes.tolist()]
+        return sizes, least_s
 
     def _fastest_after(self, first: int, index: int) -> ServerChoice | None:
         if index == len(self.apart):
@@ -225,10 +234,11 @@ class Servers:
 
     def _choices_after(self, first: int, index: int) -> Iterator[ServerChoice]:
         best_s = np.inf
-        sizes = self._bounded_sizes(first, index)
-        for least_s, size in sorted(sizes, key=lambda each: (each[0], -each[1])):
-            if least_s >= best_s:
+        sizes, least_s = self._bounded_sizes(first, index)
+        for at in np.lexsort((-sizes, least_s)):
+            if least_s[at] >= best_s:
                 break
+            size = int(sizes[at])
             rest = self._fastest_after(first + size, index + 1)
             if rest and (own := self._on_own_span(index, size, best_s - rest.seconds)):
                 best_s = own.seconds + rest.seconds

@@ -42,16 +42,13 @@ def _coarse(sizes: set[int], cluster: Cluster) -> set[int]:
     return {x for x in sizes if x % step == 0 or x.bit_count() == 1 or x == cluster.gpus}
 
 
-def may_follow(cluster: Cluster, first: int, size: int) -> bool:
-    """Whether a group of `size` GPUs may start at GPU `first`, after the groups before it."""
-    node = cluster.gpus_per_node
-    if first + size > cluster.gpus:
-        return False
-    if first % node == 0 and (size % node == 0 or first + size == cluster.gpus):
-        return True
-    if first % node + size <= node and (first < node or first % node == 0):
-        return True
-    return first % cluster.nodes == 0 and first + size == cluster.gpus
+def may_follow(cluster: Cluster, first: int, sizes: Ints) -> Mask:
+    """Mark the sizes of a group that may start at GPU `first`, after the groups before it."""
+    node, is_last = cluster.gpus_per_node, first + sizes == cluster.gpus
+    whole_nodes = (first % node == 0) & ((sizes % node == 0) | is_last)
+    in_one_node = (first % node + sizes <= node) & (first < node or first % node == 0)
+    even_share = (first % cluster.nodes == 0) & is_last
+    return np.asarray((first + sizes <= cluster.gpus) & (whole_nodes | in_one_node | even_share))
 
 
 def stays_in_nodes(cluster: Cluster, x: Layouts) -> Mask:

@@ -10,9 +10,14 @@ from workloads.ranks import at, make_plan
 
 from meshwright.base.errors import InputError
 from meshwright.engines import Role, find_engine
-from meshwright.engines.builtin.datasets import read_rows
+from meshwright.engines.builtin.data_files import file_rows
+from meshwright.engines.builtin.data_rows import RowReader
 
 PAIRS = [("2, plus 2?", "4"), ('Say "hi"', "hi")]
+
+
+def read_rows(path, kind):
+    return list(file_rows(path, RowReader(kind)))
 
 
 def preflight(folder, name, content, flow="train"):
@@ -52,7 +57,7 @@ def test_any_written_table_reads_back(tmp_path):
         writer.writeheader()
         writer.writerows(rows)
         (tmp_path / "d.csv").write_bytes(text.getvalue().encode())
-        assert read_rows(tmp_path / "d.csv", "text") == rows
+        assert read_rows(tmp_path / "d.csv", "text") == [{"text": x["text"]} for x in rows]
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
@@ -64,7 +69,7 @@ def test_messages_in_a_cell_are_messages(tmp_path):
     chat = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
     (tmp_path / "d.csv").write_text(f'messages\n"{chat}"\n')
     (row,) = read_rows(tmp_path / "d.csv", "sft")
-    assert (row["prompt"], row["response"]) == (chat[:1], "4")
+    assert (row["prompt"], row["response"]) == (chat[:1], chat[1:])
 
 
 @pytest.mark.parametrize(
@@ -82,8 +87,8 @@ def test_messages_in_a_cell_are_messages(tmp_path):
         ("d.tsv", b"id\ttext\n", "no rows"),
         ("d.csv", "text\na\n".encode("utf-16"), "UTF-16"),
         ("d.txt", b'{"content": "a"}\n', "the row has no 'text'"),
-        ("d.parquet", b"PAR1\x15\x04", "a Parquet file"),
-        ("d.jsonl.gz", gzip.compress(b"{}", mtime=0), "a compressed file"),
+        ("d.parquet", b"PAR1\x15\x04", "cannot read it as Parquet"),
+        ("d.jsonl.gz", gzip.compress(b"{}", mtime=0)[:-9], "cannot read it: Compressed file ended"),
         ("data", gzip.compress(b"text", mtime=0), "a compressed file"),
         ("d.xlsx", b"PK\x03\x04", "a spreadsheet"),
         ("d.dat", b"\x01\0\x02\0" * 99, "a binary file"),

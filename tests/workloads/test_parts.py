@@ -223,7 +223,7 @@ SOME_IDS = st.lists(st.integers(0, 1), min_size=1, max_size=3)
 def test_packing_loses_nothing_and_repeats_no_prompt(pairs):
     batch = Sequences.of(pairs)
     packed = Packed(batch, torch.device("cpu"))
-    rows = packed.unpack(packed.ids[0]).tolist()
+    rows = packed.unpack(packed.ids[0])[0].tolist()
     for row, (prompt, response) in zip(rows, pairs, strict=True):
         assert row[: len(prompt + response) - 1] == prompt + response[:-1]
     assert packed.ids[0, packed.picks].tolist() == [t for p, r in pairs for t in [p[-1], *r[:-1]]]

@@ -8,7 +8,8 @@ from workloads.ranks import TINY, at, make_plan
 
 from meshwright.base.errors import InputError
 from meshwright.engines import Role, find_engine
-from meshwright.engines.builtin.datasets import read_rows
+from meshwright.engines.builtin.data_files import file_rows
+from meshwright.engines.builtin.data_rows import RowReader
 from meshwright.engines.builtin.rl import RLSettings
 from meshwright.engines.builtin.settings import CommonSettings
 from meshwright.engines.builtin.train import TrainSettings
@@ -143,10 +144,10 @@ def test_rows_as_people_save_them(tmp_path):
     rows = [{"messages": [ask, answer]}, {"prompt": [ask], "completion": [answer]}]
     lines = "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     (tmp_path / "rows.jsonl").write_bytes(f"\ufeff{lines}\r\n\r\n".encode())
-    read = read_rows(tmp_path / "rows.jsonl", "sft")
-    assert [(row["prompt"], row["response"]) for row in read] == [([ask], "c")] * 2
+    read = list(file_rows(tmp_path / "rows.jsonl", RowReader("sft")))
+    assert [(row["prompt"], row["response"]) for row in read] == [([ask], [answer])] * 2
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=1))
-    assert read_rows(tmp_path / "rows.json", "sft") == read
+    assert list(file_rows(tmp_path / "rows.json", RowReader("sft"))) == read
 
 
 def test_the_learning_rate_warms_up_and_decays():

@@ -163,7 +163,6 @@ def test_weights_that_overflow_in_the_last_update_are_not_saved(tmp_path):
     ("name", "content", "message"),
     [
         ("short.txt", b"too short", "it holds 9 tokens, and one sequence takes 17"),
-        ("latin.txt", b"caf\xe9" * 99, "not UTF-8"),
         ("tokens.npy", b"no array", "cannot read it as a NumPy array"),
     ],
 )

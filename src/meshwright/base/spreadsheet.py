@@ -4,15 +4,18 @@ import csv
 import io
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from meshwright.base.errors import InputError
 
 _HEADER_WITHIN_LINES = 20
+_QUOTING_WITHIN_ROWS = 100_000
 # The first is a character that no text holds, for a file of one column.
 _DELIMITERS = "\x1f,\t;|"
 _DIGIT_SPACES = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3})")
@@ -103,7 +106,21 @@ def read_sheet(
     The header is the line with the most such titles. Cells are stripped, and rows that start with
     "# " are comments, unless the cells are text to be kept `verbatim`.
     """
-    lines = io.StringIO(text)
+    opened = open_sheet(io.StringIO(text), path, is_column, verbatim=verbatim)
+    if opened is None:
+        return None
+    sheet, rows = opened
+    for row in rows:
+        sheet.rows.append(row)
+        if len(sheet.rows) > max_rows:
+            raise InputError(f"more than the limit of {max_rows:,} rows", file=path)
+    return sheet
+
+
+def open_sheet(
+    lines: TextIO, path: Path, is_column: Callable[[str], bool], *, verbatim: bool = False
+) -> tuple[Sheet, Iterator[tuple[int, list[str]]]] | None:
+    """As `read_sheet`, for a file of any size: the sheet is empty, and its rows come one by one."""
     known, header_line, delimiter = _find_header(islice(lines, _HEADER_WITHIN_LINES), is_column)
     if not known:
         return None
@@ -112,14 +129,13 @@ def read_sheet(
         lines.readline()
     records = _records(lines, path, header_line, delimiter, verbatim)
     _, header = next(records)
-    rows = []
-    for line, cells in records:
+    rows = (
+        (line, cells)
+        for line, cells in records
         # Files that were joined repeat their header.
-        if cells != header and any(map(str.strip, cells)) and (verbatim or cells[0][:2] != "# "):
-            rows.append((line, cells))
-        if len(rows) > max_rows:
-            raise InputError(f"more than the limit of {max_rows:,} rows", file=path)
-    return Sheet(path, delimiter, header_line, header, rows)
+        if cells != header and any(map(str.strip, cells)) and (verbatim or cells[0][:2] != "# ")
+    )
+    return Sheet(path, delimiter, header_line, header, []), rows
 
 
 def _find_header(lines: Iterable[str], is_column: Callable[[str], bool]) -> tuple[int, int, str]:
@@ -135,7 +151,7 @@ def _find_header(lines: Iterable[str], is_column: Callable[[str], bool]) -> tupl
 
 
 def _records(
-    lines: io.StringIO, path: Path, first_line: int, delimiter: str, verbatim: bool
+    lines: TextIO, path: Path, first_line: int, delimiter: str, verbatim: bool
 ) -> Iterator[tuple[int, list[str]]]:
     start = lines.tell()
     # In a hand-written `a, "b"`, the space is no part of the second cell.
@@ -146,8 +162,8 @@ def _records(
     if verbatim and delimiter == "\t":
         # Many programs write TSV without quoting, so that a quote is a character like any other.
         try:
-            list(reader)
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded)
+            deque(islice(reader, _QUOTING_WITHIN_ROWS), maxlen=0)
+            reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=padded)
         except csv.Error:
             reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
         lines.seek(start)

@@ -4,7 +4,7 @@ A model built with `attn_implementation=IMPLEMENTATION` takes one of these as `a
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +46,11 @@ class Causal:
         self._packed = packed
 
     def __call__(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        q, k, v = (self._packed.unpack(x.transpose(1, 2).squeeze(0)) for x in (q, k, v))
+        unpacked = (self._packed.unpack(x.transpose(1, 2).squeeze(0)) for x in (q, k, v))
+        results = [self._attend(layer, *group, **options) for group in zip(*unpacked, strict=True)]
+        return self._packed.pack(results)[None]
+
+    def _attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         self.cache_layer(layer.layer_idx, k, v)
         mask, length = None, q.shape[2]
@@ -57,7 +61,7 @@ class Causal:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         with nullcontext() if self._packed.dense else without_cudnn():
             result, _ = sdpa_attention_forward(layer, q, k, v, mask, **options)
-        return self._packed.pack(result)[None]
+        return cast(Tensor, result)
 
     def cache_layer(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Receive a layer's unpacked keys and values, which only `Prefill` stores."""

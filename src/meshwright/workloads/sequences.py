@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ids = Sequence[int] | NDArray[np.integer]
+_LEAST_FILL = 0.8
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,31 @@ class Sequences:
         return torch.cat([torch.tensor([False]), (prompts[1:] == prompts[:-1]).all(1)])
 
 
+@dataclass(frozen=True)
+class MarkedSequences(Sequences):
+    """Rows whose learned tokens need not be adjacent: a chat has the user's turns between them."""
+
+    learned: Tensor
+
+    @classmethod
+    def of_marked(cls, sequences: Sequence[NDArray[np.int32]]) -> "MarkedSequences":
+        """Return the batch, longest first, of rows in which a token of context is `~token`."""
+        sequences = sorted(sequences, key=len, reverse=True)
+        marked = np.full((len(sequences), len(sequences[0])), ~0, np.int64)
+        for row, sequence in zip(marked, sequences, strict=True):
+            row[: len(sequence)] = sequence
+        learned = marked >= 0
+        parts = (np.maximum(marked, ~marked), learned.argmax(1), list(map(len, sequences)), learned)
+        return cls(*map(torch.as_tensor, parts))
+
+    def __getitem__(self, rows: Tensor | slice) -> "MarkedSequences":
+        return MarkedSequences(*(part[rows] for part in vars(self).values()))
+
+    @property
+    def mask(self) -> Tensor:
+        return self.learned
+
+
 class Packed:
     """Sequences as one row of tokens, without padding, and with each shared prompt only once.
 
@@ -80,17 +106,40 @@ class Packed:
         self.positions = columns.expand_as(kept)[kept][None].to(device)
         self.picks = picks.to(device)
         """The places in the row whose outputs are wanted."""
-        self._shape = kept.shape
         self.dense = bool(kept.all())
         """Whether all sequences are equally long and share nothing, so that unpacking is free."""
-        self._places = places.flatten().to(device)
-        self._kept = kept.flatten().nonzero()[:, 0].to(device)
+        # Rows for fine-tuning come longest first, and differ too much to be padded to one length.
+        is_sorted = isinstance(batch, MarkedSequences)
+        groups = _similar(lengths.tolist()) if is_sorted else [(slice(None), width)]
+        self._shapes = [kept[rows, :width].shape for rows, width in groups]
+        self._places = torch.cat([places[rows, :width].flatten() for rows, width in groups])
+        self._kept = torch.cat([kept[rows, :width].flatten() for rows, width in groups])
+        self._places, self._kept = self._places.to(device), self._kept.nonzero()[:, 0].to(device)
 
-    def unpack(self, values: Tensor) -> Tensor:
-        """From [tokens, ...] to [sequences, positions, ...]. Padding repeats some real token."""
+    def unpack(self, values: Tensor) -> list[Tensor]:
+        """From [tokens, ...] to groups of [sequences, positions, ...], padded with real tokens."""
         values = values if self.dense else values.index_select(0, self._places)
-        return values.reshape(*self._shape, *values.shape[1:])
+        sizes = [shape.numel() for shape in self._shapes]
+        parts = values.split(sizes) if len(sizes) > 1 else (values,)
+        return [
+            part.reshape(*shape, *values.shape[1:])
+            for part, shape in zip(parts, self._shapes, strict=True)
+        ]
 
-    def pack(self, values: Tensor) -> Tensor:
-        values = values.flatten(0, 1)
+    def pack(self, groups: Sequence[Tensor]) -> Tensor:
+        parts = [group.flatten(0, 1) for group in groups]
+        values = torch.cat(parts) if len(parts) > 1 else parts[0]
         return values if self.dense else values.index_select(0, self._kept)
+
+
+def _similar(lengths: list[int]) -> list[tuple[slice, int]]:
+    """Return runs of rows that need little padding to be equally long, each with that length."""
+    groups, start = [], 0
+    for row in range(1, len(lengths) + 1):
+        if (
+            row == len(lengths)
+            or not _LEAST_FILL * lengths[start] <= lengths[row] <= lengths[start]
+        ):
+            groups.append((slice(start, row), lengths[start]))
+            start = row
+    return groups

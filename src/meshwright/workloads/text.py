@@ -1,21 +1,21 @@
-"""Tokenizing text, chats and rows of data, and the shuffled order in which a run reads them."""
+"""Tokenizing text and chats."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import transformers
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from meshwright.base.errors import InputError
-from meshwright.engines.builtin.datasets import Row
+from meshwright.engines.builtin.data_rows import Row, is_chat
+from meshwright.engines.builtin.digests import json_digest
+from meshwright.engines.builtin.settings import CommonSettings
 from meshwright.spec.model import Model
-from meshwright.workloads.models import loading, seed_of
-from meshwright.workloads.world import World
+from meshwright.workloads.chats import ChatTemplate
+from meshwright.workloads.models import loading
 
 Tokens = NDArray[np.int32]
 
@@ -23,9 +23,19 @@ Tokens = NDArray[np.int32]
 class TextCodec:
     """A model's tokenizer, loaded on first use. A fresh model without one reads bytes."""
 
-    def __init__(self, model: Model, tokenizer: str = "", chat_template: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: str = "",
+        chat_template: bool = True,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         self._model, self._source = model, tokenizer or model.source
-        self._chat_template = chat_template
+        self._chat_template, self._arguments = chat_template, template_arguments or {}
+
+    @classmethod
+    def of(cls, model: Model, settings: CommonSettings) -> "TextCodec":
+        return cls(model, settings.tokenizer, settings.chat_template, settings.chat_template_kwargs)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -74,28 +84,48 @@ class TextCodec:
         text: str = self.tokenizer.decode(ids, skip_special_tokens=True)
         return text
 
-    def prompt(self, prompt: Any) -> Tokens:
+    def digest(self) -> str:
+        """Return a digest of all that decides which tokens a row becomes."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else self.tokenizer.get_vocab()
+        template = (self._chat_template, self.tokenizer.chat_template, repr(self._arguments))
+        return json_digest([rules, template, self.end, self._model.vocab])
+
+    def unused_arguments(self) -> list[str]:
+        """Return the names among the chat template's arguments that it never mentions."""
+        return [name for name in self._arguments if name not in str(self.tokenizer.chat_template)]
+
+    def template(self, row: Row) -> ChatTemplate:
+        """Return the chat template, with a row's own arguments and tools on top of the run's."""
+        tools = {"tools": row["tools"]} if row.get("tools") else {}
+        own = row.get("chat_template_kwargs") or {}
+        own = {name: value for name, value in own.items() if value is not None}
+        return ChatTemplate(self.tokenizer, {**self._arguments, **tools, **own})
+
+    def prompt(self, prompt: Any, row: Row | None = None) -> Tokens:
         """Return the tokens of text, messages or token ids, up to where the response starts."""
-        if chat := self._chat(prompt):
-            return self.checked(self.encode(self._render(chat, add_generation_prompt=True)))
+        if chat := self.chat(prompt):
+            return self.checked(self.encode(self.template(row or {}).render(chat, for_answer=True)))
         return self.checked(self.encode(prompt, opens=True) if isinstance(prompt, str) else prompt)
 
     def response(self, prompt: Any, response: Any) -> Tokens:
         """Return the tokens of a response to `prompt`, with its EOS or end-of-turn tokens."""
         if not isinstance(response, str):
             return self.checked(response)
-        if chat := self._chat(prompt):
-            opening = self._render(chat, add_generation_prompt=True)
-            whole = self._render([*chat, {"role": "assistant", "content": response}])
+        if chat := self.chat(prompt):
+            template = self.template({})
+            opening = template.render(chat, for_answer=True)
+            whole = template.render([*chat, {"role": "assistant", "content": response}])
             if whole.startswith(opening):
                 return self.checked(self.encode(whole[len(opening) :]))
         return self.checked(self.encode(response) + self.end)
 
-    def _chat(self, prompt: Any) -> list[Row]:
+    def chat(self, prompt: Any) -> list[Row]:
+        """Return a prompt's messages, or none if it does not go through the chat template."""
         if isinstance(prompt, str):
             templated = self._chat_template and self.tokenizer.chat_template
             return [{"role": "user", "content": prompt}] if templated else []
-        if not isinstance(prompt[0], dict):
+        if not is_chat(prompt):
             return []
         if not self.tokenizer.chat_template:
             raise InputError(
@@ -103,12 +133,6 @@ class TextCodec:
                 remedy="Write the prompts as text, or name a chat model in settings.tokenizer.",
             )
         return list(prompt)
-
-    def _render(self, chat: list[Row], **options: bool) -> str:
-        try:
-            return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **options))
-        except TemplateError as error:
-            raise InputError(f"the chat template refuses {chat!r:.100}: {error}") from None
 
 
 def _byte_tokenizer() -> Any:
@@ -119,45 +143,3 @@ def _byte_tokenizer() -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-
-
-def answered_prompts(
-    world: World,
-    text: TextCodec,
-    rows: list[Row],
-    keys: Sequence[str],
-    seq_len: int,
-    file: str | Path,
-) -> list[list[tuple[Tokens, Tokens]]]:
-    """Return each row's prompt with each of its responses, cut off at `seq_len`."""
-    mine = [
-        [(prompt, text.response(row["prompt"], row[key])) for key in keys]
-        for row in rows[world.share(len(rows))]
-        for prompt in [text.prompt(row["prompt"])]
-    ]
-    usable = [
-        pairs
-        for pairs in world.concatenate(mine)
-        if all(0 < len(prompt) < seq_len and len(response) for prompt, response in pairs)
-    ]
-    report_skipped(world, len(usable), len(rows), f"a response within seq_len {seq_len}", file)
-    if cut := sum(any(len(p) + len(r) > seq_len for p, r in pairs) for pairs in usable):
-        world.say(f"{file}: {cut} of {len(rows)} rows are cut off at seq_len {seq_len}")
-    return [[(p, r[: seq_len - len(p)]) for p, r in pairs] for pairs in usable]
-
-
-def report_skipped(world: World, usable: int, rows: int, need: str, source: str | Path) -> None:
-    if not usable:
-        raise InputError(f"no row has {need}", file=source, remedy="Raise it under `batch`.")
-    if usable < rows:
-        world.say(f"{source}: skipping {rows - usable} of {rows} rows, which lack {need}")
-
-
-def visit(places: Sequence[int], count: int, seed: int) -> list[int]:
-    """Return the indices of the items at these places of a run, shuffling every epoch anew."""
-    return [int(_epoch(count, seed, place // count)[place % count]) for place in places]
-
-
-@lru_cache(maxsize=2)
-def _epoch(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng(seed_of(seed, "epoch", epoch)).permutation(count)

@@ -38,6 +38,8 @@ class BuiltinEngine(Engine):
     dialect = framework = "meshwright"
     zero_stages: ClassVar[Mapping[Kind, tuple[int, ...]]]
     """The ZeRO stages that it runs, by kind of call."""
+    options: ClassVar[tuple[str, ...]] = ("dtype", "lora_rank", "offload")
+    """The options of a call that it applies."""
     barrier = True
     """Whether an iteration ends on all GPUs before the next begins."""
 
@@ -53,7 +55,7 @@ class BuiltinEngine(Engine):
         from meshwright.spec.space import Space
 
         for call in flow.calls:
-            _check_call(self.name, call)
+            _check_call(self.name, call, self.options)
         engine = f"the {self.name} engine"
         layout_rules = [
             *(rules.only(engine, key, 1) for key in ("pp", "cp", "ep")),
@@ -75,7 +77,7 @@ class BuiltinEngine(Engine):
         return with_vllm(space) if uses_vllm(flow) else space
 
 
-def _check_call(engine: str, call: Call) -> None:
+def _check_call(engine: str, call: Call, options: tuple[str, ...]) -> None:
     """Refuse a model or an option that no built-in engine runs."""
     from meshwright.engines.shared.rules import cannot, refuse_options
     from meshwright.spec.architectures import ARCHITECTURES
@@ -87,7 +89,7 @@ def _check_call(engine: str, call: Call) -> None:
     if call.lora_rank and model.architecture.encoder:
         raise cannot(engine, f"train LoRA adapters on the image model {model.name}", export)
     by_vllm = VLLM_OPTIONS if call.rollout == "vllm" else ()
-    refuse_options(engine, call, ("rollout", *by_vllm, "dtype", "lora_rank", "offload"))
+    refuse_options(engine, call, ("rollout", *by_vllm, *options))
     if model.family in _OTHER_ATTENTION or model.vision:
         kind = "multimodal" if model.vision else model.family
         raise cannot(engine, f"run {kind} models such as {model.name}", export)

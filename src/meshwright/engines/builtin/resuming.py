@@ -6,6 +6,7 @@ compares them before it writes anything, and the ranks compare them again whenev
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -22,7 +23,7 @@ from meshwright.engines.builtin.checkpoint_folders import (
     our_folders,
     refuse_if_all_damaged,
 )
-from meshwright.engines.builtin.datasets import MAX_DATA_BYTES
+from meshwright.engines.builtin.data_sources import DataLocation, DataSource, data_files, locate
 from meshwright.engines.builtin.digests import file_digest, files_digest, json_digest
 from meshwright.engines.builtin.settings import (
     CommonSettings,
@@ -31,12 +32,13 @@ from meshwright.engines.builtin.settings import (
     planned,
     stored_role,
 )
-from meshwright.engines.interface import Role
+from meshwright.engines.interface import MissingInput, Role
 
 if TYPE_CHECKING:
     from meshwright.spec.flow import Call, Flow
 
 _SAMPLED_MODEL_BYTES = 16 * MIB
+_SAMPLED_DATA_BYTES = 512 * MIB
 _MOST_READ_BYTES = 2048 * MIB
 _MOST_LISTED = 6
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
@@ -62,16 +64,31 @@ def plain_trait(value: Any, kind: Literal["fixed", "input", "noted"] = "fixed") 
     return Trait(value, "unset" if value in ("", None) else str(value), kind)
 
 
-def file_traits(setting: str, name: str, workdir: Path) -> Traits:
-    """Return the trait of a data file, which may move but not change. A missing one has none."""
-    if not name:
+def data_traits(setting: str, source: DataSource | None, workdir: Path) -> Traits:
+    """Return the trait of some data, which may move but not change. Missing data has none."""
+    if source is None:
         return {setting: plain_trait("", "input")}
-    path = workdir / Path(name).expanduser()
-    if not path.is_file():
+    try:
+        location = locate(source, workdir)
+    except MissingInput:
         return {}
-    digest = file_digest(path, MAX_DATA_BYTES)
-    shown = f"{path.name} ({path.stat().st_size} bytes, digest {digest[:8]})"
+    digest, files = data_digest(source, location), data_files(location)
+    if not files:
+        return {setting: Trait(digest, Path(str(source)).name, "input")}
+    size = sum(path.stat().st_size for path in files)
+    shown = f"{Path(str(source)).name} ({size} bytes, digest {digest[:8]})"
     return {setting: Trait(digest, shown, "input")}
+
+
+def data_digest(source: DataSource, location: DataLocation) -> str:
+    """Return what identifies some data: its files' contents, or else its name, and its options."""
+    files = data_files(location)
+    most = max(_SAMPLED_DATA_BYTES // max(len(files), 1), MIB)
+    parts = [file_digest(path, most) for path in files]
+    if not files:
+        parts = [Path(source.path[0]).name if location.kind == "function" else source.path[0]]
+    options = {key: value for key, value in vars(source).items() if value and key != "path"}
+    return parts[0] if len(parts) == 1 and not options else json_digest([parts, options])
 
 
 def _folder_or_id(name: str, workdir: Path, patterns: tuple[str, ...]) -> str:
@@ -105,6 +122,9 @@ def training_traits(flow: Flow, settings: CommonSettings, workdir: Path) -> Trai
     return traits | {
         "settings.tokenizer": Trait(tokenizer, settings.tokenizer or "the model's", "input"),
         "settings.chat_template": plain_trait(settings.chat_template, "noted"),
+        "settings.chat_template_kwargs": plain_trait(
+            json.dumps(settings.chat_template_kwargs, sort_keys=True), "noted"
+        ),
         "settings.seed": plain_trait(settings.seed, "noted"),
         **_lora_traits(flow, settings),
     }

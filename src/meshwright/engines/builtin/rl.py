@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import symtable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from meshwright.base.errors import InputError, nearest
-from meshwright.base.files import read_text
 from meshwright.engines.builtin import common, resuming
-from meshwright.engines.builtin.datasets import check_rows
+from meshwright.engines.builtin.data_checks import check_data
+from meshwright.engines.builtin.data_sources import Data
+from meshwright.engines.builtin.functions import check_function
 from meshwright.engines.builtin.resuming import Traits
 from meshwright.engines.builtin.rl_algorithm import Algorithm, read_algorithm
 from meshwright.engines.builtin.rollout import RolloutSettings, check_vllm, with_rollout
@@ -22,7 +21,6 @@ from meshwright.engines.builtin.settings import (
     Positive,
     Share,
     Steps,
-    find_input,
     parse_settings,
     planned,
 )
@@ -41,7 +39,7 @@ if TYPE_CHECKING:
 class RLSettings(RolloutSettings, CommonSettings):
     """The settings of the rl engine, which docs/rl.md explains."""
 
-    prompts: str = ""
+    prompts: Data = None
     reward: str = ""
     reward_timeout: Duration = 30
     reward_workers: Annotated[int, Field(ge=1, le=256)] = 1
@@ -83,20 +81,10 @@ _SAMPLING = (
 _NAME_A_REWARD = "Name a function, as in `reward: task.py:score`, or a classifier in models.reward."
 
 
-def names_function(value: str) -> bool:
-    """Return whether a setting is `FILE.py:NAME` or `MODULE:NAME`, and not a data file."""
-    place, _, name = value.rpartition(":")
-    is_module = all(part.isidentifier() for part in place.split("."))
-    return name.isidentifier() and (place.endswith(".py") or is_module)
-
-
 def rl_traits(flow: Flow, settings: RLSettings, workdir: Path) -> Traits:
     """Return the settings and inputs to compare on a resume. The reward function may change."""
     traits, algorithm = resuming.training_traits(flow, settings, workdir), read_algorithm(flow)
-    if names_function(settings.prompts):
-        traits["settings.prompts"] = resuming.plain_trait(Path(settings.prompts).name, "input")
-    else:
-        traits |= resuming.file_traits("settings.prompts", settings.prompts, workdir)
+    traits |= resuming.data_traits("settings.prompts", settings.prompts, workdir)
     if any(algorithm.ages.values()):
         # The checkpoint holds samples that are still to be learned from.
         traits |= {
@@ -226,36 +214,11 @@ def _check_inputs(role: Role, settings: RLSettings, algorithm: Algorithm) -> Non
         raise SettingError(
             ("settings",),
             "the rl engine needs `prompts`",
-            remedy="Name a JSON Lines or CSV file, or a function as in `task.py:prompts`.",
+            remedy="Name a data file, a Hub id, or a function as in `task.py:prompts`.",
         )
     if settings.reward:
-        _check_function(role, "reward", settings.reward)
-    if names_function(settings.prompts):
-        _check_function(role, "prompts", settings.prompts)
-    elif path := find_input(role, "prompts", settings.prompts):
-        check_rows(path, "prompts" if algorithm.sampler else "dpo")
-
-
-def _check_function(role: Role, key: str, value: str) -> None:
-    """Look for the function in its file, without running any of the user's code."""
-    if not names_function(value):
-        raise SettingError(
-            ("settings", key),
-            f"{value!r} names no function",
-            remedy="Write FILE.py:FUNCTION or MODULE:FUNCTION.",
-        )
-    place, _, name = value.rpartition(":")
-    if not place.endswith(".py") or not (path := find_input(role, key, place)):
-        return
-    source = read_text(path)
-    try:
-        names = symtable.symtable(source, str(path), "exec").get_identifiers()
-    except SyntaxError as error:
-        raise InputError(f"not valid Python: {error.msg}", file=path, line=error.lineno) from None
-    if name not in names and "import *" not in source:
-        raise SettingError(
-            ("settings", key), f"{place} has no {name!r}", remedy=nearest(name, names)
-        )
+        check_function(role, "reward", settings.reward)
+    check_data(role, "prompts", settings.prompts, "prompts" if algorithm.sampler else "dpo")
 
 
 ENGINE = RLEngine()

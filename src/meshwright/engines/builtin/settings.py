@@ -67,6 +67,7 @@ class CommonSettings(LoraSettings):
     max_grad_norm: NotNegative = 1.0
     tokenizer: str = ""
     chat_template: bool = True
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     checkpoint_steps: Steps = 0
     checkpoint_interval: Duration = 1800
     keep_checkpoints: Count = 2

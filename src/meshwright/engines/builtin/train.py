@@ -2,34 +2,48 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from meshwright.base.errors import InputError
 from meshwright.engines.builtin import common, resuming
-from meshwright.engines.builtin.data_formats import data_format
-from meshwright.engines.builtin.datasets import check_rows
+from meshwright.engines.builtin.data_checks import check_data
+from meshwright.engines.builtin.data_sources import Data
 from meshwright.engines.builtin.resuming import Traits
-from meshwright.engines.builtin.settings import CommonSettings, find_input, parse_settings, planned
-from meshwright.engines.interface import Command, Role, SettingError
+from meshwright.engines.builtin.settings import CommonSettings, parse_settings, planned
+from meshwright.engines.interface import Command, Role, SettingError, Settings
 
 if TYPE_CHECKING:
     from meshwright.base.rundir import RunDir
     from meshwright.spec.cluster import Cluster
-    from meshwright.spec.flow import Flow
+    from meshwright.spec.flow import Call, Flow
+    from meshwright.spec.job import Job
     from meshwright.spec.space import Space
 
 
 class TrainSettings(CommonSettings):
-    data: str = ""
-    """Empty means synthetic tokens or images."""
+    data: Data = None
+    """None means synthetic tokens or images."""
+    assistant_turns: Literal["all", "last"] = "all"
+
+
+def packs_rows(call: Call) -> bool:
+    """Return whether a sample is a pack of rows. With a mean length, a plan counts rows."""
+    return bool(call.packing and not call.mean_seq_len)
 
 
 def train_traits(flow: Flow, settings: TrainSettings, workdir: Path) -> Traits:
     """Return the settings and inputs to compare when a checkpoint of this engine is resumed."""
-    windows = {"batch.seq_len": resuming.plain_trait(flow.calls[0].seq_len, "noted")}
-    data = resuming.file_traits("settings.data", settings.data, workdir)
-    return resuming.training_traits(flow, settings, workdir) | windows | data
+    (call,) = flow.calls
+    samples = {"batch.seq_len": resuming.plain_trait(call.seq_len, "noted")}
+    if flow.name == "sft":
+        samples["plan.packing"] = resuming.plain_trait(packs_rows(call), "noted")
+        samples["settings.assistant_turns"] = resuming.plain_trait(
+            settings.assistant_turns, "noted"
+        )
+    data = resuming.data_traits("settings.data", settings.data, workdir)
+    return resuming.training_traits(flow, settings, workdir) | samples | data
 
 
 class TrainEngine(common.BuiltinEngine):
@@ -37,6 +51,11 @@ class TrainEngine(common.BuiltinEngine):
     flows = ("train", "sft")
     zero_stages: ClassVar = {"train": (0, 2, 3)}
     barrier = False
+    options = (*common.BuiltinEngine.options, "packing")
+
+    def prepare(self, job: Job, settings: Settings | None = None) -> Job:
+        # Rows that are not packed are not padded either, so the plan must not count padding.
+        return super().prepare(replace(job, packing=job.packing or None), settings)
 
     def space(self, flow: Flow, cluster: Cluster) -> Space:
         if [(call.kind, call.scalar_head) for call in flow.calls] != [("train", False)]:
@@ -60,9 +79,11 @@ class TrainEngine(common.BuiltinEngine):
                 "the train engine gives a ViT synthetic images only",
                 remedy="Leave `data` out.",
             )
-        path = find_input(role, "data", settings.data) if settings.data else None
-        if path and (flow.name == "sft" or data_format(path) in ("json", "table")):
-            check_rows(path, "sft" if flow.name == "sft" else "text")
+        if "assistant_turns" in settings.model_fields_set and flow.name != "sft":
+            message = "assistant_turns has no effect without `flow: sft`"
+            raise SettingError(("settings", "assistant_turns"), message)
+        if settings.data:
+            check_data(role, "data", settings.data, "sft" if flow.name == "sft" else "text")
         return common.start(self.name, role, settings)
 
     def check_resume(self, role: Role, run: RunDir, *, recompiled: bool) -> list[str]:

@@ -38,13 +38,13 @@ class RLLoop:
         self._context, self._world = context, world
         self._order = [flow.call(name) for name in context.plan.order]
         self._algorithm = a = read_algorithm(flow)
-        self._text = TextCodec(a.actor.model, settings.tokenizer, settings.chat_template)
-        self._prompts = Prompts(world, self._text, settings, flow)
+        self._text = TextCodec.of(a.actor.model, settings)
+        self._prompts = Prompts(context, self._text)
         # A faulty reward function should fail before the models, which are slow to load.
         self._scorers: dict[str, MeshScorer] = {}
         for call in a.generations if settings.reward else ():
             if (mesh := CallMesh(world, context.plan.calls[call.name])).member:
-                fields = (*_SAMPLE_FIELDS, *(key for row in self._prompts.rows for key in row))
+                fields = (*_SAMPLE_FIELDS, *self._prompts.columns)
                 self._scorers[call.name] = MeshScorer(
                     mesh, settings, fields, required=call is a.sampler
                 )
@@ -181,6 +181,7 @@ class RLLoop:
 
     def save(self, checkpoint: Checkpoint) -> Record:
         entries: Record = {"flow": self._context.flow.name, "prompts": self._prompts.used}
+        entries["data_version"] = self._prompts.data_version
         for name, learner in self._models.learners.items():
             entries[name] = checkpoint.save_learner(learner)
         for name in self._carried():

@@ -9,6 +9,7 @@ from torch import Tensor
 from meshwright.engines.builtin.resuming import Traits
 from meshwright.engines.builtin.train import TrainSettings, train_traits
 from meshwright.workloads.checkpoints import Checkpoint, export_model
+from meshwright.workloads.data.prepared import data_version
 from meshwright.workloads.learner import Learner
 from meshwright.workloads.loop import RankContext, Record, main, run_folder
 from meshwright.workloads.models import seed_of
@@ -25,8 +26,9 @@ class TrainLoop:
         self._context, self._settings = context, context.settings
         settings, (call,) = context.settings, context.flow.calls
         self._call, self._mesh = call, CallMesh(context.world, context.plan.calls[call.name])
-        self._text = TextCodec(call.model, settings.tokenizer, settings.chat_template)
-        self._corpus = open_corpus(context.world, context.flow, settings, self._text)
+        self._text = TextCodec.of(call.model, settings)
+        self._corpus = open_corpus(context, self._text)
+        self._data_version = data_version(context.folder)
         self.saves_by_default = bool(settings.data)
         self._samples = 0
         self._learner = None
@@ -72,7 +74,8 @@ class TrainLoop:
     def save(self, checkpoint: Checkpoint) -> Record:
         if self._learner is None:
             return {}
-        return {"samples": self._samples, "model": checkpoint.save_learner(self._learner)}
+        place = {"samples": self._samples, "data_version": self._data_version}
+        return place | {"model": checkpoint.save_learner(self._learner)}
 
     def load(self, checkpoint: Checkpoint, manifest: Record) -> None:
         self._samples = manifest["samples"]

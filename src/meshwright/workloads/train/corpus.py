@@ -1,6 +1,5 @@
 """The train engine's samples. Each depends only on its place in the run, not on the layout."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,21 +9,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from meshwright.base.errors import InputError
-from meshwright.base.files import read_text
 from meshwright.engines.builtin.data_formats import data_format
-from meshwright.engines.builtin.datasets import MAX_DATA_BYTES, read_rows
-from meshwright.engines.builtin.train import TrainSettings
-from meshwright.spec.flow import Call, Flow
+from meshwright.engines.builtin.data_sources import DataSource, locate
+from meshwright.engines.builtin.train import TrainSettings, packs_rows
+from meshwright.spec.flow import Call
+from meshwright.workloads.data.order import visit
+from meshwright.workloads.data.prepared import PreparedData
+from meshwright.workloads.loop import RankContext
 from meshwright.workloads.models import seed_of
 from meshwright.workloads.parallel_model import ParallelModel
-from meshwright.workloads.sequences import Sequences
-from meshwright.workloads.text import TextCodec, Tokens, answered_prompts, visit
-from meshwright.workloads.world import World
+from meshwright.workloads.sequences import MarkedSequences, Sequences
+from meshwright.workloads.text import TextCodec, Tokens
 
-_PASSAGE_CHARACTERS = 2**16
+# The plan's length is worth a remark once the data's differs by this factor.
+_LENGTH_TOLERANCE = 1.25
 
 
 class Corpus(Protocol):
+    count: int
+    """The samples in an epoch; 0 if they are synthetic."""
+
     def sizes(self, places: list[int]) -> tuple[int, int]:
         """Return how many tokens these samples hold, and how many terms their loss has."""
 
@@ -32,24 +36,55 @@ class Corpus(Protocol):
         """Return the summed loss of these samples."""
 
 
-def open_corpus(world: World, flow: Flow, settings: TrainSettings, text: TextCodec) -> Corpus:
-    call, path = flow.calls[0], Path(settings.data).expanduser()
+def open_corpus(
+    context: RankContext[TrainSettings], text: TextCodec, held_out: DataSource | None = None
+) -> Corpus:
+    """Return the samples to learn from or, if given, the `held_out` ones in their order."""
+    settings, (call,) = context.settings, context.flow.calls
     if call.model.architecture.encoder:
         return SyntheticImages(call, settings.seed)
-    if not settings.data:
+    if (source := held_out or settings.data) is None:
         return Windows(call, settings.seed, text, None)
-    if flow.name == "sft":
-        rows = read_rows(path, "sft")
-        pairs = answered_prompts(world, text, rows, ["response"], call.seq_len, path)
-        return Responses([pair for (pair,) in pairs], settings.seed)
-    stream = _mapped(path) if data_format(path) == "tokens" else _tokenized(world, text, path)
+    if context.flow.name == "sft":
+        data = PreparedData(
+            context,
+            text,
+            source,
+            "sft",
+            call.seq_len,
+            held_out=held_out is not None,
+            last_turn_only=settings.assistant_turns == "last",
+            packed=packs_rows(call) and not held_out,
+        )
+        if not held_out:
+            context.world.say(f"{source}: {_describe(data, call)}")
+        return Responses(data)
+    kind, paths = locate(source, Path())
+    if kind == "files" and data_format(paths[0]) == "tokens":
+        stream = _mapped(paths[0])
+    else:
+        data = PreparedData(context, text, source, "text", held_out=held_out is not None)
+        stream = data.sequences.values
     if len(stream) <= call.seq_len:
         raise InputError(
             f"it holds {len(stream)} tokens, and one sequence takes {call.seq_len + 1}",
-            file=path,
+            file=str(source),
             remedy="Give more text, or a shorter batch.seq_len.",
         )
-    return Windows(call, settings.seed, text, stream)
+    return Windows(call, None if held_out else settings.seed, text, stream)
+
+
+def _describe(data: PreparedData, call: Call) -> str:
+    """Return the size of an epoch, and how to correct a plan that assumes other lengths."""
+    sequences, tokens = len(data.sequences), len(data.sequences.values)
+    if data.packs is not None:
+        full = tokens / len(data.packs) / call.seq_len
+        return f"{sequences} sequences in {len(data.packs)} packs, which are {full:.0%} full"
+    mean, planned = round(tokens / sequences), call.mean_seq_len or call.seq_len
+    found = f"{sequences} sequences of {mean} tokens on average"
+    if max(mean / planned, planned / mean) < _LENGTH_TOLERANCE:
+        return found
+    return f"{found}, and the plan assumes {planned}; set batch.mean_seq_len: {mean}"
 
 
 def _mapped(path: Path) -> NDArray[Any]:
@@ -62,72 +97,57 @@ def _mapped(path: Path) -> NDArray[Any]:
     return stream.reshape(-1)
 
 
-def _tokenized(world: World, text: TextCodec, path: Path) -> Tokens:
-    documents = data_format(path) != "text"
-    if documents:
-        pieces = [row["text"] for row in read_rows(path, "text")]
-    else:
-        pieces = list(_passages(read_text(path, MAX_DATA_BYTES)))
-    end = text.end if documents else []
-    mine = [
-        text.checked(text.encode(piece, opens=documents) + end)
-        for piece in pieces[world.share(len(pieces))]
-    ]
-    return np.concatenate([np.empty(0, np.int32), *world.concatenate(mine)])
-
-
-def _passages(text: str) -> Iterator[str]:
-    """Cut a long text, at line ends where it has any: a tokenizer needs many times its input."""
-    start = 0
-    while start < len(text):
-        limit = start + _PASSAGE_CHARACTERS
-        end = text.rfind("\n", start, limit) + 1 if limit < len(text) else 0
-        yield text[start : end or limit]
-        start = end or limit
-
-
 class Windows:
     """Fixed-length windows of a token stream or, without one, synthetic tokens by Zipf's law."""
 
-    def __init__(self, call: Call, seed: int, text: TextCodec, stream: NDArray[Any] | None) -> None:
+    def __init__(
+        self, call: Call, seed: int | None, text: TextCodec, stream: NDArray[Any] | None
+    ) -> None:
         self._call, self._seed, self._text, self._stream = call, seed, text, stream
+        self.count = 0 if stream is None else -(-(len(stream) - 1) // call.seq_len)
 
     def sizes(self, places: list[int]) -> tuple[int, int]:
         return (len(places) * self._call.seq_len,) * 2
 
     def loss(self, net: ParallelModel, places: list[int]) -> Tensor:
         batch = Sequences.of([(window[:1], window[1:]) for window in map(self._window, places)])
-        return -net.token_scores(batch).sum()
+        return net.cross_entropy(batch)
 
     def _window(self, place: int) -> Tokens:
         length, stream = self._call.seq_len, self._stream
         if stream is None:
             draws = np.random.default_rng(seed_of(self._seed, "tokens", place)).random(length + 1)
             return (self._call.model.vocab**draws - 1).astype(np.int32)
-        (index,) = visit([place], -(-(len(stream) - 1) // length), self._seed)
+        (index,) = visit([place], self.count, self._seed)
         start = min(index * length, len(stream) - length - 1)
         return self._text.checked(stream[start : start + length + 1])
 
 
 class Responses:
-    """Prompts with responses for fine-tuning. Only the responses count in the loss."""
+    """Sequences for fine-tuning, or packs of them. Only the responses count in the loss."""
 
-    def __init__(self, pairs: list[tuple[Tokens, Tokens]], seed: int) -> None:
-        self._pairs, self._seed = pairs, seed
+    def __init__(self, data: PreparedData) -> None:
+        self._data = data
+        self.count = len(data.sequences if data.packs is None else data.packs)
 
-    def _at(self, places: list[int]) -> list[tuple[Tokens, Tokens]]:
-        return [self._pairs[index] for index in visit(places, len(self._pairs), self._seed)]
+    def _at(self, places: list[int]) -> list[Tokens]:
+        indices = visit(places, self.count, self._data.seed)
+        if (packs := self._data.packs) is not None:
+            indices = [index for pack in indices for index in packs[pack].tolist()]
+        return [self._data.sequences[index] for index in indices]
 
     def sizes(self, places: list[int]) -> tuple[int, int]:
-        prompts, responses = (sum(map(len, part)) for part in zip(*self._at(places), strict=True))
-        return prompts + responses, responses
+        sequences = self._at(places)
+        return sum(map(len, sequences)), sum(int((each >= 0).sum()) for each in sequences)
 
     def loss(self, net: ParallelModel, places: list[int]) -> Tensor:
-        return -net.token_scores(Sequences.of(self._at(places))).sum()
+        return net.cross_entropy(MarkedSequences.of_marked(self._at(places)))
 
 
 class SyntheticImages:
     """Noise images with a colour offset for each class, so that the loss can fall."""
+
+    count = 0
 
     def __init__(self, call: Call, seed: int) -> None:
         self._call, self._seed = call, seed

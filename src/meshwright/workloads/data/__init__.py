@@ -1,0 +1,1 @@
+"""How the train and rl engines read, tokenize and store their data."""

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q -c constraints.txt
 
-.PHONY: check-pages check-apptainer check-ssh check-kubernetes
+.PHONY: check-learning check-pages check-apptainer check-ssh check-kubernetes
 .PHONY: demo test lint bench check-package check-shared-fs check-engines check-huggingface check-maxtext check-triton check-blame check-recovery check-kubernetes
 
 # torch goes first and alone: asked for by its exact version, pip may find a CPU build.
@@ -66,6 +66,10 @@ check-shared-fs: .venv/.ready
 
 check-engines: .venv/.ready .venv-engines/rl/.ready .venv-maxtext/.ready
 	unshare -rn $(BIN)/pytest -n 2 tests/engines/real/check_validation.py
+
+# A TRL script's data and rewards on SmolLM2-135M-Instruct, with and without LoRA.
+check-learning: .venv/.ready
+	$(BIN)/pytest -s tests/workloads/check_learning.py
 
 # Trainer and TRL's scripts, on two CPU ranks under DeepSpeed and FSDP.
 check-huggingface: .venv/.ready

@@ -161,6 +161,8 @@ class Checkpoints:
     ) -> None:
         self._world, self._folder, self._settings = world, folder, settings
         self._traits = self._from_first(traits)
+        self.kept_step: int | None = None
+        """A step that is never pruned."""
 
     def _on_all(self, work: Callable[[], T]) -> T:
         """Run `work`, and return rank 0's result. Damage that one rank finds is raised on all."""
@@ -257,7 +259,7 @@ class Checkpoints:
         if self._world.rank == 0 and not wanted:
             linked = {path.resolve() for path in self._folder.iterdir() if path.is_symlink()}
             for folder in older:
-                if folder.path.resolve() not in linked:
+                if folder.path.resolve() not in linked and folder.step != self.kept_step:
                     folder.delete()
 
 

@@ -25,6 +25,7 @@ from meshwright.spec.placement import Plan
 from meshwright.spec.plan_file import load_plan
 from meshwright.workloads.checkpoints import Checkpoint, Checkpoints
 from meshwright.workloads.communicators import start_communicators
+from meshwright.workloads.evaluation import EvaluationHistory, Evaluator
 from meshwright.workloads.memory import MemoryMeter, fullest, lift_cap
 from meshwright.workloads.save_schedule import SaveSchedule
 from meshwright.workloads.warm_up import warm_up
@@ -54,9 +55,10 @@ class RankContext(Generic[S]):
 
 
 class Workload(Protocol):
-    """What an engine's program supplies to `run_steps`."""
+    """What an engine's program supplies to `StepLoop`."""
 
     saves_by_default: bool
+    evaluator: Evaluator | None
 
     def step(self, step: int) -> Record:
         """Do this rank's part of a step, counted from 1, and return what it has to report."""
@@ -118,49 +120,115 @@ def open_context(folder: Path, kind: type[S]) -> RankContext[S]:
     return RankContext(world, memory, plan, plan.flow, settings, output)
 
 
-def run_steps(context: RankContext[Any], work: Workload) -> int:
-    """Run from the latest checkpoint to the last step, or to a signal. Return the exit status."""
-    world, settings = context.world, context.settings
-    checkpoints = Checkpoints(world, context.folder, settings, work.traits)
-    saves = work.saves_by_default if settings.save is None else settings.save
-    schedule = context.new_save_schedule()
-    if resumed := checkpoints.resume(work.load):
-        check_steps(resumed.step, settings.steps, resumed.path)
-        world.say(f"resumed after step {resumed.step} from {resumed.path}")
-        schedule.done = schedule.saved = resumed.step
-    elif is_later_attempt():
-        world.say("there is no checkpoint, so training starts over at step 1")
-    context.memory.take_peak_bytes()
-    with StopRequest() as request:
-        for step in range(schedule.done + 1, settings.steps + 1):
-            started = time.perf_counter()
-            with schedule.stepping():
-                report, held = work.step(step), context.memory.take_device_figures()
-                mine = (report, held, request.number, schedule.is_save_due())
-                # Signals and clocks differ between ranks, which must all decide alike.
-                reports, helds, numbers, dues = zip(*world.gather(mine), strict=True)
-            times = {"step": step, "steps": settings.steps, "step_s": time.perf_counter() - started}
-            line = times | work.summarize(list(reports)) | fullest(helds)
-            world.say(STEP_PREFIX + json.dumps(_rounded(line)))
-            schedule.done = step
+class _SignalledError(Exception):
+    """Raised on all ranks at once, with the number of a signal that one of them has received."""
 
-            last = step == settings.steps
-            stops = any(numbers) and not last
-            regular = settings.checkpoint_steps and step % settings.checkpoint_steps == 0
-            if stops or regular or any(dues) or (last and saves):
-                with schedule.saving():
-                    checkpoints.save(step, work.save)
-                context.memory.take_peak_bytes()
-            if stops:
-                return int(128 + max(numbers))
-    if saves:
+
+class StepLoop:
+    """Takes a workload from its latest checkpoint to its last step, or to a signal."""
+
+    def __init__(self, context: RankContext[Any], work: Workload) -> None:
+        self._context, self._work = context, work
+        self._world, self._settings = world, settings = context.world, context.settings
+        self._checkpoints = Checkpoints(world, context.folder, settings, work.traits)
+        self._history = EvaluationHistory(world, context.folder)
+        self._schedule, self._request = context.new_save_schedule(), StopRequest()
+        self._saves = work.saves_by_default if settings.save is None else settings.save
+        self._keeps_best = self._saves if settings.keep_best is None else settings.keep_best
+
+    def run(self) -> int:
+        """Return the exit status."""
+        self._resume()
+        done, evaluated = self._schedule.done, self._history.evaluated_step
+        with self._request:
+            try:
+                # A stop may have cut the last evaluation short, or its data may have changed.
+                if evaluated is None or (
+                    evaluated != done and self._settings.evaluates_after(done)
+                ):
+                    self._evaluate()
+                for step in range(done + 1, self._settings.steps + 1):
+                    self._step(step)
+                    if self._settings.evaluates_after(step):
+                        self._evaluate()
+            except _SignalledError as signalled:
+                self._save()
+                return 128 + int(signalled.args[0])
+        if self._saves:
+            self._export(self._context.folder)
+            self._world.say(f"trained model: {self._context.folder / 'model'}")
+        if best := self._history.describe_best():
+            self._world.say(best)
+        self._schedule.end()
+        return 0
+
+    def _resume(self) -> None:
+        if resumed := self._checkpoints.resume(self._work.load):
+            check_steps(resumed.step, self._settings.steps, resumed.path)
+            self._world.say(f"resumed after step {resumed.step} from {resumed.path}")
+            self._schedule.done = self._schedule.saved = resumed.step
+        elif is_later_attempt():
+            self._world.say("there is no checkpoint, so training starts over at step 1")
+        if self._work.evaluator:
+            self._history.begin(self._work.evaluator.basis(), self._keeps_best)
+        self._checkpoints.kept_step = self._history.kept_step
+        self._context.memory.take_peak_bytes()
+
+    def _step(self, step: int) -> None:
+        settings, schedule, started = self._settings, self._schedule, time.perf_counter()
+        with schedule.stepping():
+            report, held = self._work.step(step), self._context.memory.take_device_figures()
+            mine = (report, held, self._request.number, schedule.is_save_due())
+            # Signals and clocks differ between ranks, which must all decide alike.
+            reports, helds, numbers, dues = zip(*self._world.gather(mine), strict=True)
+        times = {"step": step, "steps": settings.steps, "step_s": time.perf_counter() - started}
+        self._log(times | self._work.summarize(list(reports)) | fullest(helds))
+        schedule.done = step
+
+        last = step == settings.steps
+        if any(numbers) and not last:
+            raise _SignalledError(max(numbers))
+        regular = settings.checkpoint_steps and step % settings.checkpoint_steps == 0
+        if regular or any(dues) or (last and self._saves):
+            self._save()
+
+    def _evaluate(self) -> None:
+        """Evaluate the present weights on any held-out data, and keep them if they are best."""
+        if self._work.evaluator is None:
+            return
+        step, started = self._schedule.done, time.perf_counter()
+        with self._schedule.stepping("evaluation"):
+            result = self._work.evaluator.evaluate(step, self._check_stop)
+        figures = self._history.figures(step, result)
+        self._log({"step": step, **figures, "validation_s": time.perf_counter() - started})
+        if self._keeps_best and self._history.is_best(result):
+            # The checkpoint goes first, so that no resume starts before the best model's step.
+            self._save()
+            self._export(self._history.best_folder)
+        self._history.record(step, result)
+        self._checkpoints.kept_step = self._history.kept_step
+        self._context.memory.take_peak_bytes()
+        self._context.memory.take_device_figures()
+
+    def _check_stop(self) -> None:
+        if number := max(self._world.gather(self._request.number)):
+            raise _SignalledError(number)
+
+    def _save(self) -> None:
+        """Write a checkpoint, unless there is one of the present step."""
+        if self._schedule.saved < self._schedule.done:
+            with self._schedule.saving():
+                self._checkpoints.save(self._schedule.done, self._work.save)
+            self._context.memory.take_peak_bytes()
+
+    def _export(self, folder: Path) -> None:
         # The export may start a communicator, which needs room outside the allocator.
-        context.memory.release_cache()
-        with schedule.saving():
-            work.export(context.folder)
-        world.say(f"trained model: {context.folder / 'model'}")
-    schedule.end()
-    return 0
+        self._context.memory.release_cache()
+        with self._schedule.saving():
+            self._work.export(folder)
+
+    def _log(self, line: Record) -> None:
+        self._world.say(STEP_PREFIX + json.dumps(_rounded(line), ensure_ascii=False))
 
 
 def is_later_attempt() -> bool:
@@ -177,7 +245,7 @@ def run_folder(kind: type[S], make: Callable[[RankContext[S]], Workload], folder
     """Run a workload as the plan and the settings in `folder` say, and return the exit status."""
     context = open_context(folder, kind)
     with closing(make(context)) as work:
-        return run_steps(context, work)
+        return StepLoop(context, work).run()
 
 
 def main(run: Callable[[Path], int]) -> NoReturn:

@@ -100,11 +100,18 @@ class RewardFunction:
             parts.append(_Part(name, label, signature, weight))
         return parts
 
-    def check(self, fields: Iterable[str], generated: Sequence[str] = ()) -> None:
-        """Load the functions, and refuse one that needs an argument which no sample will have."""
+    def check(self, fields: Iterable[str], generated: Sequence[str] = (), data: str = "") -> None:
+        """Load the functions, and refuse one that needs an argument which no sample will have.
+
+        Samples have the `fields` of the rows in `data`, and the `generated` ones.
+        """
         fields = list(fields)
         for part in self._parts:
-            check_arguments(part.label, part.signature, fields, generated)
+            check_arguments(part.label, part.signature, fields, generated, data)
+
+    def takes_groups(self, fields: Sequence[str]) -> bool:
+        """Return whether any function gets a group at once, from samples with these fields."""
+        return any(is_batched(part.signature, fields) for part in self._parts)
 
     def score(
         self,

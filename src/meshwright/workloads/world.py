@@ -1,7 +1,7 @@
 """The process groups of a job: all its ranks, and the mesh of ranks that runs one call."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import chain
 from typing import Any, TypeVar
@@ -142,6 +142,15 @@ class CallMesh:
     def rows(self, count: int) -> torch.Tensor:
         """Return the indices of this data-parallel rank's rows, in a batch of `count`."""
         return torch.arange(count)[even_part(count, self.layout.dp, self.dp_rank)]
+
+    def passes(self, count: int) -> Sequence[torch.Tensor]:
+        """Return this rank's `rows` in micro-batches. All ranks get as many, so some may be empty.
+
+        Under FSDP every rank must take part in every pass, even with no row left.
+        """
+        return self.rows(count).tensor_split(
+            -(-count // (self.layout.dp * self.layout.micro_batch))
+        )
 
     def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
         """Return the sum over all members, on the host."""

@@ -11,8 +11,9 @@ Sample = Mapping[str, Any]
 
 GENERATED = ("response", "prompt_ids", "response_ids")
 """The fields that generation adds to a row."""
-HIDDEN = "hidden columns"
-"""The field of a sample that holds the row's own columns with the names in `GENERATED`."""
+FOR_TRL = "columns for TRL"
+"""The field with the columns that only TRL's functions get: those that `GENERATED` hides, and None
+for those that only other rows have."""
 LOGGERS = ("log_metric", "log_extra")
 """TRL's callbacks, which the worker process supplies."""
 
@@ -45,7 +46,11 @@ def offered(signature: FunctionSignature, fields: Sequence[str]) -> list[str]:
 
 
 def check_arguments(
-    label: str, signature: FunctionSignature, columns: Iterable[str], generated: Sequence[str] = ()
+    label: str,
+    signature: FunctionSignature,
+    columns: Iterable[str],
+    generated: Sequence[str] = (),
+    data: str = "",
 ) -> None:
     """Refuse a function that needs an argument which neither the data nor generation supplies."""
     columns = list(columns)
@@ -55,7 +60,7 @@ def check_arguments(
     if missing := [name for name in signature.required if name not in names]:
         hint = f"Did you mean {meant!r}? " if (meant := closest(missing[0], names)) else ""
         raise InputError(
-            f"{label} takes {missing[0]!r}, which no sample has",
+            f"{label} takes {missing[0]!r}, which no sample {f'of {data} ' if data else ''}has",
             remedy=f"{hint}Its arguments can be {', '.join(names)}.",
         )
 
@@ -79,14 +84,14 @@ def arguments_for(
 def _of_sample(named: Sequence[str], sample: Sample) -> dict[str, Any]:
     verl = {"solution_str": sample.get("response", ""), "extra_info": {}}
     given = {name: value for name, value in verl.items() if name in named}
-    return given | {name: value for name, value in sample.items() if name != HIDDEN}
+    return given | {name: value for name, value in sample.items() if name != FOR_TRL}
 
 
 def _as_in_trl(samples: Sequence[Sample]) -> dict[str, Any]:
-    left_out = ("prompt", "completion", HIDDEN, *GENERATED)
+    left_out = ("prompt", "completion", FOR_TRL, *GENERATED)
     rows = [
         {name: value for name, value in sample.items() if name not in left_out}
-        | dict(sample.get(HIDDEN, {}))
+        | dict(sample.get(FOR_TRL, {}))
         for sample in samples
     ]
     columns = dict.fromkeys(name for row in rows for name in row)

@@ -6,17 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, FiniteFloat
 
 from meshwright.engines.builtin import common, resuming
 from meshwright.engines.builtin.data_checks import check_data
+from meshwright.engines.builtin.data_rows import Kind
 from meshwright.engines.builtin.data_sources import Data
-from meshwright.engines.builtin.functions import check_function
+from meshwright.engines.builtin.evaluation import EvalSettings, check_eval_data
 from meshwright.engines.builtin.resuming import Traits
+from meshwright.engines.builtin.reward_checks import check_rewards, check_weights
 from meshwright.engines.builtin.rl_algorithm import Algorithm, read_algorithm
 from meshwright.engines.builtin.rollout import RolloutSettings, check_vllm, with_rollout
 from meshwright.engines.builtin.settings import (
-    CommonSettings,
     NotNegative,
     Positive,
     Share,
@@ -36,11 +37,18 @@ if TYPE_CHECKING:
     from meshwright.spec.space import Space
 
 
-class RLSettings(RolloutSettings, CommonSettings):
+def _as_list(value: object) -> object:
+    if value == "":
+        return []
+    return [value] if isinstance(value, str | int | float) else value
+
+
+class RLSettings(RolloutSettings, EvalSettings):
     """The settings of the rl engine, which docs/rl.md explains."""
 
     prompts: Data = None
-    reward: str = ""
+    reward: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    reward_weights: Annotated[tuple[FiniteFloat, ...] | None, BeforeValidator(_as_list)] = None
     reward_timeout: Duration = 30
     reward_workers: Annotated[int, Field(ge=1, le=256)] = 1
     reward_pool: str = ""
@@ -50,6 +58,8 @@ class RLSettings(RolloutSettings, CommonSettings):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     ignore_eos: bool = False
     keep_samples: Steps = 8
+    eval_samples: Annotated[Count, Field(le=4096)] = 1
+    eval_temperature: NotNegative | None = None
 
     advantage: Literal["grpo", "dr_grpo", "pkpo", "mix"] = "grpo"
     k: int = 2
@@ -69,13 +79,21 @@ class RLSettings(RolloutSettings, CommonSettings):
 
     beta: Positive = 0.1
 
+    @property
+    def held_out_temperature(self) -> float:
+        """By default one response is the likeliest, and several are drawn as in training."""
+        if self.eval_temperature is not None:
+            return self.eval_temperature
+        return self.temperature if self.eval_samples > 1 else 0.0
 
-_FUNCTION = ("reward_timeout", "reward_workers", "reward_pool")
+
+_FUNCTION = ("reward_weights", "reward_timeout", "reward_workers", "reward_pool")
 _PKPO, _MIX = ("k", "estimator"), ("mix", "mix_steps")
 _CRITIC = ("gamma", "gae_lambda", "critic_lr")
 _SAMPLING = (
     *("reward", "temperature", "top_k", "top_p", "ignore_eos", "keep_samples"),
     *("clip_low", "clip_high", "kl", "importance_cap", "average"),
+    *("eval_samples", "eval_temperature"),
     *RolloutSettings.model_fields,
 )
 _NAME_A_REWARD = "Name a function, as in `reward: task.py:score`, or a classifier in models.reward."
@@ -216,9 +234,13 @@ def _check_inputs(role: Role, settings: RLSettings, algorithm: Algorithm) -> Non
             "the rl engine needs `prompts`",
             remedy="Name a data file, a Hub id, or a function as in `task.py:prompts`.",
         )
-    if settings.reward:
-        check_function(role, "reward", settings.reward)
-    check_data(role, "prompts", settings.prompts, "prompts" if algorithm.sampler else "dpo")
+    kind: Kind = "prompts" if algorithm.sampler else "dpo"
+    columns = {
+        "prompts": check_data(role, "prompts", settings.prompts, kind),
+        "eval_data": check_eval_data(role, settings, kind),
+    }
+    check_rewards(role, settings.reward, columns)
+    check_weights(settings.reward, settings.reward_weights)
 
 
 ENGINE = RLEngine()

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from meshwright.base.errors import InputError
 from meshwright.engines.builtin import common, resuming
 from meshwright.engines.builtin.data_checks import check_data
+from meshwright.engines.builtin.data_rows import Kind
 from meshwright.engines.builtin.data_sources import Data
+from meshwright.engines.builtin.evaluation import EvalSettings, check_eval_data
 from meshwright.engines.builtin.resuming import Traits
-from meshwright.engines.builtin.settings import CommonSettings, parse_settings, planned
+from meshwright.engines.builtin.settings import parse_settings, planned
 from meshwright.engines.interface import Command, Role, SettingError, Settings
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from meshwright.spec.space import Space
 
 
-class TrainSettings(CommonSettings):
+class TrainSettings(EvalSettings):
     data: Data = None
     """None means synthetic tokens or images."""
     assistant_turns: Literal["all", "last"] = "all"
@@ -73,17 +75,20 @@ class TrainEngine(common.BuiltinEngine):
     def command(self, role: Role) -> Command:
         settings = parse_settings(TrainSettings, role.settings)
         _, flow = planned(role)
-        if settings.data and flow.calls[0].model.architecture.encoder:
-            raise SettingError(
-                ("settings", "data"),
-                "the train engine gives a ViT synthetic images only",
-                remedy="Leave `data` out.",
-            )
+        for key in ("data", "eval_data"):
+            if getattr(settings, key) and flow.calls[0].model.architecture.encoder:
+                raise SettingError(
+                    ("settings", key),
+                    "the train engine gives a ViT synthetic images only",
+                    remedy=f"Leave `{key}` out.",
+                )
         if "assistant_turns" in settings.model_fields_set and flow.name != "sft":
             message = "assistant_turns has no effect without `flow: sft`"
             raise SettingError(("settings", "assistant_turns"), message)
+        kind: Kind = "sft" if flow.name == "sft" else "text"
         if settings.data:
-            check_data(role, "data", settings.data, "sft" if flow.name == "sft" else "text")
+            check_data(role, "data", settings.data, kind)
+        check_eval_data(role, settings, kind)
         return common.start(self.name, role, settings)
 
     def check_resume(self, role: Role, run: RunDir, *, recompiled: bool) -> list[str]:

@@ -81,6 +81,8 @@ class PreparedData:
         folder, index = self._world.gather(found)[0] or (self._work, None)
         self._index: Record = index or self._prepare(folder)
         self._report()
+        self.name = folder.name
+        """It differs for other rows, or other tokens of them."""
         self.sequences = RaggedFile(folder / "sequences", np.int32)
         self.packs = RaggedFile(folder / "packs", np.int64) if packed else None
         """The sequences in each pack."""

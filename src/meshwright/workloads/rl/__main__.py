@@ -9,25 +9,32 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.files import write_document
 from meshwright.engines.builtin.resuming import Traits
 from meshwright.engines.builtin.rl import RLSettings, rl_traits
 from meshwright.engines.builtin.rl_algorithm import read_algorithm
 from meshwright.spec.flow import Call
 from meshwright.workloads.checkpoints import Checkpoint, export_model
+from meshwright.workloads.evaluation import Evaluator
 from meshwright.workloads.loop import RankContext, Record, main, run_folder
+from meshwright.workloads.rewards import Score
 from meshwright.workloads.rl.calls import CallRunner, Inputs
+from meshwright.workloads.rl.evaluation import PreferenceEvaluator, RewardEvaluator
 from meshwright.workloads.rl.exchange import Exchange, Output
 from meshwright.workloads.rl.placed_models import PlacedModels
 from meshwright.workloads.rl.prompts import Prompts
-from meshwright.workloads.rl.scoring import MAX_FAILED_ITERATIONS, MeshScorer
+from meshwright.workloads.rl.scoring import (
+    MAX_FAILED_ITERATIONS,
+    MeshScorer,
+    keep_samples,
+    part_means,
+    warn_of_failures,
+)
 from meshwright.workloads.text import TextCodec
 from meshwright.workloads.world import CallMesh
-
-_SAMPLE_FIELDS = ("prompt", "response", "prompt_ids", "response_ids")
 
 
 class RLLoop:
@@ -40,15 +47,21 @@ class RLLoop:
         self._algorithm = a = read_algorithm(flow)
         self._text = TextCodec.of(a.actor.model, settings)
         self._prompts = Prompts(context, self._text)
+        held_out = Prompts(context, self._text, settings.eval_data) if settings.eval_data else None
         # A faulty reward function should fail before the models, which are slow to load.
         self._scorers: dict[str, MeshScorer] = {}
         for call in a.generations if settings.reward else ():
             if (mesh := CallMesh(world, context.plan.calls[call.name])).member:
-                fields = (*_SAMPLE_FIELDS, *self._prompts.columns)
-                self._scorers[call.name] = MeshScorer(
-                    mesh, settings, fields, required=call is a.sampler
-                )
+                self._scorers[call.name] = MeshScorer(mesh, settings, self._prompts)
+        scorer = self._scorers.get(a.sampler.name) if a.sampler else None
+        if scorer and held_out:
+            scorer.check("eval_data", held_out.columns)
         self._models = PlacedModels(world, context.plan, flow, settings)
+        self.evaluator: Evaluator | None = None
+        if held_out and a.sampler:
+            self.evaluator = RewardEvaluator(context, held_out, self._models, self._text, scorer)
+        elif held_out:
+            self.evaluator = PreferenceEvaluator(context, held_out, self._models)
         self._calls = CallRunner(a, settings, self._prompts, self._text)
         self._exchange = Exchange(world.rank, context.plan, a.inputs)
         self._steps_without_reward = 0
@@ -81,16 +94,29 @@ class RLLoop:
         end_s = time.perf_counter() - started
         peak_bytes = self._context.memory.take_peak_bytes() + self._models.outside_bytes(call)
         report["calls"][call.name] = {"start_s": start_s, "end_s": end_s, "peak_bytes": peak_bytes}
+        scores: list[Score] = []
         if scorer := self._scorers.get(call.name):
-            output["rewards"] = scorer.rewards(
-                call.global_batch, partial(self._calls.fields, output)
-            )
+            scores = self._score(scorer, call, step, output)
+            output["rewards"] = torch.tensor([each.reward for each in scores], dtype=torch.float64)
             figures["reward_s"] = time.perf_counter() - started - end_s
         self._exchange.put(call.name, output)
         if mesh.leads:
             report["figures"][call.name] = figures | self._describe(call, output)
             if call is self._algorithm.sampler:
-                self._keep_samples(step, output)
+                report["figures"][call.name] |= part_means(scores)
+                samples = self._calls.fields(output, slice(self._context.settings.keep_samples))
+                keep_samples(self._context.folder, "step", step, samples, scores)
+
+    def _score(self, scorer: MeshScorer, call: Call, step: int, output: Output) -> list[Score]:
+        group_size = call.global_batch // self._prompts.count
+        fields = partial(self._calls.fields, output)
+        scores = scorer.score(call.global_batch, group_size, fields, step - 1)
+        if self._models.meshes[call.name].leads:
+            warn_of_failures(scores)
+        # A baseline's rewards may all fail without harm.
+        if call is self._algorithm.sampler:
+            scorer.require_rewards(scores)
+        return scores
 
     def _work(self, call: Call, step: int, inputs: Inputs) -> tuple[Output, Record]:
         if call.kind == "generate":
@@ -117,16 +143,6 @@ class RLLoop:
             if not rewards.isnan().all():
                 figures["greedy_reward" if greedy else "reward"] = float(rewards.nanmean())
         return figures
-
-    def _keep_samples(self, step: int, output: Output) -> None:
-        samples = self._calls.fields(output, slice(self._context.settings.keep_samples))
-        kept = [{key: sample[key] for key in ("prompt", "response")} for sample in samples]
-        if (rewards := output.get("rewards")) is not None:
-            for sample, reward in zip(kept, rewards, strict=False):
-                sample["reward"] = None if reward.isnan() else float(reward)
-        if kept:
-            path = self._context.folder / "samples" / f"step-{step:09d}.json"
-            write_document(path, "samples/1", {"step": step, "samples": kept})
 
     def summarize(self, reports: list[Record]) -> Record:
         line: Record = {"global_batch": self._algorithm.actor.global_batch}

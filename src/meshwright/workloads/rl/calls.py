@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.engines.builtin.reward_arguments import FOR_TRL, GENERATED
 from meshwright.engines.builtin.rl import RLSettings
 from meshwright.engines.builtin.rl_algorithm import Algorithm
 from meshwright.spec.flow import Call
@@ -63,42 +64,55 @@ class CallRunner:
         }
 
     def generate(self, call: Call, rollout: Rollout, step: int) -> Output:
+        """Return the responses to this iteration's prompts."""
+        rows = self._prompts.current(call.global_batch // self._prompts.count)
+        seeds = [seed_of(self._settings.seed, "sample", step, index) for index in range(len(rows))]
+        temperature = 0.0 if call is self._algorithm.greedy else self._settings.temperature
+        return self.respond(call, rollout, rows, seeds, temperature)
+
+    def respond(
+        self, call: Call, rollout: Rollout, rows: list[int], seeds: list[int], temperature: float
+    ) -> Output:
+        """Return a response to the prompt of each of these rows, on every rank of the call."""
         settings = self._settings
         stop_tokens = (*rollout.end_tokens, *(self._text.end if self._text.known_tokenizer else ()))
         sampling = Sampling(
             call.response_len,
-            0.0 if call is self._algorithm.greedy else settings.temperature,
+            temperature,
             settings.top_k,
             settings.top_p,
             () if settings.ignore_eos else stop_tokens,
             settings.stop,
             self._text.known_tokenizer,
         )
-        rows = torch.tensor(self._prompts.current(call.global_batch // self._prompts.count))
-        mine = rollout.mesh.rows(len(rows))
-        prompts = [self._prompts.tokens[row] for row in rows[mine].tolist()]
-        seeds = [seed_of(settings.seed, "sample", step, index) for index in mine.tolist()]
+        mine = rollout.mesh.rows(len(rows)).tolist()
+        rows, seeds = [rows[index] for index in mine], [seeds[index] for index in mine]
+        prompts = [self._prompts.tokens[row] for row in rows]
         batch, log_probs = rollout.generate(prompts, seeds, sampling, call.seq_len)
-        return join_rows(rollout.mesh, {**vars(batch), "log_probs": log_probs, "rows": rows[mine]})
+        output = {"log_probs": log_probs, "rows": torch.tensor(rows, dtype=torch.long)}
+        return join_rows(rollout.mesh, vars(batch) | output)
 
     def fields(self, output: Output, rows: slice) -> list[dict[str, Any]]:
         """Return what a reward function may ask for, for some rows of a generation."""
         pairs = sequences_in(output)[rows].pairs()
         readable = self._text.known_tokenizer
-        return [
-            self._prompts.rows[row]
-            | {"response": self._text.decode(response) if readable else ""}
-            | {"prompt_ids": prompt, "response_ids": response}
-            for row, (prompt, response) in zip(output["rows"][rows].tolist(), pairs, strict=True)
-        ]
+        samples = []
+        for index, (prompt, response) in zip(output["rows"][rows].tolist(), pairs, strict=True):
+            row = self._prompts.rows[index]
+            hidden = {name: row[name] for name in GENERATED if name in row}
+            text = self._text.decode(response) if readable else ""
+            generated = {"response": text, "prompt_ids": prompt, "response_ids": response}
+            absent = {name: None for name in self._prompts.columns if name not in row}
+            samples.append(row | generated | {FOR_TRL: absent | hidden})
+        return samples
 
     def infer(self, call: Call, net: ParallelModel, inputs: Inputs) -> Output:
         algorithm, mesh = self._algorithm, net.mesh
         rewarded = [name for name, rewarder in algorithm.rewarders.items() if rewarder is call]
         if not rewarded:
             score = partial(net.token_scores, temperature=self._settings.temperature)
-            return {"scores": _in_passes(mesh, self._batch(inputs), score)}
-        rewards = _in_passes(mesh, self._for_reward(call, inputs[rewarded[0]]), net.rewards)
+            return {"scores": in_passes(mesh, self._batch(inputs), score)}
+        rewards = in_passes(mesh, self._for_reward(call, inputs[rewarded[0]]), net.rewards)
         return {"rewards": rewards.double().where(rewards.abs() <= MAX_REWARD, torch.nan)}
 
     def _for_reward(self, call: Call, output: Output) -> Sequences:
@@ -170,12 +184,10 @@ class CallRunner:
 
 
 @torch.no_grad()
-def _in_passes(mesh: CallMesh, batch: Sequences, score: Callable[[Sequences], Tensor]) -> Tensor:
-    """Score all rows. Under FSDP every rank must make as many passes, even with no row left."""
-    layout = mesh.layout
-    passes = -(-len(batch) // (layout.dp * layout.micro_batch))
+def in_passes(mesh: CallMesh, batch: Sequences, score: Callable[[Sequences], Tensor]) -> Tensor:
+    """Score all rows, and return the scores on every member."""
     scores = [
         score(batch[rows if len(rows) else slice(1)])[: len(rows)].cpu()
-        for rows in mesh.rows(len(batch)).tensor_split(passes)
+        for rows in mesh.passes(len(batch))
     ]
     return join_rows(mesh, {"scores": torch.cat(scores)})["scores"]

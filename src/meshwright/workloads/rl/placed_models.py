@@ -104,6 +104,14 @@ class PlacedModels:
         users = {trainer, *(copy.name for copy in copies)}
         if call.name != next(name for name in self._plan.order if name in users):
             return {}
+        return self._update(trainer, copies)
+
+    def refresh(self, call: Call) -> None:
+        """Give a call its trainer's present weights, between two steps. Every rank calls this."""
+        if call.weights_from:
+            self._update(call.weights_from, [call])
+
+    def _update(self, trainer: str, copies: list[Call]) -> dict[str, float]:
         seconds = {}
         source = self.nets.get(trainer)
         for copy in copies:

@@ -42,7 +42,7 @@ class Prompts:
         )
         self.rows, self.tokens, self.columns = data.rows, data.sequences, data.columns
         self.size = len(self.tokens) if algorithm.sampler else len(self.tokens) // 2
-        self.data_version, self._seed = data.version, data.seed
+        self.data_version, self.data_name, self._seed = data.version, data.name, data.seed
 
     def current(self, repeats: int = 1) -> list[int]:
         """Return the row of each sequence of this iteration."""

@@ -10,12 +10,14 @@ from meshwright.engines.builtin.resuming import Traits
 from meshwright.engines.builtin.train import TrainSettings, train_traits
 from meshwright.workloads.checkpoints import Checkpoint, export_model
 from meshwright.workloads.data.prepared import data_version
+from meshwright.workloads.evaluation import Evaluator
 from meshwright.workloads.learner import Learner
 from meshwright.workloads.loop import RankContext, Record, main, run_folder
 from meshwright.workloads.models import seed_of
 from meshwright.workloads.parallel_model import ParallelModel
 from meshwright.workloads.text import TextCodec
 from meshwright.workloads.train.corpus import open_corpus
+from meshwright.workloads.train.evaluation import LossEvaluator
 from meshwright.workloads.world import CallMesh
 
 _FINE_TUNING_LR = 2e-5
@@ -32,10 +34,14 @@ class TrainLoop:
         self.saves_by_default = bool(settings.data)
         self._samples = 0
         self._learner = None
+        held_out = LossEvaluator(context, self._text, self._mesh) if settings.eval_data else None
+        self.evaluator: Evaluator | None = held_out
         if self._mesh.member:
             net = ParallelModel(call, self._mesh, settings.seed, settings)
             self._learner = Learner(net, settings)
             self._learner.net.model.train()
+            if held_out:
+                held_out.net = net
 
     def step(self, step: int) -> Record:
         call, settings = self._call, self._settings

@@ -33,6 +33,7 @@ class VllmWorker:
 
     def start(self, options: dict[str, Any], store: str) -> None:
         """Build the engine without weights. The ranks of a replica meet in the file `store`."""
+        import torch
         import transformers
         import vllm
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -53,7 +54,9 @@ class VllmWorker:
         )
         self._engine = vllm.LLMEngine.from_engine_args(arguments)
         (self._model,) = self._engine.apply_model(lambda model: model)
-        self._config = transformers.AutoConfig.from_pretrained(options["model"])
+        config = transformers.AutoConfig.from_pretrained(options["model"])
+        with torch.device("meta"):
+            self._skeleton = transformers.AutoModelForCausalLM.from_config(config)
         self._asleep, self._temperature = False, 1.0
         heads = [part for part in self._model.modules() if isinstance(part, LogitsProcessor)]
         if len(heads) != 1:
@@ -114,11 +117,8 @@ class VllmWorker:
     def _checkpoint(self, descriptor: int, entries: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         """Yield the tensors as a checkpoint would hold them, converting one layer at a time."""
         import torch
-        import transformers
         from transformers.core_model_loading import revert_weight_conversion
 
-        with torch.device("meta"):
-            skeleton = transformers.AutoModelForCausalLM.from_config(self._config)
         memory = mmap.mmap(descriptor, 0)
         for _, names in groupby(entries, lambda name: _LAYER.findall(name)[0]):
             layer = {}
@@ -127,7 +127,7 @@ class VllmWorker:
                 kind, count = getattr(torch, dtype), prod(shape)
                 flat = torch.frombuffer(memory, dtype=kind, count=count, offset=offset)
                 layer[name] = flat.view(shape)
-            yield from revert_weight_conversion(skeleton, layer).items()
+            yield from revert_weight_conversion(self._skeleton, layer).items()
 
     def submit(
         self, prompts: list[list[int]], seeds: list[int], sampling: dict[str, Any], stream: bool

@@ -160,7 +160,8 @@ class VllmRollout:
             "temperature": sampling.temperature,
             "top_k": sampling.top_k,
             "top_p": sampling.top_p,
-            "stop_token_ids": list(sampling.stop_tokens),
+            # A config may name an end token that its vocabulary lacks, which vLLM would refuse.
+            "stop_token_ids": [t for t in sampling.stop_tokens if t < self._config.vocab_size],
         }
         watcher = sampling.watcher(prompts)
         plain = [[int(token) for token in prompt] for prompt in prompts]

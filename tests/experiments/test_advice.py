@@ -253,6 +253,13 @@ def test_advice_is_in_the_files_own_words_with_line_and_reason():
     assert "--fp8-format hybrid" in text.partition("Further options")[2]
 
 
+def test_a_model_that_is_only_a_shape_goes_by_its_size_and_fp8_mfu_names_its_peak():
+    script = megatron(extra="--fp8-format hybrid")["train.sh"]
+    store({"train.sh": script.replace("--num-layers 32", "--num-layers 16")})
+    assert mw("plan", "train.sh").output.startswith("Your job: a model of 4.54B parameters on 16")
+    assert "% of the bf16 peak." in mw("estimate", "train.sh").output
+
+
 def test_the_json_has_the_job_as_it_is_the_changes_and_the_whole_run():
     store(megatron())
     found = json.loads(mw("plan", "train.sh", "--json", "--tokens", "1T").stdout)

@@ -217,6 +217,11 @@ def _family_for(given: Mapping[str, Any]) -> str:
     return "llama" if given.get("gated", True) else "gpt2"
 
 
+def shape_name(family: str, layers: int, hidden: int) -> str:
+    """Return the name that a model gets when it is given by its shape alone."""
+    return f"{family}-{layers}x{hidden}"
+
+
 def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     kind = architecture_of(given["family"])
     hidden, heads = given["hidden"], given["heads"]
@@ -228,7 +233,7 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     gated = given.get("gated", kind.gated)
     ffn = given.get("ffn", 16 * math.ceil(hidden / 6) if gated else 4 * hidden)
     defaults = {
-        "name": f"{given['family']}-{given['layers']}x{hidden}",
+        "name": shape_name(given["family"], given["layers"], hidden),
         "kv_heads": heads,
         "head_dim": given.get("mla_v_dim") or hidden // heads,
         "ffn": ffn,

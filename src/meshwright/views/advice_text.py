@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from meshwright.base.units import format_bytes, format_duration, format_seconds
+from meshwright.base.units import format_bytes, format_count, format_duration, format_seconds
 from meshwright.experiments.advice.job_advice import AdvisedChange, FurtherOption, JobAdvice
 from meshwright.measure.text import plain
 from meshwright.runs.budget import Budget, forecast_run
+from meshwright.spec.model import Model
 from meshwright.spec.placement import Plan
+from meshwright.spec.shapes import shape_name
 from meshwright.views.table import counted
 
 _ENGINE_NAMES = {
@@ -42,8 +44,15 @@ def _listing(title: str, lines: Sequence[str]) -> str:
 def title(advice: JobAdvice) -> str:
     job = advice.job.job
     engine = _ENGINE_NAMES.get(advice.job.engine, advice.job.engine)
-    where = f"{job.model.name} on {job.cluster.gpus:,} x {job.cluster.device.name}"
+    where = f"{_model_words(job.model)} on {job.cluster.gpus:,} x {job.cluster.device.name}"
     return f"{where}, {engine}" if engine else where
+
+
+def _model_words(model: Model) -> str:
+    # A made-up name would suggest the wrong model, as qwen3-80x8192 does for Apertus.
+    if model.name == shape_name(model.family, model.layers, model.hidden):
+        return f"a model of {format_count(model.parameters)} parameters"
+    return model.name
 
 
 def memory_words(plan: Plan) -> str:

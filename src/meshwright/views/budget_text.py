@@ -24,6 +24,8 @@ def speed_sentences(plan: Plan) -> list[str]:
     lines = []
     if speed := throughput(plan):
         mfu = f", MFU {speed.mfu:.1%}" if speed.mfu else ""
+        if mfu and plan.flow and any(call.dtype == "fp8" for call in plan.flow.calls):
+            mfu += " of the bf16 peak"
         lines.append(
             f"Throughput: {speed.tokens_per_s:,.0f} tokens/s, "
             f"{speed.tokens_per_gpu_s:,.0f} per GPU{mfu}."

@@ -105,6 +105,8 @@ def _host_table(found: Breakdown) -> list[str]:
 
 def _speed(found: Breakdown) -> str:
     mfu = f", MFU {found.mfu:.0%}" if found.mfu else ""
+    if mfu and found.call.dtype == "fp8":
+        mfu += " of the bf16 peak"
     return f"Throughput: {found.tokens_per_gpu_s:,.0f} tokens/s per GPU{mfu}."
 
 

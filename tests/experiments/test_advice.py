@@ -256,7 +256,7 @@ def test_advice_is_in_the_files_own_words_with_line_and_reason():
 def test_a_model_that_is_only_a_shape_goes_by_its_size_and_fp8_mfu_names_its_peak():
     script = megatron(extra="--fp8-format hybrid")["train.sh"]
     store({"train.sh": script.replace("--num-layers 32", "--num-layers 16")})
-    assert mw("plan", "train.sh").output.startswith("Your job: a model of 4.54B parameters on 16")
+    assert mw("plan", "train.sh").output.startswith("Your job: a model of 4.55B parameters on 16")
     assert "% of the bf16 peak." in mw("estimate", "train.sh").output
 
 

@@ -134,6 +134,29 @@ def test_flags_go_on_top_and_keep_the_batch():
         script(MEGATRON, overrides=["micro-bacth-size=4"])
 
 
+@pytest.mark.parametrize("name", ["TP", "tp"])
+@pytest.mark.parametrize("assignment", ["TP=4", "export TP=4", "TP=$((2 * 2))"])
+def test_a_variable_that_the_script_sets_itself_is_refused(name, assignment):
+    text = MEGATRON.replace("TP=${TP:-4}", assignment).replace("TP", name)
+    with pytest.raises(InputError, match=rf"job\.sh:4: the script sets {name} itself.*\n.*:-"):
+        script(text, overrides=[f"{name}=2"])
+
+
+@pytest.mark.parametrize(
+    ("line", "tp"),
+    [("TP=$((TP * 2))", 4), ('[ -n "$TP" ] || TP=8', 2), ("(TP=8); TP=8 ls", 2), ("TP=2", 2)],
+)
+def test_a_variable_that_reaches_the_job_is_taken(line, tp):
+    assert_read(script(MEGATRON.replace("TP=${TP:-4}", line), overrides=["TP=2"]), tp=tp)
+
+
+def test_a_variable_that_nothing_reads_is_refused():
+    with pytest.raises(InputError, match=r"does not use the variable TPP\n.*mean 'TP'"):
+        script(MEGATRON, overrides=["TPP=2"])
+    allocator = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    assert script(MEGATRON, overrides=[allocator]).job.expandable_segments
+
+
 def test_a_job_is_read_again_with_changed_settings():
     job = script(MEGATRON)
     (tp,), (zero,) = job.sources["tp"], job.sources["zero"]

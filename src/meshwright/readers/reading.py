@@ -52,7 +52,10 @@ class Reading:
         """Where the script is certain to give up, by `exit` or by a syntax error."""
         self.gaps: list[Unknown] = []
         """What could not be read and may have set anything, such as a missing sourced file."""
-        self.unset: list[Unknown] = []
+        self.consulted: set[str] = set()
+        """The caller's variables whose values the script looks at."""
+        self.replaced: Mapping[str, tuple[Path | None, int]] = {}
+        """The caller's variables that the script assigns, each with the place."""
         self.self_references: dict[Span, str] = {}
         self.written: Mapping[str, Value] = {}
         """The files that the script would write, by the identity of each path."""
@@ -75,7 +78,8 @@ class Reading:
             shell.programs.enter(self.source.value(), self.source, name)
         self.commands, self._comments = shell.programs.commands, shell.programs.comments
         self.stopped = (ended[0].failure if ended else None) or shell.stopped
-        self.gaps, self.unset = list(dict.fromkeys(shell.gaps)), list(shell.unset.values())
+        self.gaps = list(dict.fromkeys(shell.gaps))
+        self.consulted, self.replaced = shell.consulted, shell.replaced
         self.self_references, self.written = shell.self_references, shell.state.files
         if shell.programs.allocation:
             self.directives = list(shell.programs.allocation.settings)

@@ -62,8 +62,7 @@ class Assignments:
             (shell.emptied.discard if shell.last_unset is earlier else shell.emptied.add)(name)
         self._declare(name, before)
         index = 0 if subscript is None else shell.index(name, self._expander.value(subscript))
-        old = shell.variable(name)
-        if appends and old and not isinstance(index, Unknown):
+        if appends and (old := shell.variable(name)) and not isinstance(index, Unknown):
             sign = literal("+") if "i" in old.attributes else ()
             value = old.items.get(index, ()) + sign + value
         if before and "n" in before.added:

@@ -50,7 +50,11 @@ class Variables:
         """The command being read."""
         self.scripts: list[Value] = []
         """The name of each script that is being read, the innermost last."""
-        self.unset: dict[str, Unknown] = {}
+        self._given = state.exported()
+        self.consulted: set[str] = set()
+        """The caller's variables whose values the script has looked at."""
+        self.replaced: dict[str, tuple[Path | None, int]] = {}
+        """The caller's variables that the script has assigned, each with the place."""
         self.gaps: list[Unknown] = []
         self.self_references: dict[Span, str] = {}
         """Each expansion of a script's own name, with what it gave."""
@@ -96,6 +100,8 @@ class Variables:
         """Return a variable or a special parameter, or None if it is unset."""
         state = self.state
         if found := state.variables.get(name):
+            if self._is_callers(name, found):
+                self.consulted.add(name)
             return self.variable(self._target(name)) if "n" in found.attributes else found
         value: Value | None = None
         if name in ("@", "*"):
@@ -120,6 +126,9 @@ class Variables:
             value = unknown_value(unknown._replace(variable="" if "RANDOM" in name else name))
         return None if value is None else ShellVariable({0: value})
 
+    def _is_callers(self, name: str, variable: ShellVariable) -> bool:
+        return name in self._given and variable.items.get(0) is self._given[name]
+
     def _target(self, name: str) -> str:
         """Return the variable that a name reference leads to."""
         for _ in range(8):
@@ -136,7 +145,6 @@ class Variables:
         if self.missing_source and not name.isdigit():
             cause = f"${name} is not set, and {self.missing_source.cause}"
             return unknown_value(unknown._replace(cause=cause, unset=False))
-        self.unset.setdefault(name, unknown)
         return unknown_value(unknown)
 
     def seen(self, value: Value) -> str | Unknown:
@@ -176,6 +184,8 @@ class Variables:
     def assign(self, name: str, value: Value, index: int | str | Unknown = 0) -> None:
         name = self._target(name)
         old = self.state.variables.get(name) or ShellVariable({})
+        if self._is_callers(name, old):
+            self.replaced.setdefault(name, self.place())
         attributes = old.attributes
         if "i" in attributes:
             value = self.number_value(self.evaluate(value))

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from meshwright.base.errors import unknown
 from meshwright.engines.importers.entry import JobEntry
 from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.sheet import SettingSheet, SettingSource
@@ -92,7 +91,6 @@ def with_evidence(
     given["gpus"] = flags.gpus == found.job.cluster.gpus
     flagged += [key for key, value in given.items() if value]
     sources = {key: each for key, each in sources.items() if each and key not in flagged}
-    _check_overrides(sheet, trace)
     found = replace(found, sheet=sheet, sources=sources, flagged=tuple(flagged))
     facts = found.read
     open_facts = [
@@ -115,14 +113,6 @@ def with_evidence(
     defaults = [k for k in open_facts if k not in assumed and not (generates and k == "seq_len")]
     unread = (*_unread_parts(sheet, trace), *_unread_settings(importer, sheet, trace, facts))
     return replace(found, assumed=assumed | _script_notes(sheet), defaults=defaults, unread=unread)
-
-
-def _check_overrides(sheet: SettingSheet, trace: ReadingTrace) -> None:
-    """Refuse a `KEY=VALUE` that has no effect, since that is most likely a slip."""
-    known = {*trace.consulted, *sheet.used, *sheet.replaced}
-    for setting in sheet.overrides:
-        if sheet.key(setting.key) not in known:
-            raise unknown("variable or setting", setting.name, sorted(known))
 
 
 def _script_notes(sheet: SettingSheet) -> dict[str, str]:

@@ -20,6 +20,7 @@ from meshwright.readers.settings import Setting
 from meshwright.runs.user_jobs import evidence, on_top
 from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.runs.user_jobs.hardware import JobHardware, find_hardware
+from meshwright.runs.user_jobs.overrides import check_settings
 from meshwright.runs.user_jobs.user_job import RequestAsWritten, UserJob
 from meshwright.spec.flows import build_flow
 from meshwright.spec.job import Job
@@ -149,6 +150,7 @@ class _Import:
             fault=_cannot_start(faults, on_top.changes_layout(flags)),
             switches=switches,
         )
+        check_settings(sheet, self.trace)
         return evidence.with_evidence(found, self.importer, sheet, self.trace, self.hardware, flags)
 
     def _on_its_gpus(self, job: Job) -> Job:

@@ -131,19 +131,22 @@ def read_command_job(argv: Sequence[str], flags: JobFlags, folder: Path | None =
 
 def _read_shell(read: Callable[..., "Reading"], flags: JobFlags) -> UserJob:
     from meshwright.runs.user_jobs.entries import entries_of, find_jobs, no_job
+    from meshwright.runs.user_jobs.overrides import check_variables, is_for_script
 
     _check_overrides(flags)
     pairs = dict(text.partition("=")[::2] for text in flags.overrides)
     variables = {name: value for name, value in pairs.items() if name.isidentifier()}
     env: Mapping[str, str] = {**(os.environ if flags.env is None else flags.env), **variables}
     reading = read(env=env, **_machine(flags))
-    texts = " ".join(source.text for source in reading.files.sources.values())
-    used = {name for name in variables if name.isupper() or re.search(rf"\$\{{?{name}\b", texts)}
+    used = {name: value for name, value in variables.items() if is_for_script(name, reading)}
     flags = replace(flags, overrides=[f"{k}={v}" for k, v in pairs.items() if k not in used])
     entries = entries_of(reading)
     if not (found := find_jobs(entries, flags.engine)):
         raise no_job(reading, entries)
-    return _chosen(found, reading.path, flags)
+    user_job = _chosen(found, reading.path, flags)
+    if used and user_job.sheet:
+        check_variables(user_job.sheet.entry, reading, used)
+    return user_job
 
 
 def _machine(flags: JobFlags) -> dict[str, int | None]:

@@ -48,8 +48,8 @@ def test_an_rl_job_runs_once_and_gets_ray_unless_it_starts_it(start, ray):
 
 def test_a_config_gets_its_engines_program_and_needs_no_known_model():
     text = "base_model: /private/ours\nsequence_len: 1024\n"
-    _, role = recipe_for(text, "job.yaml", gpus=4)
-    assert (role.run, role.gpus) == (("python3", "-m", "axolotl.cli.train", "job.yaml"), 4)
+    _, role = recipe_for(text, "job.yaml", gpus=4, arguments=["-x"])
+    assert (role.run, role.gpus) == (("python3", "-m", "axolotl.cli.train", "job.yaml", "-x"), 4)
 
 
 @pytest.mark.parametrize(("time", "seconds"), [("90", 5400), ("1-12", 129600), ("1:30:00", 5400)])
@@ -62,6 +62,46 @@ def test_a_batch_scripts_directives_become_the_cluster(time, seconds):
     assert (cluster.walltime, cluster.account, cluster.gres) == (seconds, "lab", "gpu:a100")
     assert (cluster.options, role.gpus) == (("--qos=high",), 16)
     assert read_job("recipe.yaml").read["gpus"] == 16
+
+
+def batch_recipe(prefix, *directives):
+    head = "".join(f"#{prefix} {each}\n" for each in directives)
+    return recipe_for(f"{head}torchrun --nnodes 2 --nproc_per_node 4 {TRAINER}")[0]
+
+
+@pytest.mark.parametrize("time", ["0", "UNLIMITED"])
+def test_slurms_other_directives_are_passed_on(time):
+    others = ["-q debug", "-x bad01", '--comment="my job"', "--exclusive", "--array=1-4"]
+    cluster = batch_recipe("SBATCH", "-N 2", "--gres=gpu:4", f"-t {time}", *others).cluster
+    assert cluster.options == (
+        "--qos=debug",
+        "--exclude=bad01",
+        '--comment="my job"',
+        "--exclusive",
+    )
+    assert (cluster.walltime, cluster.device) == (None, "h100")
+    assert "--array." in Path("recipe.yaml").read_text()
+
+
+@pytest.mark.parametrize(("time", "seconds"), [("01:30:00", 5400), ("30:00", 1800), ("90", 90)])
+def test_a_pbs_script_keeps_its_account_resources_and_time(time, seconds):
+    lists = ["-l select=2:ngpus=4:system=polaris", f"-l walltime={time},filesystems=home:eagle"]
+    cluster = batch_recipe("PBS", *lists, "-A lab", "-q prod", "-W group_list=x", "-V").cluster
+    assert (cluster.backend, cluster.account, cluster.queue) == ("pbs", "lab", "prod")
+    assert (cluster.walltime, cluster.select) == (seconds, "ngpus=4:system=polaris")
+    assert cluster.resources == {"filesystems": "home:eagle"}
+    assert cluster.options == ("-W group_list=x",)
+
+
+def test_a_script_that_submits_another_asks_for_no_allocation():
+    Path("inner.sh").write_text(f"#SBATCH -N 2\ntorchrun --nnodes 2 --nproc_per_node 4 {TRAINER}")
+    recipe, role = recipe_for("sbatch inner.sh")
+    assert (recipe.cluster.backend, role.gpus) == ("local", 0)
+
+
+def test_an_argument_that_is_not_utf_8_leaves_no_recipe():
+    done = CliRunner().invoke(main, ["init", "--", "python", "caf\udce9.py"])
+    assert done.exit_code == 2 and not Path("recipe.yaml").exists()
 
 
 def test_what_starts_no_job_is_refused():

@@ -157,6 +157,12 @@ def test_a_variable_that_nothing_reads_is_refused():
     assert script(MEGATRON, overrides=[allocator]).job.expandable_segments
 
 
+@pytest.mark.parametrize("text", ["base_model: Qwen/Qwen3-4B\nsequence_len: 9", "model: qwen3-8b"])
+def test_only_a_script_takes_arguments(text):
+    with pytest.raises(InputError, match="after -- are a script's arguments"):
+        read_job(write("job.yaml", text), arguments=["--micro-batch-size", "8"])
+
+
 def test_a_job_is_read_again_with_changed_settings():
     job = script(MEGATRON)
     (tp,), (zero,) = job.sources["tp"], job.sources["zero"]

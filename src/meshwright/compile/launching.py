@@ -21,7 +21,7 @@ _TORCHRUN_DEFAULTS = ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 _RENDEZVOUS = re.compile(
     r"--(nnodes|node[-_]rank|master[-_](addr|port)|rdzv[-_](backend|endpoint|id|conf))(=.*)?"
 )
-_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _DIRECTLY = "Run the training script directly (ranks get torchrun's variables), or set `per: node`"
 _REMEDIES = {
     "node": f"{_DIRECTLY}.",
@@ -100,7 +100,7 @@ def starter_role(command: Sequence[str], folder: Path) -> StarterRole:
         masks = [] if present.vendor == "cpu" else [rank_mask(present.vendor)]
         note = f"{reason}, so it runs once and takes no device here. With cluster.backend, mw "
         note += "submits and follows the job itself."
-        return StarterRole(unsetting(command, [*_RANK_VARIABLES, *masks]), "job", 0, note=note)
+        return StarterRole(unsetting(command, [*RANK_VARIABLES, *masks]), "job", 0, note=note)
     count = launcher.processes
     # One that picks its own devices may use any, so the run has to hold them all.
     fits = count and count <= present.count and not found.picks_devices
@@ -108,7 +108,7 @@ def starter_role(command: Sequence[str], folder: Path) -> StarterRole:
     if launcher.reach == "job":
         # Many programs read these before they ask MPI, and would each run as the only rank.
         note = f"{reason}, so it runs once."
-        return StarterRole(unsetting(command, _RANK_VARIABLES), "job", gpus, note=note)
+        return StarterRole(unsetting(command, RANK_VARIABLES), "job", gpus, note=note)
     note = f"{reason}, so it runs once on each node."
     if not _TORCHRUN.fullmatch(launcher.name):
         return StarterRole(command, "node", gpus, note=note)

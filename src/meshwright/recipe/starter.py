@@ -104,9 +104,14 @@ def _may_overwrite(path: Path, schema: Mapping[str, object]) -> bool:
 
 
 def write_new(path: Path, text: str) -> None:
+    try:
+        data = text.encode()
+    except UnicodeEncodeError:
+        remedy = "Put the command into a script, and name that."
+        raise InputError("a recipe is UTF-8, and an argument is not", remedy=remedy) from None
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
+        with path.open("xb") as file:
+            file.write(data)
     except FileExistsError:
         raise InputError("it exists already", file=path, remedy="Give another name.") from None

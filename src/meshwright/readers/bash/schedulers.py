@@ -21,6 +21,7 @@ SHORT_OPTIONS = {
     **{"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus", "-p": "--partition"},
     **{"-C": "--constraint", "-c": "--cpus-per-task", "-J": "--job-name", "-t": "--time"},
     **{"-A": "--account", "-o": "--output", "-e": "--error", "-w": "--nodelist", "-a": "--array"},
+    **{"-q": "--qos", "-x": "--exclude", "-d": "--dependency", "-D": "--chdir", "-W": "--wait"},
 }
 NODE_FILE = "/var/spool/pbs/nodefile"
 _DIRECTIVE = re.compile(r"^#(SBATCH|PBS)[ \t]+(.*)", re.MULTILINE)
@@ -29,9 +30,10 @@ _OPTION = re.compile(r"""(--[\w-]+|-\w)(?:=|[ \t]*)("[^"]*"|'[^']*'|(?![-#])\S*)
 _PBS_RESOURCE = re.compile(r"(\w+)=([^:,+\s]+)")
 _PBS_NAMES = {
     **{"select": "--nodes", "nodes": "--nodes", "ngpus": "--gpus-per-node"},
-    **{"gpus": "--gpus-per-node", "mpiprocs": "--ntasks-per-node", "walltime": "--time"},
+    **{"gpus": "--gpus-per-node", "mpiprocs": "--ntasks-per-node"},
     **{"gpu_type": "--constraint", "gpu_model": "--constraint", "system": "--constraint"},
 }
+_PBS_OPTIONS = {"-q": "--partition", "-N": "--job-name", "-A": "--account"}
 _ECHOED = ("cpus-per-task", "gpus-per-node", "gpus-per-task", "gpus", "ntasks-per-node", "job-name")
 
 
@@ -56,11 +58,9 @@ def allocation_of(source: Source) -> tuple[Wrapper, str] | None:
             start, end = option.span(2) if option[2] else (option.end(), option.end())
             if source.text[start:end].startswith(("'", '"')):
                 start, end = start + 1, end - 1
-            if kind == "SBATCH":
-                add(SHORT_OPTIONS.get(option[1], option[1]), start, end)
-            elif option[1] in ("-q", "-N"):
-                add("--partition" if option[1] == "-q" else "--job-name", start, end)
-            elif option[1] == "-l":
+            long_names = SHORT_OPTIONS if kind == "SBATCH" else _PBS_OPTIONS
+            add(long_names.get(option[1], option[1]), start, end)
+            if kind == "PBS" and option[1] == "-l":
                 for resource in _PBS_RESOURCE.finditer(source.text, start, end):
                     add(_PBS_NAMES.get(resource[1], f"--{resource[1]}"), *resource.span(2))
     if not settings:

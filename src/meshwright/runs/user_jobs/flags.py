@@ -72,6 +72,14 @@ class JobFlags:
         common = self.pins.get("*", Pin()) | self.layout
         return {**self.pins, "*": common} if common.given else dict(self.pins)
 
+    def refuse_arguments(self, kind: str) -> None:
+        """Refuse a script's arguments for another kind of job, which would ignore them."""
+        if self.arguments:
+            raise InputError(
+                f"the words after -- are a script's arguments, and this job is {kind}",
+                remedy="Give a setting as KEY=VALUE before any --, or use a flag such as --tp.",
+            )
+
     def model(self, role: str) -> Model | None:
         value = self.models.get(role)
         return resolve_model(value) if isinstance(value, str) else value

@@ -100,6 +100,7 @@ def _read_config(path: Path, flags: JobFlags, *, may_be_recipe: bool) -> UserJob
     if not (found := find_jobs(entries, flags.engine)):
         raise no_job(reading, entries)
     _check_overrides(flags)
+    flags.refuse_arguments("a config")
     return _chosen(found, path, flags)
 
 
@@ -202,6 +203,7 @@ def _read_log(path: Path, flags: JobFlags) -> UserJob:
     from meshwright.runs.user_jobs.logs import job_of_log
 
     _check_overrides(flags)
+    flags.refuse_arguments("a log")
     if found := job_of_log(path, flags, _chosen):
         return found
     remedy = "Give the job's script or config, or a log that includes the job's start."

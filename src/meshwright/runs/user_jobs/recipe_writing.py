@@ -1,7 +1,6 @@
 """`mw init --from JOB`: a recipe that runs a user's own job, unchanged, under our supervisor."""
 
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.base.errors import InputError
-from meshwright.compile.launching import starter_role, unsetting
+from meshwright.compile.launching import starter_role
 from meshwright.engines.importers.entry import JobEntry
 from meshwright.engines.importers.importer import external_engine
+from meshwright.readers.bash.schedulers import allocation_of
+from meshwright.readers.files import CONFIG_FORMATS
 from meshwright.readers.reading import Reading
-from meshwright.readers.values import UNKNOWN
 from meshwright.recipe.starter import StarterRole, write_starter
+from meshwright.runs.user_jobs.batch_scripts import batch_role
 from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.runs.user_jobs.reading import read_with_flags
 from meshwright.runs.user_jobs.user_job import UserJob
@@ -23,15 +24,6 @@ _ANY_MODEL = "llama-3-8b"
 _RENDEZVOUS_NOTE = "It must take NODE_RANK, MASTER_ADDR and MASTER_PORT from the environment."
 _ON_THE_FIRST_NODE = ("sh", "-c", '[ "${RANK:-0}" != 0 ] || exec "$@"', "sh")
 _CONFIG_FLAGS = {"torchtitan": ["--job.config_file"], "trl": ["--config"], "nemo-rl": ["--config"]}
-_OUR_DIRECTIVES = re.compile(
-    r"--(nodes|ntasks.*|tasks-per-node|cpus-per-task|gres|gpus.*|time|account|partition|job-name"
-    r"|output|error|open-mode|array|signal|chdir|export|requeue|no-requeue|dependency|wait)"
-)
-_STEP_VARIABLES = (
-    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"),
-    *("SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_CPU_BIND"),
-)
-"""What our own step sets for one process, and the script's srun would pass on to all of its."""
 
 
 def write_recipe_for(
@@ -65,16 +57,15 @@ def role_for(source: str | Path | Sequence[str], flags: JobFlags, folder: Path) 
         role, command = replace(role, per="node"), [*_ON_THE_FIRST_NODE, *command]
     if folder.resolve() != Path.cwd():
         command = ["env", "-C", str(Path.cwd()), *command]
-    cluster = dict(role.cluster)
-    if "backend" in cluster and "device" not in user_job.assumed:
-        cluster["device"] = user_job.job.cluster.device.name
     # verl's trainers for SFT do not log as its RL trainers do, so their dialect is detected.
     is_verl_sft = user_job.engine == "verl" and user_job.flow.name == "sft"
     dialect = "" if is_verl_sft else external_engine(user_job.engine).dialect
-    return replace(role, command=command, cluster=cluster, dialect=dialect or "")
+    return replace(role, command=command, dialect=dialect or "")
 
 
 def _read(source: str | Path | Sequence[str], flags: JobFlags) -> UserJob:
+    if isinstance(source, str | Path) and Path(source).suffix.lower() in CONFIG_FORMATS:
+        flags = replace(flags, arguments=())  # They go to the engine's program unread.
     try:
         return read_with_flags(source, flags)
     except InputError:
@@ -118,8 +109,8 @@ def _config_role(user_job: UserJob, entry: JobEntry, flags: JobFlags) -> Starter
 
 
 def _script_role(user_job: UserJob, reading: Reading, command: list[str]) -> StarterRole:
-    if reading.directives:
-        return _on_its_gpus(_batch_role(user_job, reading, command), user_job)
+    if directives := allocation_of(reading.source):
+        return _on_its_gpus(batch_role(user_job, *directives, command), user_job)
     role, per = starter_role(command, Path.cwd()), external_engine(user_job.engine).per
     if role.gpus == 0:  # The script asks a scheduler for its devices.
         return role
@@ -140,53 +131,5 @@ def _script_role(user_job: UserJob, reading: Reading, command: list[str]) -> Sta
     elif role.per == "gpu" and "gpus" in user_job.assumed:
         return replace(role, gpus=1)
     if role.per == "node" and nodes > 1 and reading.path:
-        role = replace(
-            role,
-            note=f"{role.note} {_RENDEZVOUS_NOTE}",
-        )
+        role = replace(role, note=f"{role.note} {_RENDEZVOUS_NOTE}")
     return _on_its_gpus(role, user_job)
-
-
-def _batch_role(user_job: UserJob, reading: Reading, command: list[str]) -> StarterRole:
-    """Return a role that runs a batch script once, in the allocation that it asks for."""
-    given = {each.name: each.text for each in reading.directives if UNKNOWN not in each.text}
-    is_slurm = "#SBATCH" in reading.source.text
-    cluster: dict[str, Any] = {"backend": "slurm" if is_slurm else "pbs"}
-    names = {"--account": "account", "--partition": "queue"}
-    cluster |= {key: given[name] for name, key in names.items() if name in given}
-    if "--time" in given:
-        cluster["walltime"] = _walltime(given["--time"])
-    note = "It is a batch script, so it runs once, on the first of the nodes that mw asks for."
-    if not is_slurm:
-        return StarterRole(
-            unsetting(command, _STEP_VARIABLES[:5]), "job", cluster=cluster, note=note
-        )
-    nodes = user_job.job.cluster.nodes
-    counts = {name: int(text) for name, text in given.items() if text.isdecimal()}
-    each = counts.get("--ntasks-per-node") or max(counts.get("--ntasks", 0) // nodes, 1)
-    variables = {"SLURM_OVERLAP": 1, "SLURM_NTASKS": nodes * each, "SLURM_NTASKS_PER_NODE": each}
-    if cpus := counts.get("--cpus-per-task"):
-        cluster["cpus_per_node"], variables["SLURM_CPUS_PER_TASK"] = cpus * each, cpus
-    if kind := re.match(r"gpu:[a-z][\w.-]*(?=:)", given.get("--gres", "")):
-        cluster["gres"] = kind[0]
-    options = [
-        f"{name}={text}".rstrip("=")
-        for name, text in given.items()
-        if name.startswith("--") and not _OUR_DIRECTIVES.fullmatch(name)
-    ]
-    cluster |= {"gpus_per_node": min(user_job.job.cluster.gpus_per_node, user_job.job.cluster.gpus)}
-    cluster |= {"options": options} if options else {}
-    assignments = [f"{name}={value}" for name, value in variables.items()]
-    return StarterRole(
-        unsetting([*assignments, *command], _STEP_VARIABLES), "job", cluster=cluster, note=note
-    )
-
-
-def _walltime(text: str) -> str:
-    """Return one of Slurm's forms of a time limit with its units, which depend on the form."""
-    days, dash, clock = text.rpartition("-")
-    parts = clock.split(":")
-    units = "hms" if dash or len(parts) == 3 else "ms"
-    return (f"{days}d" if dash else "") + "".join(
-        f"{n}{unit}" for n, unit in zip(parts, units, strict=False)
-    )

@@ -40,6 +40,7 @@ def read_recipe_job(path: Path, flags: JobFlags, read_command: CommandReader) ->
         assumed["command"] = (
             f"The role's command was not read, so this is the recipe's job: {error}"
         )
+    flags.refuse_arguments("planned from a recipe")
     request = flags.on_request(main_request(resolved))
     return UserJob(request, str(path), assumed=assumed, written=flags.layout)
 
@@ -121,6 +122,10 @@ def _planned_job(run: RunDir, flags: JobFlags) -> UserJob:
     from meshwright.spec.flows import build_flow
     from meshwright.spec.plan_file import load_plan
 
+    flags.refuse_arguments("a planned run")
+    if flags.overrides:
+        remedy = "Give a flag such as --tp, or estimate the run's recipe."
+        raise InputError("KEY=VALUE does not change a run's plan", file=run.plan, remedy=remedy)
     plan = load_plan(run.plan)
     job = _job_of_plan(plan, run)
     framework = find_engine(plan.engine or "command").space(build_flow(job), job.cluster).framework

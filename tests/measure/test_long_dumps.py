@@ -48,6 +48,15 @@ def test_thinning_only_shortens_damaged_bytes():
         assert len(without_old_calls(bytes(data))) <= len(data)
 
 
+@pytest.mark.parametrize("thin", [False, True])
+@pytest.mark.parametrize("put", [b"r\x00\x00\x00\x01", b"p16000000\n"])
+def test_a_damaged_memo_index_is_refused_before_it_is_allocated(tmp_path, put, thin):
+    whole = pickle.dumps(next(hung_job(4, 2, 1)), 2)
+    (tmp_path / "rank_0").write_bytes(whole[:-1] + put + b".")
+    with pytest.raises(ValueError, match="more objects than it can hold"):
+        dumps.read_dump(tmp_path / "rank_0", 0, thin=thin)
+
+
 def test_a_large_folder_is_read_in_parallel(tmp_path, monkeypatch):
     folder = write_dumps(tmp_path / "dumps", hung_job(80, 8, 70, steps=100))
     (folder / "_dump_0").write_bytes(b"")

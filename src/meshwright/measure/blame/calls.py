@@ -72,7 +72,7 @@ class CallTable:
     def _drop_what_peers_finished(self) -> None:
         """Correct the dumps of ranks that had stopped noticing the end of their calls."""
         over = {key for key, call in self._collectives.items() if self._is_over(call)}
-        for rank, operations in self._open.items():
+        for operations in self._open.values():
             stale = [
                 index
                 for index, op in enumerate(operations)
@@ -80,7 +80,6 @@ class CallTable:
             ]
             if stale:
                 del operations[: stale[-1] + 1]
-                self._open[rank] = operations
 
     def _is_over(self, call: OpenCall) -> bool:
         if len(call.versions) > 1:

@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import pickletools
 import re
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,12 @@ _MANY_CALLS = 2 * HISTORY
 _NAME = re.compile(r"(.*?)(\d{1,7})(\.(?:pkl|pickle|json|dump|bin))?")
 _PICKLE, _JSON = b"\x80", b"{"
 _MARKS = (b"pg_config", b"entries")
+_SHORT_TEXT = b"|".join(rb"\x%02x\0\0\0.{%d}" % (size, size) for size in range(32))
+# A run of the opcodes that fill a dump. Of LONG_BINPUT, `r`, it takes only numbers below 2**20.
+_COMMON_OPCODES = re.compile(
+    rb"(?s)(?:h.|q.|K.|[(}\])uetasN\x85-\x89\x94]|r..[\0-\x0f]\0|[Jj]....|M..|\x8a\x08.{8}"
+    rb"|X(?:%s))*+" % _SHORT_TEXT
+)
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -34,6 +41,20 @@ class _PlainUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError("it names a class or a function, which no dump does")
+
+
+def _check_memo(data: bytes) -> None:
+    """Refuse a pickle that stores an object under a number above its own length.
+
+    The unpickler would make a table of that length, so one damaged byte could cost 64 GB. Runs of
+    common opcodes are skipped, since `pickletools` takes many times as long as the unpickler.
+    """
+    stream = io.BytesIO(data)
+    for opcode, argument, _ in pickletools.genops(stream):
+        if opcode.name in ("PUT", "LONG_BINPUT") and int(argument or 0) > len(data):
+            raise pickle.UnpicklingError("it numbers more objects than it can hold")
+        if opcode.name != "STOP" and (run := _COMMON_OPCODES.match(data, stream.tell())):
+            stream.seek(run.end())
 
 
 def read_dump(path: Path, rank: int, *, thin: bool = False) -> RankSnapshot:
@@ -51,6 +72,7 @@ def _load(path: Path, *, thin: bool) -> Any:
         data = path.read_bytes()
     except OSError as error:
         raise ValueError(error.strerror) from None
+    size = len(data)
     if thin and data.startswith(_PICKLE):
         from meshwright.measure.blame.thinning import without_old_calls
 
@@ -58,6 +80,8 @@ def _load(path: Path, *, thin: bool) -> Any:
     try:
         if not data.startswith(_PICKLE):
             return json.loads(data)
+        if len(data) == size:  # Thinning has checked the memo of a pickle that it has shortened.
+            _check_memo(data)
         # Without a buffer to peek into, the unpickler calls `read` for every opcode.
         return _PlainUnpickler(io.BufferedReader(io.BytesIO(data), len(data))).load()
     except Exception as error:  # Unpickling damaged bytes can raise nearly anything.

@@ -86,13 +86,13 @@ def watch(monkeypatch):
     launch = SimpleNamespace(roles=roles, restarts=1, nodes_of=lambda _: [0])
     hangs = hang_watch.HangWatch(launch, None)
 
-    def tell(name, kind):
-        hangs.take({"role": name, "kind": kind, "node": 0, "quiet_s": 30, "limit_s": 30})
+    def tell(name, kind, **seen):
+        hangs.take({"role": name, "kind": kind, "node": 0, "quiet_s": 30, "limit_s": 30, **seen})
 
-    def is_stopped_at(now):
+    def is_stopped_at(now, **seen):
         clock.monotonic = lambda: now
         assert hangs.look("judge") is True
-        tell("judge", "gathered")
+        tell("judge", "gathered", **seen)
         return isinstance(hangs.look("judge"), Failure)
 
     for event in (("train", "steady"), ("judge", "steady"), ("judge", "quiet")):
@@ -111,6 +111,20 @@ def test_a_job_that_was_suspended_is_not_stopped_at_the_first_look(watch):
     tell, is_stopped_at = watch
     tell("train", "quiet")
     assert [is_stopped_at(7200), is_stopped_at(7231)] == [False, True]
+
+
+def test_a_rank_that_was_seen_computing_keeps_its_hour_when_a_look_finds_it_asleep(watch):
+    tell, is_stopped_at = watch
+    tell("train", "quiet")
+    assert not is_stopped_at(1, excused=True)
+    assert [is_stopped_at(now) for now in (600, 1800, 3700)] == [False, False, True]
+
+
+def test_a_rank_that_cannot_be_inspected_is_not_stopped_while_it_computes(project):
+    code = "steps()\nend = time.time() + 4\nwhile time.time() < end: pass"
+    work = role(project, code, gpus=1, run=[sys.executable, "-Iu", "train.py"], least_pause=0.1)
+    status = project.write(work, restarts=1).run()
+    assert (status["state"], status["attempt"]) == ("succeeded", 1)
 
 
 def hooked(inspector, script, cwd, **options):

@@ -107,6 +107,9 @@ class Gatherer:
         frames = (frame for record in self._records for frame in record.get("stack", ()))
         hints = [*(_frame_words(f) for f in frames if not _EVERY_STEP.search(f)), last_lines]
         computing = any(map(_is_computing, self._records))
+        if role in self._redactors and all(each["state"] == "exited" for each in self._records):
+            # No process answers: it is not Python, or a script has replaced PYTHONPATH.
+            computing = any(map(processes.is_busy, processes.descendants()))
         return {"working": working, "excused": computing or any(map(_SLOW_WORK.search, hints))}
 
     def close(self) -> None:

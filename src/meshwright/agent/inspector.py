@@ -18,7 +18,13 @@ from typing import Any
 
 from meshwright.agent.environment import hook_variables
 from meshwright.agent.launchers import launcher_of
-from meshwright.agent.processes import children_by_parent, process_state, read_proc, send_signal
+from meshwright.agent.processes import (
+    children_by_parent,
+    is_busy,
+    process_state,
+    read_proc,
+    send_signal,
+)
 from meshwright.base.blame import LOST_PEER
 
 MAX_CONNECTIONS = 512
@@ -192,7 +198,7 @@ class Inspector:
             client.answering, client.answered, client.text = False, False, b""
             client.record |= {"trace": None, "stack": [], "state": "running"}
             client.record["asleep"] = b"nanosleep" in read_proc(client.pid, "wchan")
-            client.record["busy"] = _is_busy(client.pid, children)
+            client.record["busy"] = _family_is_busy(client.pid, children)
             if process_state(client.pid) in b"Tt":
                 client.record["state"] = "stopped"
         running = [client for client in clients if client.record["state"] == "running"]
@@ -253,12 +259,12 @@ class Inspector:
         self.update()  # We may have been held up ourselves.
 
 
-def _is_busy(pid: int, children: dict[int, list[int]]) -> bool:
+def _family_is_busy(pid: int, children: dict[int, list[int]]) -> bool:
     """Whether a process, or one that it has started, computes or waits for a disk."""
     family = [pid]
     for member in family:
         family += children.get(member, ())
-    return any(process_state(member) in b"RD" for member in family)
+    return any(map(is_busy, family))
 
 
 def _frames(text: str) -> list[str]:

@@ -68,6 +68,11 @@ def process_state(pid: int) -> bytes:
     return (_stat(pid) or [b"Z"])[0]
 
 
+def is_busy(pid: int) -> bool:
+    """Return whether a process's main thread is computing, or is waiting for a disk."""
+    return process_state(pid) in b"RD"
+
+
 def start_ticks(pid: int) -> int | None:
     """Return when a live process started, which tells it from a later one with the same id."""
     fields = _stat(pid)

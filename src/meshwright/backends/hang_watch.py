@@ -33,7 +33,7 @@ class _Pause:
     told: bool = False
     working: bool = False
     excused: bool = False
-    """Whether the last look saw a busy rank, or signs of a save or an evaluation."""
+    """Whether any look has seen a busy rank, or signs of a save or an evaluation."""
 
 
 @dataclass
@@ -101,7 +101,8 @@ class HangWatch:
 
         role, answers = watched.role, pause.answers.values()
         pause.working = any(answer.get("working") for answer in answers)
-        pause.excused = any(answer.get("excused") for answer in answers)
+        # A look is one moment, and a long evaluation is not on a processor at every moment.
+        pause.excused |= any(answer.get("excused") for answer in answers)
         found = None if pause.working else blame_for_role(self._attempt, role.name, failed=False)
         blame = found.blame if found else Blame("undecided", "no rank's stack could be read")
         # A role may wait for another, as an evaluator does for the trainer's next checkpoint.
@@ -128,7 +129,9 @@ class HangWatch:
             self._hangs.append(Hang(role.name, time.time() - idle_s, blame=blame))
             save_hangs(self._hangs, self._attempt)
             then = "`stall: auto` or `restarts` would stop it"
-            then = f"It will be stopped by {format_seconds(stop_s)}" if stops else then
+            if stops:
+                key = "stall" if role.stall_s else "least_pause"
+                then = f"It will be stopped by {format_seconds(stop_s)} (`{key}` sets that)"
             say(f"{what}, and seems to hang: {blame.summary}. {then}; `mw status` has the stacks")
         if stops and idle_s >= stop_s and not is_first_look:
             return Failure("stalled", what, role.name)

@@ -155,6 +155,7 @@ def test_links_modes_and_inner_repositories(checkout, tmp_path):
     write("#!/bin/sh\n", checkout / "tool").chmod(0o755)
     (checkout / "inside").symlink_to(checkout / "jobs/tracked.py")
     (checkout / "outside").symlink_to("../shared")
+    (checkout / "loop").symlink_to("loop")
     write("shared", "shared")
     commit("module", {"m.py": "m"})
     git(checkout, "submodule", "add", "../module", "third")

@@ -161,7 +161,7 @@ def freeze(
     for name in linked:
         (into / name).symlink_to(root / name)
     for name in links:
-        goal = (root / name).resolve()
+        goal = Path(os.path.realpath(root / name))  # `resolve` raises on a loop of links.
         if goal.is_relative_to(root) and (into / goal.relative_to(root)).exists():
             goal = Path(os.path.relpath(goal, (root / name).parent))
         (into / name).symlink_to(goal)

@@ -118,10 +118,12 @@ def _relative_links(checkout: CodeFiles, temporary: Path) -> dict[str, Path]:
     links: dict[str, Path] = {}
     for name, info in checkout.files.items():
         path = checkout.root / name
-        is_absolute = stat.S_ISLNK(info.st_mode) and path.readlink().is_absolute()
-        if is_absolute and path.resolve().is_relative_to(checkout.root):
+        if not (stat.S_ISLNK(info.st_mode) and path.readlink().is_absolute()):
+            continue
+        goal = Path(os.path.realpath(path))  # `resolve` raises on a loop of links.
+        if goal.is_relative_to(checkout.root):
             links[name] = temporary / str(len(links))
-            links[name].symlink_to(os.path.relpath(path.resolve(), path.parent))
+            links[name].symlink_to(os.path.relpath(goal, path.parent))
     return links
 
 

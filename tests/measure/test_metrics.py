@@ -100,3 +100,8 @@ def test_the_loss_gate_allows_noise_and_not_drift():
 
     assert passes(0.009, 0) and not passes(0.012, 0) and not passes(-0.012, 0)
     assert passes(0, 0.01, noise=0.01) and not passes(0.08, 0.01, noise=0.01)
+
+
+def test_an_evaluations_figure_keeps_its_fraction_whatever_it_is_named():
+    step = '[meshwright] {"step": 1, "step_s": 1.0, "eval_reward/per_step": 0.5, "eval_rows": 8}\n'
+    assert summary(step).evaluations == [{"step": 1, "eval_reward/per_step": 0.5, "eval_rows": 8}]

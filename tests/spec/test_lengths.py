@@ -1,5 +1,6 @@
 """Distributions of lengths, from a cap, a mean, quantiles or a run's log."""
 
+import gzip
 import json
 import random
 
@@ -130,6 +131,8 @@ def test_a_log_gives_its_means_and_its_share_at_the_cap(tmp_path):
         "mean_response_len": 900,
         "response_quantiles": "p80.0000=2048",
     }
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    assert logged_lengths(path)["mean_response_len"] == 900
     path.write_text("nothing of use\n")
     with pytest.raises(InputError, match="logs no lengths"):
         logged_lengths(path)

@@ -53,8 +53,8 @@ def find_loss_spikes(steps: Columns) -> list[dict[str, float | None]]:
         spike = {"step": int(step[peak]), "loss": float(loss[peak]), "before": level}
         back_at = int(step[settled_at]) if len(back) else None
         spikes.append((loss[peak] - level, {**spike, "back_at_step": back_at}))
-    least = sorted(height for height, _ in spikes)[-_MAX_SPIKES:][:1]
-    return [spike for height, spike in spikes if height >= least[0]][:_MAX_SPIKES]
+    tallest = sorted(range(len(spikes)), key=lambda place: -spikes[place][0])[:_MAX_SPIKES]
+    return [spikes[place][1] for place in sorted(tallest)]
 
 
 def _noise(values: Floats) -> float:

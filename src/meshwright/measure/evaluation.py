@@ -12,6 +12,7 @@ SIGNS = {"eval_reward": 1, "eval_loss": -1}
 PART_PREFIXES = ("reward/", "metric/")
 """The columns of each reward function's own reward, and of what the functions log."""
 
+_COUNTS = ("step", "eval_best_step", "eval_rows")
 _MOST_LISTED = 1000
 _LEAST_DEVIATIONS = 2
 # Where a log gives no standard error, a decline must be this share of the best value.
@@ -48,14 +49,13 @@ def best_row(evaluations: Columns, figure: str) -> int:
 def listed(evaluations: Columns) -> list[dict[str, float]]:
     """Return the latest evaluations, each with its `step` and its finite figures."""
     rows = range(len(evaluations))[-_MOST_LISTED:]
-    found = [{name: float(evaluations[name][row]) for name in evaluations} for row in rows]
     return [
         {
-            k: int(x) if k.endswith(("step", "rows")) else x
-            for k, x in row.items()
-            if math.isfinite(x)
+            name: int(value) if name in _COUNTS else float(value)
+            for name in evaluations
+            if math.isfinite(value := evaluations[name][row])
         }
-        for row in found
+        for row in rows
     ]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -22,8 +23,8 @@ def logged_lengths(path: Path) -> dict[str, int | str]:
     """Return the means and quantiles in an RL log, or in a list of responses' lengths."""
     if not path.is_file():
         raise InputError("no such log", file=path)
-    if path.stat().st_size <= _LARGEST_LIST_BYTES:
-        text = read_text(path).strip()
+    with suppress(InputError):  # A log may be large or compressed, and may hold any bytes.
+        text = read_text(path, _LARGEST_LIST_BYTES).strip()
         is_array = text.startswith("[") and text.endswith("]")
         cells = text[1:-1].split(",") if is_array else text.split()
         if cells and all(map(_LENGTH.fullmatch, cells)):

@@ -5,8 +5,8 @@ from evolve.standin import FAULTS, completion, stand_in
 
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.search_record import SearchRecord
-from meshwright.engines.evolve.settings import EndpointSettings
-from meshwright.workloads.evolve.endpoint import EndpointModel
+from meshwright.engines.evolve.settings import read_settings
+from meshwright.workloads.evolve.endpoint import Ensemble
 from meshwright.workloads.evolve.talk import BudgetSpent, ModelUnavailable, Question
 
 QUESTION = Question("Hello?", 0)
@@ -18,12 +18,10 @@ def hello(_):
 
 @pytest.fixture
 def model(tmp_path):
-    def make(server, **options):
-        return EndpointModel(
-            "advisor",
-            EndpointSettings(url=server.url, model="m", **options),
-            SearchRecord(tmp_path),
-        )
+    def make(server, several=(), **options):
+        one = {"url": server.url, "model": "m", **options}
+        settings = read_settings({"advisor": [one | each for each in several] or one})
+        return Ensemble("advisor", settings.endpoints("advisor"), SearchRecord(tmp_path))
 
     return make
 
@@ -80,3 +78,32 @@ def test_the_budget_holds_across_threads_and_restarts(model):
         assert sum(threads.map(answered, [asked] * 12)) == len(server.requests) == 5
         assert not answered(model(server, max_tokens=1000, token_budget=5500))
         assert answered(model(server, max_tokens=1000, token_budget=6500))
+
+
+def test_questions_are_shared_by_weight_and_alike_after_a_restart(model):
+    several = [{"model": "a", "weight": 0.8}, {"model": "b", "weight": 0.2}, {"weight": 0}]
+    with stand_in(answer=hello) as server:
+        first, again = (model(server, several) for _ in range(2))
+        drawn = [first.ask(Question("?", seed)).model for seed in range(100)]
+        assert drawn == [body["model"] for _, body in server.requests]
+        assert set(drawn) == {"a", "b"} and 70 <= drawn.count("a") <= 90
+        assert [again.ask(Question("?", seed)).model for seed in range(10)] == drawn[:10]
+
+
+def test_each_endpoint_has_its_own_key_and_budget_and_stands_in_for_another(
+    model, monkeypatch, capsys
+):
+    monkeypatch.setenv("MINE", "canary-123")
+    with stand_in(answer=hello) as server, stand_in(lambda _: "500") as dead:
+        a = {"model": "a", "token_budget": 1500, "key_from": "MINE", "weight": 100}
+        b = {"model": "b", "token_budget": 2500}
+        asked = model(server, [a, b, {"url": dead.url, "weight": 50}], max_tokens=1000, retries=0)
+        assert sorted(asked.ask(Question("?", seed)).model for seed in range(3)) == ["a", "b", "b"]
+        with pytest.raises(ModelUnavailable, match=r"advisor m at .* failed"):
+            asked.ask(QUESTION)
+        with pytest.raises(BudgetSpent):
+            model(server, [b, a], max_tokens=1000).ask(QUESTION)
+    requests = server.requests + dead.requests
+    keys = {(body["model"], headers.get("Authorization")) for headers, body in requests}
+    assert keys == {("a", "Bearer canary-123"), ("b", None), ("m", None)}
+    assert capsys.readouterr().out.count("stands in, since the advisor m at") == 1

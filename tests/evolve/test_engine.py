@@ -40,6 +40,8 @@ def compiled(tmp_path):
         ({"implementer": "local"}, ["rollout", "implement", "train"]),
         ({"advisor": API, "implementer": "local"}, ["implement"]),
         ({"advisor": API}, None),
+        ({"advisor": [API | {"weight": 0.8}, API]}, None),
+        ({"implementer": [API, API]}, ["rollout", "train"]),
     ],
 )
 def test_the_defaults_start_and_only_local_models_are_planned(compiled, settings, calls):
@@ -71,7 +73,12 @@ def test_the_defaults_start_and_only_local_models_are_planned(compiled, settings
         ({"pool": "eval"}, "there is no pool 'eval'"),
         ({"advisor": API, "train": True}, "only a local advisor"),
         ({"advisor": API, "lr": 1}, "lr has no effect"),
-        ({"advisor": "gpt"}, "expected local or an endpoint"),
+        ({"advisor": "gpt"}, "expected local, an endpoint or a list"),
+        ({"advisor": []}, "no endpoint with a weight"),
+        ({"advisor": [API, "gpt"]}, "expected an endpoint"),
+        ({"advisor": [API | {"weight": -1}]}, "weight is -1"),
+        ({"advisor": [{"name": "gpt"}]}, "Write 'model'"),
+        ({"advisor": [API, API | {"api_key": "canary-1234"}]}, "key_from"),
         ({"implementer": {"url": API["url"]}}, "needs the name of a `model`"),
         ({"implementer": API | {"url": "localhost:8000"}}, "expected a URL"),
         ({"implementer": API | {"api_key": "canary-1234"}}, "key_from"),

@@ -102,7 +102,7 @@ def test_no_device_is_held_while_a_model_answers(project):
 
     with stand_in(answer=answer) as server:
         settings = {
-            "advisor": {"url": server.url, "model": "m"},
+            "advisor": [{"url": server.url, "model": "m", "weight": n} for n in (1, 2)],
             "steps": 2,
             "islands": 1,
             "groups": 1,

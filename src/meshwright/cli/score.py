@@ -81,8 +81,9 @@ def command(
 ) -> None:
     """Check and time kernels or other programs, each in a sandbox.
 
-    TASK is a KernelBench problem file, `trimul`, or a folder with an evaluator. With no PROGRAM,
-    the task's own is scored. The exit status is 1 if any program gets no score.
+    TASK is a KernelBench problem file, `trimul`, or a folder with an evaluator or one of its
+    OpenEvolve configs. With no PROGRAM, the task's own is scored. The exit status is 1 if any
+    program gets no score.
     """
     stated = {key: value for key, value in named.items() if value is not None}
     verdicts = score_programs(

@@ -1,6 +1,5 @@
 """The main loop of a rank of a built-in engine: start, resume, step, report and checkpoint."""
 
-import json
 import os
 import re
 import signal
@@ -28,11 +27,11 @@ from meshwright.workloads.communicators import start_communicators
 from meshwright.workloads.evaluation import EvaluationHistory, Evaluator
 from meshwright.workloads.memory import MemoryMeter, fullest, lift_cap
 from meshwright.workloads.save_schedule import SaveSchedule
+from meshwright.workloads.step_line import step_line
 from meshwright.workloads.warm_up import warm_up
 from meshwright.workloads.world import World
 
 Record = dict[str, Any]
-STEP_PREFIX = "[meshwright] "
 # gloo raises a plain RuntimeError for a lost peer, so only its text tells.
 _PEER_LOST = re.compile(r"Connection (closed|reset) by peer")
 
@@ -228,17 +227,11 @@ class StepLoop:
             self._work.export(folder)
 
     def _log(self, line: Record) -> None:
-        self._world.say(STEP_PREFIX + json.dumps(_rounded(line), ensure_ascii=False))
+        self._world.say(step_line(line))
 
 
 def is_later_attempt() -> bool:
     return os.environ.get("MESHWRIGHT_ATTEMPT", "1") != "1"
-
-
-def _rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def run_folder(kind: type[S], make: Callable[[RankContext[S]], Workload], folder: Path) -> int:

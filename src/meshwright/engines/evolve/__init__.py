@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
 from meshwright.base.errors import InputError, nearest
-from meshwright.base.files import cache_root
+from meshwright.base.files import cache_root, document_text
 from meshwright.base.search_record import FOLDER, SearchRecord
 from meshwright.engines.builtin import common
 from meshwright.engines.builtin.resuming import check_checkpoint, training_traits
@@ -18,13 +17,8 @@ from meshwright.engines.builtin.rollout import RolloutSettings, check_vllm, with
 from meshwright.engines.builtin.settings import SETTINGS_FORMAT, planned, stored_role
 from meshwright.engines.evolve.evaluator import check_evaluation
 from meshwright.engines.evolve.resuming import check_search, refuse_changes, search_traits
-from meshwright.engines.evolve.settings import (
-    POLICY_KEYS,
-    EndpointSettings,
-    EvolveSettings,
-    read_settings,
-)
-from meshwright.engines.evolve.tasks import Task, load_task
+from meshwright.engines.evolve.settings import MODELS, POLICY_KEYS, EvolveSettings, read_settings
+from meshwright.engines.evolve.tasks import NO_DESCRIPTION, Task, load_task
 from meshwright.engines.interface import Command, Engine, Role, SettingError, Settings
 from meshwright.spec.pkpo import allowed_k, explain_k
 
@@ -38,7 +32,8 @@ ROLLOUT, IMPLEMENT, TRAIN = "rollout", "implement", "train"
 _PROMPT_LEN, _RESPONSE_LEN = 6144, 2048
 _SAMPLING = (
     *RolloutSettings.model_fields,
-    *("temperature", "top_k", "top_p", "tokenizer", "chat_template", "collective_timeout"),
+    *("temperature", "top_k", "top_p", "collective_timeout"),
+    *("tokenizer", "chat_template", "chat_template_kwargs"),
 )
 _LEARNING = {*POLICY_KEYS} - {*_SAMPLING, "steps", "seed", "memory_cap"}
 
@@ -49,9 +44,9 @@ class EvolveEngine(common.BuiltinEngine):
     zero_stages: ClassVar = {"train": (0, 3), "generate": (0,)}
 
     def configured(self, settings: Settings) -> Engine:
-        if isinstance(settings.get("advisor"), dict) and settings.get("implementer") != "local":
-            return _ENDPOINTS_ONLY
-        return self
+        if settings.get("advisor") in (None, "local") or settings.get("implementer") == "local":
+            return self
+        return _ENDPOINTS_ONLY
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         chosen = read_settings(settings or {})
@@ -91,21 +86,19 @@ class EvolveEngine(common.BuiltinEngine):
             notes.append("with one island there is no crossover")
         if task := _task(role, settings):
             _check_task(task, settings)
+            notes += _task_notes(task)
         if (pool := _pool(role, settings)) != settings.pool:
             settings = settings.model_copy(update={"pool": pool})
         if role.pools is not None and not pool:
             notes.append("there is no pool, so candidates run on the CPU, one at a time")
-        remote = EndpointSettings in (type(settings.advisor), type(settings.implementer))
-        if remote and not role.run and not find_spec("openai"):
+        if any(map(settings.endpoints, MODELS)) and not role.run and not find_spec("openai"):
             remedy = "Install meshwright with its `evolve` extra."
             raise SettingError(("engine",), "an endpoint needs the openai package", remedy=remedy)
-        start = (
-            common.start(self.name, role, settings)
-            if self.planned
-            else _one_process(role, settings)
-        )
         if self.planned:
+            start = common.start(self.name, role, settings)
             notes += check_vllm(role, planned(role)[1], settings)
+        else:
+            start = _one_process(role, settings)
         return replace(start, notes=tuple(notes))
 
     def check_resume(self, role: Role, run: RunDir, *, recompiled: bool) -> list[str]:
@@ -118,8 +111,9 @@ class EvolveEngine(common.BuiltinEngine):
         if record.started and "traits" not in record.read_start():
             _compare_with_last_attempt(role, record, task, settings)
             notes.append("its record has no digest of the evaluator, so an edit would go unnoticed")
-        for name in ("advisor", "implementer"):
-            record.read_usage(name)
+        for part in MODELS:
+            for name in settings.endpoints(part):
+                record.read_usage(name)
         notes.append(f"the search resumes after step {done}" if done else "the search starts over")
         if settings.trains:
             parent = run.checkpoints / role.name
@@ -171,9 +165,8 @@ def _one_process(role: Role, settings: EvolveSettings) -> Command:
         key = ("engine",) if role.args else ("per",)
         raise SettingError(key, "a search on endpoints is one process, and takes no arguments")
     program = role.run or (sys.executable, "-P", "-m", "meshwright.workloads.evolve")
-    body = {"format": SETTINGS_FORMAT, **settings.model_dump(exclude_unset=True)}
-    files = {"settings.json": json.dumps(body, indent=1) + "\n"}
-    return Command((*program, str(role.folder)), "job", files=files)
+    text = document_text(SETTINGS_FORMAT, settings.model_dump(exclude_unset=True))
+    return Command((*program, str(role.folder)), "job", files={"settings.json": text})
 
 
 def _check_models(settings: EvolveSettings) -> None:
@@ -244,6 +237,18 @@ def _check_task(task: Task, settings: EvolveSettings) -> None:
     if task.kind != "folder" and settings.target is not None and settings.target <= 1:
         message = f"target is {settings.target:g}, but a kernel starts at a speedup of 1"
         raise SettingError(("settings", "target"), message)
+
+
+def _task_notes(task: Task) -> list[str]:
+    notes = []
+    if task.config:
+        notes.append(
+            f"{task.config} is read for its system message, time-out and cascade; "
+            "the models and the search's settings are the recipe's"
+        )
+    if task.description == NO_DESCRIPTION:
+        notes.append(f"{task.name} has no `description` in task.yaml to tell the models the goal")
+    return notes
 
 
 def _pool(role: Role, settings: EvolveSettings) -> str:

@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, FiniteFloat
 
 from meshwright.base.errors import nearest
+from meshwright.engines.builtin.digests import json_digest
 from meshwright.engines.builtin.rl import RLSettings
 from meshwright.engines.builtin.rollout import RolloutSettings
 from meshwright.engines.builtin.settings import (
@@ -20,6 +21,8 @@ from meshwright.engines.interface import SettingError, Settings
 from meshwright.recipe.fields import Count, Duration, Many, RecipeSection, Size, Variable
 
 Few = Annotated[Steps, Field(ge=1, le=1024)]
+MODELS = ("advisor", "implementer")
+_FROM_OPENEVOLVE = {"name": "model", "api_base": "url"}
 
 
 def _url(text: str) -> str:
@@ -42,6 +45,10 @@ class EndpointSettings(RecipeSection):
     retries: Annotated[int, Field(ge=0, le=100)] = 5
     concurrency: Few = 16
     options: dict[str, Any] = Field(default_factory=dict)
+    weight: Annotated[FiniteFloat, Field(ge=0)] = 1.0
+
+
+Endpoints = EndpointSettings | tuple[EndpointSettings, ...]
 
 
 class Evaluation(RecipeSection):
@@ -95,8 +102,8 @@ class EvolveSettings(SearchSettings, RLSettings):
     sizes: dict[str, Any] = Field(default_factory=dict)
     pool: str = ""
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    advisor: EndpointSettings | Literal["local"] = "local"
-    implementer: EndpointSettings | Literal["local", "advisor"] = "advisor"
+    advisor: Endpoints | Literal["local"] = "local"
+    implementer: Endpoints | Literal["local", "advisor"] = "advisor"
     train: bool | None = None
     advantage: Literal["grpo", "dr_grpo", "pkpo", "mix", "entropic"] = "pkpo"  # type: ignore[assignment]
     k_end: Few | None = None
@@ -109,6 +116,20 @@ class EvolveSettings(SearchSettings, RLSettings):
     @property
     def has_local_model(self) -> bool:
         return "local" in (self.advisor, self.implementer)
+
+    def endpoints(self, part: str) -> dict[str, EndpointSettings]:
+        """Return the advisor's or the implementer's endpoints, by their names in the record."""
+        given = getattr(self, part)
+        if isinstance(given, EndpointSettings):
+            return {part: given}
+        named: dict[str, EndpointSettings] = {}
+        for endpoint in () if isinstance(given, str) else given:
+            # A name outlasts a resume with another order or other weights.
+            name = f"{part}-{json_digest([endpoint.url, endpoint.model])[:8]}"
+            while name in named:
+                name += "+"
+            named[name] = endpoint
+        return named
 
 
 POLICY_KEYS = (
@@ -129,38 +150,51 @@ def read_settings(settings: Settings) -> EvolveSettings:
         if name not in _KEYS:
             remedy = nearest(name, _KEYS)
             raise SettingError(("settings", name), f"unknown setting {name!r}", remedy=remedy)
-    _check_section(settings, "evaluation", Evaluation)
+    if isinstance(settings.get("evaluation"), dict):
+        _check_section(settings["evaluation"], ("settings", "evaluation"), Evaluation)
     for key, words in (("advisor", ("local",)), ("implementer", ("local", "advisor"))):
         value = settings.get(key)
-        if isinstance(value, dict):
-            _check_endpoint(settings, key)
+        if isinstance(value, dict | list):
+            _check_endpoints(value, key)
         elif value is not None and value not in words:
             raise SettingError(
                 ("settings", key),
-                f"{key} is {value!r}: expected {', '.join(words)} or an endpoint",
+                f"{key} is {value!r}: expected {', '.join(words)}, an endpoint or a list of them",
                 remedy="An endpoint is {url: URL, model: NAME}; a local model is named in `model`.",
             )
     return parse_settings(EvolveSettings, settings)
 
 
-def _check_endpoint(settings: Settings, key: str) -> None:
+def _check_endpoints(given: Settings | list[Any], key: str) -> None:
+    endpoints = given if isinstance(given, list) else [given]
+    for index, endpoint in enumerate(endpoints):
+        place = ("settings", key, str(index)) if isinstance(given, list) else ("settings", key)
+        _check_endpoint(endpoint, place)
+    if not any(EndpointSettings.model_validate(each).weight for each in endpoints):
+        raise SettingError(("settings", key), f"the {key} has no endpoint with a weight above 0")
+
+
+def _check_endpoint(endpoint: object, place: tuple[str, ...]) -> None:
+    if not isinstance(endpoint, dict):
+        raise SettingError(place, "expected an endpoint, as in {url: URL, model: NAME, weight: 2}")
     # This comes first, since other messages would quote the secret.
-    endpoint = settings[key]
     if "key" in endpoint or "api_key" in endpoint or "@" in str(endpoint.get("url", "")):
         raise SettingError(
-            ("settings", key),
+            place,
             "a key or a password cannot stand in the settings, which are stored",
             remedy="Name the variable that holds it, as in `key_from: GEMINI_API_KEY`.",
         )
-    _check_section(settings, key, EndpointSettings)
+    for theirs, ours in _FROM_OPENEVOLVE.items():
+        if theirs in endpoint:
+            remedy = f"Write {ours!r}."
+            raise SettingError((*place, theirs), f"unknown setting {theirs!r}", remedy=remedy)
+    _check_section(endpoint, place, EndpointSettings)
     if not endpoint.get("model"):
-        raise SettingError(("settings", key), f"the {key}'s endpoint needs the name of a `model`")
+        raise SettingError(place, f"the {place[1]}'s endpoint needs the name of a `model`")
 
 
-def _check_section(settings: Settings, key: str, kind: type[RecipeSection]) -> None:
+def _check_section(section: Settings, place: tuple[str, ...], kind: type[RecipeSection]) -> None:
     try:
-        if isinstance(settings.get(key), dict):
-            parse_settings(kind, settings[key])
+        parse_settings(kind, section)
     except SettingError as error:
-        place = ("settings", key, *error.key[1:])
-        raise SettingError(place, error.message, remedy=error.remedy) from None
+        raise SettingError((*place, *error.key[1:]), error.message, remedy=error.remedy) from None

@@ -13,15 +13,25 @@ from meshwright.base.units import MIB
 from meshwright.engines.builtin.settings import parse_settings
 from meshwright.engines.evolve import kernels
 from meshwright.engines.evolve.blocks import find_blocks, read_choices
+from meshwright.engines.evolve.openevolve import (
+    CONFIG_FOLDER,
+    TASK_FILE,
+    YAML_SUFFIXES,
+    choose_config,
+    read_config,
+)
 from meshwright.engines.interface import SettingError
 from meshwright.recipe.fields import Duration, Name, RecipeSection
 from meshwright.recipe.parse import read_layer
-from meshwright.recipe.tree import origin_of, typed
+from meshwright.recipe.tree import Origin, typed
 
 MAX_PROGRAM_BYTES = MIB
 TRIMUL = "trimul"
 _TRIMUL_PROGRAM = Path(__file__).parents[2] / "workloads" / "evolve" / "trimul_kernel.py"
 _TRIMUL_SIZES = ("max_n", "max_dim", "hidden")
+_PROGRAMS = ("initial_program.*", "initial.*", "init_program.*", "initial_prompt.*")
+_EVALUATORS = ("evaluator.py", "evaluate.py")
+NO_DESCRIPTION = "Improve the program."
 _KERNEL_TARGET = 3.0
 _KERNEL_GOAL = (
     "Make {entry} faster, with the same results as now. The score is its speedup over the "
@@ -52,6 +62,8 @@ class Task:
     metric: str = ""
     cascade: tuple[float, ...] = ()
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    config: str = ""
+    """The OpenEvolve config that was read."""
 
 
 class TaskFile(RecipeSection):
@@ -77,13 +89,13 @@ def load_task(
     path, sizes = (base / Path(name).expanduser()).absolute(), dict(sizes or {})
     if str(name) == TRIMUL:
         return _trimul(sizes)
-    if path.is_dir():
-        if sizes:
-            raise InputError("sizes belong to kernel problems, and this is a folder", file=path)
-        return _folder(path)
     if not path.exists():
-        remedy = f"A task is a folder, a KernelBench problem file, or {TRIMUL}."
+        remedy = f"A task is a folder or its config, a KernelBench problem file, or {TRIMUL}."
         raise InputError("no such task", file=path, remedy=remedy)
+    if path.is_dir() or path.suffix in YAML_SUFFIXES:
+        if sizes:
+            raise InputError("sizes belong to kernel problems, and this is none", file=path)
+        return _folder(path) if path.is_dir() else _folder_of(path)
     source = read_text(path, MAX_PROGRAM_BYTES)
     kernels.check_problem(source, sizes, path)
     source = kernels.with_sizes(source, sizes)
@@ -108,10 +120,17 @@ def _trimul(sizes: dict[str, Any]) -> Task:
     return replace(task, sizes=sizes)
 
 
-def _folder(folder: Path) -> Task:
-    written = _task_file(folder)
-    program = _find_file(folder, "program", written.program, ("initial_program.*", "initial.*"))
-    evaluator = _find_file(folder, "evaluator", written.evaluator, ("evaluator.py", "evaluate.py"))
+def _folder_of(config: Path) -> Task:
+    folder = config.parents[1] if config.parent.name == CONFIG_FOLDER else config.parent
+    return _folder(folder, None if config.name == TASK_FILE else config)
+
+
+def _folder(folder: Path, config: Path | None = None) -> Task:
+    stated = _read_task_file(folder / TASK_FILE)
+    config = config or choose_config(folder, is_needed="description" not in stated)
+    written = _checked((read_config(config) if config else {}) | stated)
+    program = _find_file(folder, "program", written.program, _PROGRAMS)
+    evaluator = _find_file(folder, "evaluator", written.evaluator, _EVALUATORS)
     source = read_text(program, MAX_PROGRAM_BYTES)
     find_blocks(source, program)
     kernels.parse(read_text(evaluator, MAX_PROGRAM_BYTES), evaluator)
@@ -127,7 +146,7 @@ def _folder(folder: Path) -> Task:
         "folder",
         folder.resolve().name,
         source,
-        written.description.strip() or "Improve the program.",
+        written.description.strip() or NO_DESCRIPTION,
         program.suffix,
         written.direction,
         written.target,
@@ -136,6 +155,7 @@ def _folder(folder: Path) -> Task:
         metric=written.metric,
         cascade=written.cascade,
         choices=written.choices,
+        config=str(config.relative_to(folder)) if config else "",
     )
 
 
@@ -151,31 +171,19 @@ def _find_file(folder: Path, key: str, stated: str, patterns: tuple[str, ...]) -
             fault = f"both {found[0].name} and {found[1].name} could be the {key}"
             break
     else:
-        fault = f"the task has no {key}: expected {' or '.join(patterns)}"
+        fault = f"the task has no {key}: expected {' or '.join(patterns[:2])}"
     raise InputError(fault, file=folder, remedy=f"Name it in task.yaml, as `{key}: FILE`.")
 
 
-def _task_file(folder: Path) -> TaskFile:
-    """Return the keys of task.yaml, with defaults from OpenEvolve's config.yaml if it exists."""
-    keys, origins = {}, {}
-    if (path := folder / "config.yaml").is_file():
-        tree = read_layer(path)
-        for ours, section, theirs in (
-            ("description", "prompt", "system_message"),
-            ("timeout", "evaluator", "timeout"),
-            ("cascade", "evaluator", "cascade_thresholds"),
-            ("cascade", "evaluator", "cascade_evaluation"),
-        ):
-            entries = typed(tree.get(section))
-            value = entries.get(theirs) if isinstance(entries, dict) else None
-            if value is not None and value is not True:
-                keys[ours] = () if value is False else value
-                origins[ours] = origin_of(tree, (section, theirs))
-    if (path := folder / "task.yaml").is_file():
-        for key, node in read_layer(path).items():
-            # Choices go into the program as they are written: 1e-3, 08, true.
-            keys[key], origins[key] = node if key == "choices" else typed(node), node.origin
+def _read_task_file(path: Path) -> dict[str, tuple[Any, Origin]]:
+    nodes = read_layer(path).items() if path.is_file() else ()
+    # Choices go into the program as they are written: 1e-3, 08, true.
+    return {key: (node if key == "choices" else typed(node), node.origin) for key, node in nodes}
+
+
+def _checked(keys: Mapping[str, tuple[Any, Origin]]) -> TaskFile:
     try:
-        return parse_settings(TaskFile, keys)
+        return parse_settings(TaskFile, {key: value for key, (value, _) in keys.items()})
     except SettingError as error:
-        raise origins[error.key[1]].error(error.message, error.remedy) from None
+        _, origin = keys[error.key[1]]
+        raise origin.error(error.message, error.remedy) from None

@@ -1,8 +1,11 @@
-"""A model behind an OpenAI-compatible endpoint, with retries and a token budget."""
+"""Models behind OpenAI-compatible endpoints, with retries, token budgets and weights."""
 
 import os
 import threading
 import time
+from collections.abc import Mapping
+from dataclasses import replace
+from random import Random
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,9 +26,9 @@ _PERMANENT_ERRORS = (openai.AuthenticationError, openai.PermissionDeniedError, o
 class TokenBudget:
     """A token limit. Requests reserve their maximum cost, so concurrent ones cannot exceed it."""
 
-    def __init__(self, name: str, limit: int | None, record: SearchRecord) -> None:
-        self._name, self._limit, self._record = name, limit, record
-        self.spent = record.read_usage(name)
+    def __init__(self, name: str, limit: int | None, record: SearchRecord, stored_as: str) -> None:
+        self._name, self._limit, self._record, self._stored_as = name, limit, record, stored_as
+        self.spent = record.read_usage(stored_as)
         self._held = 0
         self._changed = threading.Condition()
 
@@ -46,11 +49,11 @@ class TokenBudget:
             self.spent += used
             self._changed.notify_all()
             if used:
-                self._record.write_usage(self._name, self.spent)
+                self._record.write_usage(self._stored_as, self.spent)
 
 
 class EndpointModel:
-    def __init__(self, name: str, endpoint: EndpointSettings, record: SearchRecord) -> None:
+    def __init__(self, name: str, endpoint: EndpointSettings, budget: TokenBudget) -> None:
         self._name, self._endpoint = name, endpoint
         url = endpoint.url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
         self._host = urlsplit(url).netloc.rpartition("@")[2]
@@ -78,7 +81,7 @@ class EndpointModel:
         }
         self._key = key
         self._slots = threading.Semaphore(endpoint.concurrency)
-        self.budget = TokenBudget(name, endpoint.token_budget, record)
+        self._budget = budget
 
     def ask(self, question: Question) -> Reply:
         """The client retries time-outs, 429s and 5xx. Malformed replies are retried here."""
@@ -96,7 +99,7 @@ class EndpointModel:
     def _complete(self, text: str) -> str | None:
         # No tokenizer makes more tokens than there are bytes.
         most = len(text.encode(errors="replace")) + _TEMPLATE_TOKENS + self._endpoint.max_tokens
-        self.budget.hold(most)
+        self._budget.hold(most)
         used = 0
         try:
             messages: Any = [{"role": "user", "content": text.encode(errors="replace").decode()}]
@@ -111,7 +114,43 @@ class EndpointModel:
             failure = MeshwrightError if isinstance(error, _PERMANENT_ERRORS) else ModelUnavailable
             raise failure(f"the {self._name} at {self._host} failed: {cause:.500}") from None
         finally:
-            self.budget.settle(most, used)
+            self._budget.settle(most, used)
+
+
+class Ensemble:
+    """Gives each question to one endpoint, drawn by weight, and to another if that one fails."""
+
+    def __init__(
+        self, part: str, endpoints: Mapping[str, EndpointSettings], record: SearchRecord
+    ) -> None:
+        self._endpoints = {key: each for key, each in endpoints.items() if each.weight}
+        self._models: dict[str, EndpointModel] = {}
+        for key, endpoint in self._endpoints.items():
+            name = f"{part} {endpoint.model}" if len(endpoints) > 1 else part
+            budget = TokenBudget(name, endpoint.token_budget, record, key)
+            self._models[key] = EndpointModel(name, endpoint, budget)
+        self._reported: set[str] = set()
+
+    def ask(self, question: Question) -> Reply:
+        rng, left = Random(question.seed), dict(self._endpoints)
+        errors: dict[str, ModelUnavailable] = {}
+        while left:
+            (key,) = rng.choices(list(left), [each.weight for each in left.values()])
+            endpoint = left.pop(key)
+            try:
+                reply = self._models[key].ask(question)
+            except ModelUnavailable as error:
+                errors[key] = error
+                continue
+            self._warn_of(errors)
+            return replace(reply, model=endpoint.model) if len(self._models) > 1 else reply
+        # A search ends as a success only when every budget is spent.
+        raise min(errors.values(), key=lambda error: isinstance(error, BudgetSpent))
+
+    def _warn_of(self, errors: Mapping[str, ModelUnavailable]) -> None:
+        for key in errors.keys() - self._reported:
+            self._reported.add(key)
+            print(f"warning: another endpoint stands in, since {errors[key]}", flush=True)
 
 
 def _read(raw: Any, question: str) -> tuple[str | None, int]:

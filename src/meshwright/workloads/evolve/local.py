@@ -17,6 +17,7 @@ from meshwright.workloads.evolve.credit import step_advantages
 from meshwright.workloads.evolve.talk import Question, Reply
 from meshwright.workloads.generation import Sampling
 from meshwright.workloads.loop import RankContext, is_later_attempt
+from meshwright.workloads.rl.calls import PRETRAINED_LR
 from meshwright.workloads.rl.placed_models import PlacedModels
 from meshwright.workloads.rollout.interface import check_agreement
 from meshwright.workloads.sequences import Sequences
@@ -25,8 +26,6 @@ from meshwright.workloads.updates import Experience, update_policy
 
 Trace = tuple[list[int], list[int], list[float]]
 """A prompt's tokens, its response's, and their log-probabilities when they were drawn."""
-
-_PRETRAINED_LR = 1e-6
 
 
 class LocalModels:
@@ -37,7 +36,7 @@ class LocalModels:
         settings, flow = context.settings, context.flow
         self._models = PlacedModels(self._world, context.plan, flow, settings)
         self._texts = {
-            call.weights: TextCodec(call.model, settings.tokenizer, settings.chat_template)
+            call.weights: TextCodec.of(call.model, settings)
             if call.weights == flow.calls[0].weights
             else TextCodec(call.model)
             for call in flow.calls
@@ -127,7 +126,7 @@ class LocalModels:
                 torch.zeros(batch.tokens.shape).masked_scatter(batch.mask, drawn),
                 stale=self._context.flow.call(ROLLOUT).rollout == "vllm",
             )
-            lr = settings.peak_lr(call, _PRETRAINED_LR) * settings.lr_share(step)
+            lr = settings.peak_lr(call, PRETRAINED_LR) * settings.lr_share(step)
             figures = update_policy(self._learner, seen, settings, lr) | {"lr": lr}
             if seen.stale:
                 check_agreement(figures, settings.temperature)

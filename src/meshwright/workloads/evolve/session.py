@@ -1,6 +1,5 @@
 """Running a whole search: setting up the evaluator and the models, and printing its progress."""
 
-import json
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -11,11 +10,12 @@ from meshwright.agent.saving import SavingReporter
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.search_record import FOLDER, Body, SearchRecord
 from meshwright.engines.evolve.evaluator import Evaluator
-from meshwright.engines.evolve.settings import EndpointSettings, EvolveSettings
+from meshwright.engines.evolve.settings import MODELS, EvolveSettings
 from meshwright.engines.evolve.tasks import load_task
 from meshwright.workloads.evolve.history import History
 from meshwright.workloads.evolve.search import IslandSearch, Sample
 from meshwright.workloads.evolve.talk import BudgetSpent, LanguageModel, ModelUnavailable
+from meshwright.workloads.step_line import step_line
 
 Learn = Callable[[int, list[Sample]], Body]
 """Trains the advisor on a step's samples, and returns the figures of the update."""
@@ -50,12 +50,12 @@ def run_search(
     """
     task, record = load_task(settings.task, Path(), settings.sizes), open_record(folder)
     models, secrets = dict(local or {}), []
-    for name in ("advisor", "implementer"):
-        if isinstance(endpoint := getattr(settings, name), EndpointSettings):
-            from meshwright.workloads.evolve.endpoint import EndpointModel
+    for part in MODELS:
+        if endpoints := settings.endpoints(part):
+            from meshwright.workloads.evolve.endpoint import Ensemble
 
-            models[name] = EndpointModel(name, endpoint, record)
-            secrets += [endpoint.key_from] if endpoint.key_from else []
+            models[part] = Ensemble(part, endpoints, record)
+            secrets += [each.key_from for each in endpoints.values() if each.key_from]
     models.setdefault("implementer", models["advisor"])
     lender = find_pool(settings.pool) if settings.pool else None
     # Ranks with local models report for themselves.
@@ -95,7 +95,6 @@ def _step(
     samples, figures = search.step()
     figures |= learn(step, samples) if learn else {}
     line = {"step": step, "steps": steps, "step_s": time.perf_counter() - started, **figures}
-    rounded = {k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in line.items()}
-    say(f"[meshwright] {json.dumps(rounded)}")
+    say(step_line(line))
     if (best := search.archipelago.best).score != before.score:
         say(f"new best {best.score:.6g}: program {best.id}")

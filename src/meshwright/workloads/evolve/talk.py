@@ -33,6 +33,8 @@ class Reply:
     text: str
     trace: Any = None
     """What a local model needs in order to learn from this reply."""
+    model: str = ""
+    """Which model answered, where several could have."""
 
 
 class LanguageModel(Protocol):
@@ -65,7 +67,8 @@ class Conversation:
         seed = self.rng().getrandbits(31)
         self.entries.append((f"to the {whom}", text))
         reply = model.ask(Question(text, seed, opening))
-        self.entries.append((f"from the {whom}", reply.text))
+        author = f"{whom} ({reply.model})" if reply.model else whom
+        self.entries.append((f"from the {author}", reply.text))
         # Some templates open the thinking themselves, so only its end shows.
         answer = re.sub(r"<think>.*", "", reply.text.rpartition("</think>")[2], flags=re.S)
         return answer.encode(errors="replace").decode().replace("\r\n", "\n"), reply.trace

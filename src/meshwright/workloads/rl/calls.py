@@ -31,7 +31,7 @@ from meshwright.workloads.world import CallMesh
 Inputs = dict[str, Output]
 """By the name of the call that wrote each."""
 
-_PRETRAINED_LR = 1e-6
+PRETRAINED_LR = 1e-6
 _PRETRAINED_CRITIC_LR = 1e-5
 
 
@@ -141,7 +141,7 @@ class CallRunner:
 
     def train(self, call: Call, learner: Learner, step: int, inputs: Inputs) -> Figures:
         a, settings, batch = self._algorithm, self._settings, self._batch(inputs)
-        lr = settings.peak_lr(call, _PRETRAINED_LR) * settings.lr_share(step)
+        lr = settings.peak_lr(call, PRETRAINED_LR) * settings.lr_share(step)
         reference = inputs[a.reference.name]["scores"] if a.reference and call is a.actor else None
         if a.sampler is None:
             assert reference is not None  # `read_algorithm` requires one where nothing generates.

@@ -19,9 +19,9 @@ _EXTERNAL = (*_EXTERNAL_TRAINING, "verl", "slime", "areal", "nemo-rl", "realhf")
 _OWN = {"command": "command", "train": "builtin.train", "rl": "builtin.rl", "evolve": "evolve"}
 BUILT_IN = {name: f"{__name__}.{module}" for name, module in _OWN.items()}
 BUILT_IN |= {name: f"{__name__}.external.{name.replace('-', '_')}" for name in _EXTERNAL}
-_HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
-BUILT_IN |= {name: f"{__name__}.external.huggingface.{name}" for name in _HUGGING_FACE}
-_SPELLINGS = {name: name for name in _HUGGING_FACE} | {"nemorl": "nemo-rl"}
+HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
+BUILT_IN |= {name: f"{__name__}.external.huggingface.{name}" for name in HUGGING_FACE}
+_SPELLINGS = {name: name for name in HUGGING_FACE} | {"nemorl": "nemo-rl"}
 _SPELLINGS |= {"megatronbridge": "megatron-bridge"}
 _SPELLINGS |= dict.fromkeys(("hf", "hftrainer", "huggingface", "transformers"), "trainer")
 """Other names of engines, in lower case and without separators."""

@@ -61,8 +61,6 @@ class Exporter(Engine):
     per: Per = "gpu"
     reads_config: bool = False
     """Whether the setting `config` names a file of the user's to build on."""
-    free_options: ClassVar[Mapping[str, Any]] = {}
-    """The options that cost nothing under this engine, for the jobs that leave them open."""
     script_options: tuple[str, ...] = ()
     """The options that no row states, since the user's script or config function applies them."""
 
@@ -79,11 +77,11 @@ class Exporter(Engine):
 
     @property
     def lora(self) -> bool:
-        return self._has_row("lora_rank")
+        return self._has_row("call.lora_rank")
 
     @property
     def hybrid_sharding(self) -> bool:
-        return any(row.quantity == "layout.fsdp_group" for row in self.table)
+        return self._has_row("layout.fsdp_group")
 
     @property
     def options(self) -> set[str]:
@@ -92,8 +90,8 @@ class Exporter(Engine):
         named = {quantity.removeprefix("call.") for quantity in stated}
         return {"dtype", "lora_rank", *named, *self.script_options}
 
-    def _has_row(self, option: str) -> bool:
-        return any(row.quantity == f"call.{option}" for row in self.table)
+    def _has_row(self, quantity: str) -> bool:
+        return any(row.quantity == quantity for row in self.table)
 
     def narrow(self, flow: Flow, cluster: Cluster) -> Space:
         """Return the layouts and placements that it can execute, for a flow that it accepts."""
@@ -135,6 +133,10 @@ class Exporter(Engine):
         """Return the canonical form of a setting's name, such as `min-lr` for `min_lr`."""
         return name
 
+    def by_name(self, settings: Settings | None) -> Values:
+        """Return settings, nested or not, by their canonical names."""
+        return {self.key(dotted(path)): value for path, value in leaves(settings or {})}
+
     def stated(self, words: Sequence[str]) -> Values:
         """Return the settings in the user's arguments."""
         return {self.key(name): value for name, value in parse_arguments(words).items()}
@@ -151,8 +153,8 @@ class Exporter(Engine):
         return replace(job, dtype="fp32" if usual == "fp16" and "fp32" in self.dtypes else "bf16")
 
     def free(self, job: Job) -> Mapping[str, Any]:
-        """Return the options to switch on for this job, unless it states them."""
-        return self.free_options
+        """Return the options that cost this job nothing. They apply unless it states them."""
+        return {}
 
     def space(self, flow: Flow, cluster: Cluster) -> Space:
         if self.regimes and flow.regime and flow.regime not in self.regimes:
@@ -187,7 +189,7 @@ class Exporter(Engine):
         framework = self.framework or space.framework
         if self.generation_framework:
             framework += f"+{self.generation_framework}"
-        space = replace(space, may_offload_trainer=self._has_row("offload_trainer"))
+        space = replace(space, may_offload_trainer=self._has_row("call.offload_trainer"))
         return replace(space, engine=self.name, framework=framework, regimes=self.regimes)
 
     def _check_family(self, model: Model) -> None:

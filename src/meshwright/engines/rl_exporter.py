@@ -10,7 +10,8 @@ from meshwright.engines.exporter import Exporter
 from meshwright.engines.interface import Places, Role, Settings
 from meshwright.engines.shared import megatron_options, rules
 from meshwright.engines.shared.rl import RLCalls, without_reward_model
-from meshwright.engines.shared.syntax import Values, dotted, hydra_overrides, leaves
+from meshwright.engines.shared.rules import Conflict
+from meshwright.engines.shared.syntax import Values, hydra_overrides
 from meshwright.engines.shared.user_settings import UserSettings
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -19,8 +20,8 @@ from meshwright.spec.options import Regime
 from meshwright.spec.regimes import stated_regime
 from meshwright.spec.space import Space
 
-Conflict = tuple[str, str]
-"""What an engine cannot do, and the remedy."""
+ALWAYS_PACKS: Conflict = ("pad its micro-batches", "It always packs them, so leave out packing.")
+NO_CRITIC_ADAPTERS: Conflict = ("give a critic adapters", "Use GRPO, or leave out lora_rank.")
 SPECULATION = "Speculative decoding is not priced, so generation may be faster."
 TURNS = "Time in tools counts only if you give turns and tool_s."
 DISAGGREGATION = "Separate prefill and decoding servers are priced as ordinary ones."
@@ -35,8 +36,6 @@ class RLExporter(Exporter):
     per = "job"
     # A table may only read it from users' jobs, so an engine that exports it says so.
     hybrid_sharding = False
-    read_only_options: tuple[str, ...] = ()
-    """The options that its table reads from a user's job, and that an export cannot apply."""
     budget_switch: str = ""
     """The setting that fills micro-batches by their tokens, if the engine can do otherwise."""
     budget_settings: tuple[str, ...] = ()
@@ -47,10 +46,6 @@ class RLExporter(Exporter):
     """For a pattern of settings' names, what an estimate leaves out when one of them is on."""
     unpriced_counts: ClassVar[Mapping[str, str]] = {}
     """The same for settings that matter when they are above 1."""
-
-    @property
-    def options(self) -> set[str]:
-        return super().options - set(self.read_only_options)
 
     def total_gpus(self, values: Values) -> tuple[int, int]:
         """Return the GPUs of a job that has these settings, and how many of them a node has."""
@@ -76,16 +71,16 @@ class RLExporter(Exporter):
     def space(self, flow: Flow, cluster: Cluster) -> Space:
         space = super().space(flow, cluster)
         calls = RLCalls(self.name, flow)
-        for what, remedy in self.conflicts(calls, cluster):
-            raise rules.cannot(self.name, what, remedy)
+        rules.refuse_conflicts(self.name, self.conflicts(calls, cluster))
         if calls.actor.dispatcher:
             megatron_options.check_options(calls.actor, cluster, self.name)
         return space
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
         job = without_reward_model(super().prepare(job))
-        if job.regime is None and job_regime(job) == "one-step-off":
-            job = job if "one-step-off" in self.regimes else replace(job, regime="async")
+        is_implied = job.regime is None and job_regime(job) == "one-step-off"
+        if is_implied and "one-step-off" not in self.regimes:
+            job = replace(job, regime="async")
         if job.lora_rank and job.frozen_dtype is None and job.flow != "sft":
             # Under FSDP the adapters get the frozen weights' type, and bf16 loses small updates.
             job = replace(job, frozen_dtype="fp32")
@@ -117,10 +112,6 @@ class RLExporter(Exporter):
         overrides = hydra_overrides({name: values[name] for name in names})
         return [*(["--config", str(config)] if config else []), *overrides], {}
 
-    def by_name(self, settings: Settings | None) -> Values:
-        """Return settings, nested or not, by their canonical names."""
-        return {self.key(dotted(path)): value for path, value in leaves(settings or {})}
-
     def unpriced(self, values: Values) -> dict[str, str]:
         """Return a sentence for each setting that affects time or memory and is not estimated."""
         on = [name for name, value in values.items() if value not in _OFF]
@@ -141,6 +132,16 @@ class RLExporter(Exporter):
         """Return a setting that is a whole number, or its default where it has no such value."""
         value = values.get(name)
         return value if isinstance(value, int) else int(self.engine_defaults.get(name, usual))
+
+
+def staleness_conflicts(calls: RLCalls) -> Iterator[Conflict]:
+    """Yield the conflicts of an engine whose rollout is either in step or whole steps ahead."""
+    actor = calls.actor
+    if not calls.flow.asynchronous:
+        if actor.partial_rollout:
+            yield "interrupt responses in a synchronous step", "Use the regime async."
+    elif actor.staleness is not None and (actor.staleness % 1 or actor.staleness < 1):
+        yield f"run {actor.staleness:g} steps ahead", "Give a whole staleness of 1 or more."
 
 
 def job_regime(job: Job) -> Regime | None:

@@ -10,6 +10,7 @@ from meshwright.engines.reading.arguments import parse_files
 from meshwright.engines.shared import rules, table
 from meshwright.engines.shared.syntax import Values, nested
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, required
+from meshwright.engines.shared.user_settings import NAME_AS_CONFIG
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
 from meshwright.spec.space import Space
@@ -26,7 +27,9 @@ _TRAINER_ARGUMENTS = {
     "gradient_clipping": "max_grad_norm",
 }
 _OPTIMIZERS = {"adamw": None, "adamw_8bit": None, "muon": "Muon"}
-_OFFLOAD_DEVICE = {True: "cpu", False: "none"}
+OFFLOAD_DEVICE = {True: "cpu", False: "none"}
+IS_BF16 = {"bf16": True, "fp16": False, "fp32": False}
+IS_FP16 = {"bf16": False, "fp16": True, "fp32": False}
 
 
 def _script_note(c: PlannedCall) -> str:
@@ -51,16 +54,16 @@ _TABLE = (
     maps("train_batch_size", "step_batch"),
     maps("train_micro_batch_size_per_gpu", "layout.micro_batch"),
     maps("gradient_accumulation_steps", "micro_batches"),
-    maps("bf16.enabled", "call.dtype", {"bf16": True, "fp16": False, "fp32": False}),
-    maps("fp16.enabled", "call.dtype", {"bf16": False, "fp16": True, "fp32": False}),
+    maps("bf16.enabled", "call.dtype", IS_BF16),
+    maps("fp16.enabled", "call.dtype", IS_FP16),
     maps("zero_optimization.stage", "layout.zero"),
-    maps("zero_optimization.offload_optimizer.device", "call.offload", _OFFLOAD_DEVICE),
+    maps("zero_optimization.offload_optimizer.device", "call.offload", OFFLOAD_DEVICE),
     *table.under(
         "zero_optimization",
         default("offload_optimizer.pin_memory", True, when="call.offload"),
         *table.where(
             "fsdp",
-            maps("offload_param.device", "call.offload_parameters", _OFFLOAD_DEVICE),
+            maps("offload_param.device", "call.offload_parameters", OFFLOAD_DEVICE),
             default("offload_param.pin_memory", True, when="call.offload_parameters"),
         ),
     ),
@@ -140,8 +143,7 @@ class DeepSpeed(Exporter):
         flag = role.settings.get("config_flag", FLAG)
         if flag in (word.partition("=")[0] for word in (*role.run, *role.args)):
             message = f"{flag} would compete with the configuration that the plan gives"
-            remedy = "Name your file in the role's `settings`, as `config`, to build on it."
-            raise SettingError(("run",), message, remedy=remedy)
+            raise SettingError(("run",), message, remedy=NAME_AS_CONFIG)
         return super().command(role)
 
 

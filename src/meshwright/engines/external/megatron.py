@@ -27,7 +27,6 @@ from meshwright.spec.space import Space
 
 _QWEN = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 FAMILIES = ("llama", "mistral", "mixtral", *_QWEN, "glm4_moe", "deepseek_v2", "deepseek_v3", "gpt2")
-_NEGATED = {True: False, False: True}
 _NO_FP8: dict[str, str | None] = {"bf16": None, "fp16": None, "fp32": None}
 _NORMS = {1: "RMSNorm", 2: "LayerNorm"}
 _WIDTH_RULES = (
@@ -104,7 +103,7 @@ _SHARED = (
     fixed("num-query-groups", None, when=lambda c: not _is_grouped(c)),
     maps("kv-channels", "model.v_dim"),
     maps("swiglu", "model.gated", when=lambda c: c.model.family != "gpt_oss"),
-    maps("untie-embeddings-and-output-weights", "model.tied_embeddings", _NEGATED),
+    maps("untie-embeddings-and-output-weights", "model.tied_embeddings", table.NEGATED),
     *table.where(
         "model.experts",
         maps("num-experts", "model.experts"),
@@ -183,7 +182,7 @@ TRAINER = (
     *megatron_stages.END_ROWS,
     *RECOMPUTE,
     megatron_constants.TRAINER_NOTE,
-    maps("use-distributed-optimizer", "layout.zero", {0: False, 1: True}),
+    maps("use-distributed-optimizer", "layout.zero", megatron_options.DISTRIBUTED_OPTIMIZER),
     fixed("use-megatron-fsdp", None),
     default("moe-token-dispatcher-type", "alltoall", when="model.experts"),
     default("use-precision-aware-optimizer", lambda c: c.call.offload),
@@ -282,8 +281,7 @@ class Megatron(MegatronFlags):
         if megatron_schedule.packs(job) and not job.token_budget:
             # Megatron packs only by a budget, and the least one is a sequence.
             job = replace(job, token_budget=build_flow(job).calls[0].seq_len)
-        given = {self.key(name): value for name, value in (settings or {}).items()}
-        pin = job.pins.get("*", Pin())
+        given, pin = self.by_name(settings), job.pins.get("*", Pin())
         usual_format = (
             "torch_dist" if given.get("load") or given.get("pretrained-checkpoint") else None
         )
@@ -291,8 +289,7 @@ class Megatron(MegatronFlags):
         if other_format and pin.zero is None:
             # Megatron-FSDP could not read the user's checkpoints.
             job = replace(job, pins={**job.pins, "*": pin | Pin(zero=1)})
-        modules = job.recompute_modules or megatron_options.cheap_modules(job)
-        return replace(job, recompute_modules=modules)
+        return megatron_options.with_cheap_modules(job)
 
     def space(self, flow: Flow, cluster: Cluster) -> Space:
         if flow.calls[0].lora_rank:

@@ -5,7 +5,6 @@ A Bridge recipe presets its own layout, so the export overrides every setting th
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from meshwright.engines.exporter import Exporter
 from meshwright.engines.external import megatron
 from meshwright.engines.interface import Settings
 from meshwright.engines.shared import megatron_options, megatron_stages, rules, table
+from meshwright.engines.shared.megatron_options import DISTRIBUTED_OPTIMIZER
 from meshwright.engines.shared.syntax import Values, hydra_overrides
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required
 from meshwright.spec.cluster import Cluster
@@ -33,7 +33,6 @@ _STEM = "model-stem"
 """Our name for the flag `--model`, since `model` is also a section of the config."""
 _FLAGS = (_STEM, "recipe", "mode", "dataset", "step-func", "deterministic")
 """The script's own flags. Every other setting is a key of its config."""
-_SHARDED = {0: False, 1: True}
 
 
 def _recipe(c: PlannedCall) -> str | None:
@@ -76,8 +75,8 @@ _TABLE = (
     maps("train.global_batch_size", "step_batch"),
     maps("train.micro_batch_size", "layout.micro_batch"),
     maps("dataset.seq_length", "call.seq_len"),
-    maps("optimizer.use_distributed_optimizer", "layout.zero", _SHARDED),
-    maps("ddp.use_distributed_optimizer", "layout.zero", _SHARDED),
+    maps("optimizer.use_distributed_optimizer", "layout.zero", DISTRIBUTED_OPTIMIZER),
+    maps("ddp.use_distributed_optimizer", "layout.zero", DISTRIBUTED_OPTIMIZER),
     maps("ddp.overlap_grad_reduce", "call.dp_overlap"),
     fixed("ddp.overlap_param_gather", lambda c: c.call.dp_overlap and c.layout.zero > 0),
     *table.where(
@@ -89,9 +88,7 @@ _TABLE = (
     default("logger.log_interval", 1),
     required("checkpoint.pretrained_checkpoint"),
     table.env("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
-    table.env(
-        "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", when="call.expandable_segments"
-    ),
+    megatron_options.EXPANDABLE_SEGMENTS,
     table.note("Bridge packs samples into sequences of seq_len, and the batch counts those."),
     table.note("Its recipes train on SQuAD unless you set `dataset`."),
 )
@@ -115,9 +112,7 @@ class MegatronBridge(Exporter):
         return {"expandable_segments": True} if job.cluster.device.vendor == "nvidia" else {}
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
-        job = super().prepare(job, settings)
-        modules = job.recompute_modules or megatron_options.cheap_modules(job)
-        return replace(job, recompute_modules=modules)
+        return megatron_options.with_cheap_modules(super().prepare(job, settings))
 
     def narrow(self, flow: Flow, cluster: Cluster) -> Space:
         megatron_options.check_options(flow.calls[0], cluster, self.name)

@@ -8,6 +8,7 @@ from meshwright.engines.interface import SettingError
 from meshwright.engines.shared import rules, table
 from meshwright.engines.shared.syntax import Values, nested, yaml_document
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required
+from meshwright.engines.shared.user_settings import NAME_AS_CONFIG
 
 FILE = "mindspeed.yaml"
 _SHARDED = "parallel.fsdp_plan.apply_modules"
@@ -36,7 +37,7 @@ _TABLE = (
     fixed("training.lora.enable", lambda c: c.call.lora_rank > 0),
     reads("call.lora_rank", lambda c: None if c.setting("training.lora.enable") else 0),
     maps("training.lora.rank", "call.lora_rank", when="call.lora_rank"),
-    maps("features.recompute", "layout.recompute", {"none": False, "full": True}),
+    maps("features.recompute", "layout.recompute", table.CHECKPOINTING),
     maps("data.dataset_param.basic_parameters.cutoff_len", "call.seq_len"),
     *table.where(
         # These are the names that transformers gives the modules of most language models.
@@ -46,8 +47,7 @@ _TABLE = (
         default(_EXPERTS, [f"{_LAYERS}.mlp.experts"], when="model.experts"),
     ),
     default("parallel.fsdp_plan.reduce_dtype", "fp32"),
-    maps("model.model_name_or_path", "model.source", overridable=True, when="model.source"),
-    required("model.model_name_or_path"),
+    *table.model_path("model.model_name_or_path"),
     required("data.dataset_param.dataset_type"),
     # With no modules named, it silently shards, spreads and recomputes nothing.
     required(_SHARDED),
@@ -78,8 +78,7 @@ class MindSpeed(Exporter):
         stated = super().stated(words)
         if stated.get("config"):
             message = "the trainer would read the YAML file in `run`, and never see the plan"
-            remedy = "Name your file in the role's `settings`, as `config`, to build on it."
-            raise SettingError(("run",), message, remedy=remedy)
+            raise SettingError(("run",), message, remedy=NAME_AS_CONFIG)
         return stated
 
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:

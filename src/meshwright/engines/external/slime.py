@@ -14,22 +14,30 @@ from typing import Any, ClassVar
 from meshwright.engines import rl_exporter
 from meshwright.engines.external import megatron
 from meshwright.engines.interface import Settings
-from meshwright.engines.rl_exporter import Conflict, RLExporter
+from meshwright.engines.rl_exporter import RLExporter
 from meshwright.engines.shared import rl, rl_rows, rules, table
 from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE, RLCalls
-from meshwright.engines.shared.rl_rows import NEGATED, read_as
+from meshwright.engines.shared.rl_rows import read_as
+from meshwright.engines.shared.rules import Conflict
 from meshwright.engines.shared.syntax import PROGRAM, Values, flags
-from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required
+from meshwright.engines.shared.table import (
+    NEGATED,
+    PlannedCall,
+    default,
+    fixed,
+    maps,
+    reads,
+    required,
+)
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
 from meshwright.spec.space import Space
 
 CRITIC_FILE = "critic.yaml"
-_CRITIC_FLAG = "megatron-config-path"
+CRITIC_FLAG = "megatron-config-path"
 _FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 _FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
-_SAVE_EVERY = 20
 _MOST_GRAPHED = 512
 _RENAMED = {
     "sglang-data-parallel-size": "sglang-dp-size",
@@ -55,7 +63,7 @@ def _critic_overrides(critic: PlannedCall) -> Values:
     overrides = {}
     if critic.layout.recompute != critic.planned.layout(critic.actor).recompute:
         overrides = table.translate(megatron.RECOMPUTE, critic).fixed
-    if critic.given.get("save") and _CRITIC_FLAG not in critic.given:
+    if critic.given.get("save") and CRITIC_FLAG not in critic.given:
         # Otherwise the critic saves over the actor.
         overrides["save"] = f"{str(critic.given['save']).rstrip('/')}-critic"
     return overrides
@@ -113,7 +121,7 @@ def _stated_running(c: PlannedCall) -> Any:
 
 
 def _stated_critic_recompute(c: PlannedCall) -> str | None:
-    roles = c.setting(f"{_CRITIC_FLAG}-megatron") or ()
+    roles = c.setting(f"{CRITIC_FLAG}-megatron") or ()
     for role in roles:
         overrides = role.get("overrides") or {}
         if role.get("role") == "critic" and "recompute_granularity" in overrides:
@@ -142,13 +150,11 @@ _READING = (
     reads("layout.vpp", _stated_vpp),
     reads("layout.zero", lambda c: 3 if c.setting("train-backend") == "fsdp" else 1),
     read_as("lora-rank", "call.lora_rank"),
-    reads(
-        "layout.recompute",
-        lambda c: "full" if c.setting("gradient-checkpointing") else "none",
-        when=lambda c: not _on_megatron(c),
-    ),
     *table.where(
         lambda c: not _on_megatron(c),
+        reads(
+            "layout.recompute", lambda c: "full" if c.setting("gradient-checkpointing") else "none"
+        ),
         read_as("context-parallel-size", "layout.cp"),
         read_as("global-batch-size", "step_batch"),
     ),
@@ -263,7 +269,7 @@ _TABLE = (
         fixed("advantage-estimator", "grpo", lambda c: c.given.get("advantage-estimator") == "ppo"),
     ),
     fixed("advantage-estimator", "ppo", when=lambda c: c.has(CRITIC)),
-    *table.of_call(CRITIC, fixed(_CRITIC_FLAG, _critic_overrides, when=_critic_overrides)),
+    *table.of_call(CRITIC, fixed(CRITIC_FLAG, _critic_overrides, when=_critic_overrides)),
     # slime loads the reference only where some KL term asks for it.
     *table.where(lambda c: not c.has(REFERENCE), fixed("use-kl-loss", False), fixed("kl-coef", 0)),
     *table.where(
@@ -274,18 +280,18 @@ _TABLE = (
     *table.where(
         lambda c: not c.has(CRITIC),
         # By default it saves nothing. While `load` holds no checkpoint, it starts from `ref-load`.
-        default("save", lambda c: str(c.folder / "checkpoints")),
-        default("save-interval", _SAVE_EVERY),
+        default("save", table.checkpoint_folder),
+        default("save-interval", rl_rows.SAVE_EVERY),
         default(
             "load",
-            lambda c: c.given.get("save") or str(c.folder / "checkpoints"),
+            lambda c: c.given.get("save") or table.checkpoint_folder(c),
             when=lambda c: c.has(REFERENCE) or "ref-load" in c.given,
         ),
     ),
     table.note(
         "To save, set --save and --save-interval. To resume, the critic needs its own `load` in "
-        f"--{_CRITIC_FLAG}.",
-        when=lambda c: c.has(CRITIC) and _CRITIC_FLAG not in c.given,
+        f"--{CRITIC_FLAG}.",
+        when=lambda c: c.has(CRITIC) and CRITIC_FLAG not in c.given,
     ),
     required("hf-checkpoint"),
     required("ref-load", when=lambda c: c.has(REFERENCE)),
@@ -360,7 +366,7 @@ class Slime(megatron.MegatronFlags, RLExporter):
         actor, oversamples = calls.actor, calls.generator.oversample > 1
         megatron.check_attention(self.name, actor)
         if actor.packing is False:
-            yield "pad its micro-batches", "It always packs them, so leave out packing."
+            yield rl_exporter.ALWAYS_PACKS
         if calls.critic and actor.offload_trainer is False:
             yield "keep actor and critic on the GPUs at once", "Leave out offload_trainer."
         if calls.flow.regime != "async":
@@ -390,9 +396,8 @@ class Slime(megatron.MegatronFlags, RLExporter):
         return found
 
     def total_gpus(self, values: Values) -> tuple[int, int]:
-        trainer = self.count(values, "actor-num-nodes") * self.count(
-            values, "actor-num-gpus-per-node"
-        )
+        nodes = self.count(values, "actor-num-nodes")
+        trainer = nodes * self.count(values, "actor-num-gpus-per-node")
         rollout = 0 if values.get("debug-train-only") else self.count(values, "rollout-num-gpus")
         gpus = max(trainer, rollout) if values.get("colocate") else trainer + rollout
         return gpus, min(gpus, self.count(values, "num-gpus-per-node"))
@@ -406,10 +411,10 @@ class Slime(megatron.MegatronFlags, RLExporter):
 
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
         values = {self.key(name): value for name, value in values.items()}
-        if not isinstance(overrides := values.get(_CRITIC_FLAG), dict):
+        if not isinstance(overrides := values.get(CRITIC_FLAG), dict):
             return flags(values), {}
         roles = {"megatron": [{"name": "default", "role": "critic", "overrides": overrides}]}
-        args = flags(values | {_CRITIC_FLAG: folder / CRITIC_FILE})
+        args = flags(values | {CRITIC_FLAG: folder / CRITIC_FILE})
         return args, {CRITIC_FILE: json.dumps(roles, indent=2) + "\n"}
 
 

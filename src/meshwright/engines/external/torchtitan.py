@@ -21,11 +21,12 @@ LOSS_CHUNKS = 8
 _DTYPES = {"bf16": "bfloat16", "fp8": "bfloat16", "fp32": "float32"}
 _SCHEDULES = {False: "1F1B", True: "Interleaved1F1B"}
 _RECOMPUTE = "activation_checkpoint"
-_SUBCOMMAND = "activation-checkpoint:"
-_DP = "parallelism.data_parallel"
-_ASYNC_TP = "compile.enable_async_tensor_parallel"
+SUBCOMMAND = "activation-checkpoint:"
+REPLICATE = "parallelism.data_parallel_replicate_degree"
+SHARD = "parallelism.data_parallel_shard_degree"
+LOCAL_BATCH = "training.local_batch_size"
+ASYNC_TP = "compile.enable_async_tensor_parallel"
 _NO_GRAPHS = "training.disable_cuda_graphs"
-_OFF_UNLESS_ASKED = {True: True, False: False, None: False}
 _ADAM = {"fp32": "fused", "bf16": "fused_opt_states_bf16"}
 _RULES = (
     rules.only("torchtitan", "zero", 0, 2, 3),
@@ -102,19 +103,19 @@ def _shard_degree(c: PlannedCall) -> int:
 
 
 def _read_group(c: PlannedCall) -> int | None:
-    replicate, shard = (c.setting(f"{_DP}_{kind}_degree") for kind in ("replicate", "shard"))
+    replicate, shard = c.setting(REPLICATE), c.setting(SHARD)
     if replicate == 1 or shard == 1:
         return 0
     return shard * c.layout.cp if replicate and shard and shard > 1 else None
 
 
 def _read_dp(c: PlannedCall) -> int | None:
-    replicate, shard = (c.setting(f"{_DP}_{kind}_degree") for kind in ("replicate", "shard"))
+    replicate, shard = c.setting(REPLICATE), c.setting(SHARD)
     return None if shard == -1 else int(replicate * shard)
 
 
 def _read_zero(c: PlannedCall) -> int | set[int] | None:
-    if c.setting(f"{_DP}_shard_degree") == 1:
+    if c.setting(SHARD) == 1:
         return 0 if c.layout.dp > 1 else None
     if c.given.get("parallelism.fsdp_reshard_after_forward", "default") != "default":
         return {2, 3}
@@ -191,10 +192,8 @@ _TABLE = (
     table.reads("layout.vpp", _read_vpp),
     table.reads("call.dtype", _read_fp8),
     # A pipeline cuts the local batch into micro-batches; without one, it is the micro-batch.
-    maps(
-        "training.local_batch_size", "micro_batches", times="layout.micro_batch", when="pipelined"
-    ),
-    maps("training.local_batch_size", "layout.micro_batch", when="not pipelined"),
+    maps(LOCAL_BATCH, "micro_batches", times="layout.micro_batch", when="pipelined"),
+    maps(LOCAL_BATCH, "layout.micro_batch", when="not pipelined"),
     maps("training.global_batch_size", "step_batch"),
     maps("training.seq_len", "call.seq_len"),
     maps("training.mixed_precision_param", "call.dtype", _DTYPES),
@@ -203,8 +202,8 @@ _TABLE = (
     maps("optimizer.implementation", "call.optimizer_dtype", _ADAM, when=_narrow_moments),
     maps("compile.enable", "call.compile", {True: True, False: False, None: True}),
     default("compile.components", "model,loss", when=lambda c: c.call.compile is not False),
-    maps(_ASYNC_TP, "call.tp_overlap", _OFF_UNLESS_ASKED, when=lambda c: c.layout.tp > 1),
-    fixed(_ASYNC_TP, False, when=lambda c: c.layout.tp == 1),
+    maps(ASYNC_TP, "call.tp_overlap", table.OFF_UNLESS_ASKED, when=lambda c: c.layout.tp > 1),
+    fixed(ASYNC_TP, False, when=lambda c: c.layout.tp == 1),
     # A config function whose loss is not chunked has no such flag.
     maps(
         "loss.num_chunks",
@@ -243,11 +242,11 @@ class Torchtitan(Exporter):
     auto_values = (-1,)
     # A config function may replace any of these.
     engine_defaults: ClassVar = {
-        f"{_DP}_replicate_degree": 1,
-        f"{_DP}_shard_degree": -1,
+        REPLICATE: 1,
+        SHARD: -1,
         "parallelism.fsdp_reshard_after_forward": "default",
         "parallelism.pipeline_parallel_microbatch_size": 1,
-        "training.local_batch_size": 8,
+        LOCAL_BATCH: 8,
         "training.seq_len": 2048,
         "training.mixed_precision_param": "bfloat16",
         "recompute": "selective",
@@ -264,12 +263,12 @@ class Torchtitan(Exporter):
         return name.lstrip("-").replace("-", "_").replace(".no_", ".")
 
     def stated(self, words: Sequence[str]) -> Values:
-        named = super().stated([word for word in words if not word.startswith(_SUBCOMMAND)])
+        named = super().stated([word for word in words if not word.startswith(SUBCOMMAND)])
         off = (word for word in words if word.startswith("--") and ".no_" in word.replace("-", "_"))
         return named | {self.key(word): False for word in off}
 
     def parse(self, args: Sequence[str], files: Mapping[str, str]) -> Values:
-        chosen = [word.removeprefix(_SUBCOMMAND) for word in args if word.startswith(_SUBCOMMAND)]
+        chosen = [word.removeprefix(SUBCOMMAND) for word in args if word.startswith(SUBCOMMAND)]
         return self.stated(args) | ({"recompute": chosen[-1]} if chosen else {})
 
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -283,13 +282,13 @@ class Torchtitan(Exporter):
                 named[section + dot + last] = "None" if value is None else value
         # Recompute is a subcommand, and only its own options may follow it.
         options = {key: named.pop(key) for key in [*named] if self.key(key).startswith(_RECOMPUTE)}
-        return [*flags(named), _SUBCOMMAND + recompute, *flags(options)], {}
+        return [*flags(named), SUBCOMMAND + recompute, *flags(options)], {}
 
     def command(self, role: Role) -> Command:
         command = super().command(role)
         # The user's arguments go before the subcommand, which would take them for its own.
         ours = command.argv[: len(command.argv) - len(role.args)]
-        at = max(n for n, word in enumerate(ours) if word.startswith(_SUBCOMMAND))
+        at = max(n for n, word in enumerate(ours) if word.startswith(SUBCOMMAND))
         return replace(command, argv=(*ours[:at], *role.args, *ours[at:]))
 
 

@@ -40,9 +40,9 @@ def gather_files(sheet: SettingSheet) -> None:
 def _gather_accelerate(sheet: SettingSheet) -> None:
     command = sheet.entry.command
     # `accelerate launch` passes its settings on in variables, which a script may also set itself.
-    for name in command.env if command else ():
-        if command and (found := _VARIABLES.fullmatch(name)):
-            sheet.load(None, [command.env[name]], "environment.")
+    for name, variable in command.env.items() if command else ():
+        if found := _VARIABLES.fullmatch(name):
+            sheet.load(None, [variable], "environment.")
             sheet.rename(f"accelerate.{(found[1] or found[2]).lower()}", f"environment.{name}")
     for wrapper in command.wrappers if command else ():
         if wrapper.name != "accelerate":

@@ -13,7 +13,6 @@ from meshwright.readers.configs import Config
 from meshwright.readers.reading import Reading
 from meshwright.readers.settings import Setting, setting_of
 
-HUGGING_FACE = ("trainer", "trl", "axolotl", "llamafactory")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _CONFIG_FLAGS = ("--config", "--job.config_file", "--job.config-file", "--config_file", "config")
 _NOT_TRAINING = re.compile(
@@ -161,7 +160,7 @@ def _is_trl(entry: JobEntry) -> bool:
 
 
 # The first test that holds decides, since later engines' settings also occur in earlier ones.
-_SIGNS: dict[str, Callable[[JobEntry], bool]] = {
+_RECOGNISERS: dict[str, Callable[[JobEntry], bool]] = {
     "verl-sft": lambda e: e.runs(r"verl.*sft_trainer") or e.has("model.partial_pretrain"),
     "verl": lambda e: e.has("actor_rollout_ref.", "worker.actor.") or e.runs(r"verl.*main_ppo"),
     "slime": lambda e: e.has("rollout_batch_size", "actor_num_nodes", "actor_num_gpus_per_node"),
@@ -189,7 +188,7 @@ _SIGNS: dict[str, Callable[[JobEntry], bool]] = {
         and bool(e.command or e.printed)
     ),
 }
-IMPORTED_ENGINES = tuple(name for name in _SIGNS if name != "verl-sft")
+IMPORTED_ENGINES = tuple(name for name in _RECOGNISERS if name != "verl-sft")
 
 
 def unsupported_engine(entry: JobEntry) -> str:
@@ -201,4 +200,4 @@ def recognise(entry: JobEntry) -> str:
     """Return the name of the importer for an entry, or nothing if it is no training job."""
     if not may_train(entry) or unsupported_engine(entry):
         return ""
-    return next((name for name, holds in _SIGNS.items() if holds(entry)), "")
+    return next((name for name, holds in _RECOGNISERS.items() if holds(entry)), "")

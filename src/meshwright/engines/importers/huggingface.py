@@ -6,13 +6,12 @@ from math import prod
 from pathlib import Path
 from typing import Any, ClassVar
 
-from meshwright.engines.external.huggingface.family import TrainerFamily
+from meshwright.engines.external.huggingface.family import TrainerFamily, with_generation_traits
 from meshwright.engines.importers import accelerate_files
 from meshwright.engines.importers.entry import TRL_SETTINGS
-from meshwright.engines.importers.importer import Importer, external_engine
+from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.sheet import SettingSheet
-from meshwright.engines.shared.rl import GENERATOR
-from meshwright.engines.shared.table import find_call, training_call
+from meshwright.engines.shared.table import training_call
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job, Pin
 
@@ -130,9 +129,7 @@ class TrainerImporter(Importer):
         bits = sheet.first("bits", "quant_bits", "quantization_bit")
         sheet.state("call.qlora", lambda on, n: bool(on) or n == 4, sheet.first(*_FOUR_BITS), bits)
         sheet.state("call.packing", bool, sheet.first("packing", "padding_free"))
-        if sheet.facts.get("call.lora_rank", (0,))[0] and not {"lora_r", "lora_rank"} & {
-            *sheet.values
-        }:
+        if sheet.fact("call.lora_rank") and sheet.values.keys().isdisjoint(("lora_r", "lora_rank")):
             sheet.assumed["lora_rank"] = "The job gives no rank for LoRA, so it is taken as 8."
 
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
@@ -163,13 +160,10 @@ class TrainerImporter(Importer):
 
     def framework(self, sheet: SettingSheet, flow: Flow) -> str:
         name = self.engine.training_traits(training_call(flow))
-        is_sharded = sheet.facts.get("layout.zero", (0,))[0]
+        is_sharded = sheet.fact("layout.zero")
         if name == self.engine.ddp_traits and not is_sharded and self.loads_16_bits(sheet):
             name = "transformers-16-bit"
-        generator = find_call(flow, GENERATOR)
-        if not generator:
-            return name
-        return f"{name}+{'vllm' if generator.rollout == 'vllm' else 'transformers'}"
+        return with_generation_traits(name, flow)
 
 
 def _restate_parser_forms(sheet: SettingSheet) -> None:
@@ -287,8 +281,7 @@ class AxolotlImporter(TrainerImporter):
 
     def gather(self, sheet: SettingSheet) -> None:
         super().gather(sheet)
-        if "accelerate.num_processes" not in sheet:
-            sheet.rename("accelerate.num_processes", "num_processes")
+        sheet.rename("accelerate.num_processes", "num_processes")
 
     def translate_own(self, sheet: SettingSheet, job: Job) -> None:
         if sheet.get("rl") in ("ipo", *_NO_REFERENCE):
@@ -378,15 +371,3 @@ class LlamaFactoryImporter(TrainerImporter):
 
     def loads_16_bits(self, sheet: SettingSheet) -> bool:
         return bool(sheet.get("pure_bf16"))
-
-
-_IMPORTERS = {
-    "trainer": TrainerImporter,
-    "trl": TrlImporter,
-    "axolotl": AxolotlImporter,
-    "llamafactory": LlamaFactoryImporter,
-}
-
-
-def importer_for(name: str) -> Importer:
-    return _IMPORTERS[name](external_engine(name))

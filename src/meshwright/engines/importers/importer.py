@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import ClassVar
 
 from meshwright.base.errors import InputError
 from meshwright.engines import find_engine
 from meshwright.engines.exporter import Exporter
-from meshwright.engines.importers.entry import HUGGING_FACE
 from meshwright.engines.importers.model_names import model_from_setting
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.shared.syntax import nested
@@ -17,10 +16,19 @@ from meshwright.spec.hf_config import model_from_config
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
-_MODULES = dict.fromkeys(HUGGING_FACE, "huggingface")
-_MODULES |= dict.fromkeys(("verl", "slime", "areal", "nemo-rl"), "rl")
-_MODULES |= {"verl-sft": "verl_sft"}
-_MODULES |= {name: name for name in ("megatron", "torchtitan", "maxtext")}
+_CLASSES = {
+    "megatron": "megatron:MegatronImporter",
+    "torchtitan": "torchtitan:TorchtitanImporter",
+    "maxtext": "maxtext:MaxTextImporter",
+    "trainer": "huggingface:TrainerImporter",
+    "trl": "huggingface:TrlImporter",
+    "axolotl": "huggingface:AxolotlImporter",
+    "llamafactory": "huggingface:LlamaFactoryImporter",
+    "verl": "rl:VerlImporter",
+    "slime": "rl:SlimeImporter",
+    "areal": "rl:OmegaConfImporter",
+    "nemo-rl": "rl:OmegaConfImporter",
+}
 
 
 class Importer:
@@ -101,9 +109,10 @@ def external_engine(name: str) -> Exporter:
 
 def find_importer(name: str) -> Importer:
     """Return the importer of this name. Any other engine is read through its table alone."""
-    if name not in _MODULES:
-        name = external_engine(name).name
-    if name not in _MODULES:
-        return Importer(external_engine(name))
-    importer: Importer = import_module(f"{__package__}.{_MODULES[name]}").importer_for(name)
-    return importer
+    if name == "verl-sft":  # No engine exports its settings, so it has a table of its own.
+        found: Importer = resolve_name(f"{__package__}.verl_sft:IMPORTER")
+        return found
+    engine = external_engine(name)
+    title = _CLASSES.get(engine.name, "importer:Importer")
+    kind: type[Importer] = resolve_name(f"{__package__}.{title}")
+    return kind(engine)

@@ -173,7 +173,3 @@ def _axis_sizes(sheet: SettingSheet, link: str) -> dict[str, int]:
         factors = [sheet.count(n, "its value, as NAME=N", defaults.get(n, 1)) or 1 for n in names]
         sizes[axis] = -1 if min(factors) < 0 else prod(factors)
     return sizes
-
-
-def importer_for(name: str) -> Importer:
-    return MaxTextImporter(external_engine(name))

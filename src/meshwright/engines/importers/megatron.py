@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from meshwright.engines.importers.importer import Importer, external_engine
+from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
 from meshwright.engines.importers.sheet import SettingSheet, is_bare_switch
+from meshwright.engines.shared.megatron_stages import ENDS_COUNT, VPP
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
 _PP = "pipeline-model-parallel-size"
-_VPP = "num-virtual-stages-per-pipeline-rank"
-_ENDS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
 _UNEVEN = re.compile(
     r"(pipeline|pp).*-(num-layers|layout|blocks|partition)|layer-list|standalone-embedding-stage"
     r"|hybrid-layer-pattern|noop-layers|^deepspeed$"
@@ -69,11 +68,10 @@ class MegatronImporter(Importer):
         _state_defaults(sheet, job.model)
 
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
-        layers = job.model.layers + sum(bool(sheet.get(name)) for name in _ENDS)
+        layers = job.model.layers + sum(bool(sheet.get(name)) for name in ENDS_COUNT)
         pp = job.pins["train"].pp or 1
-        if layers % pp and not any(
-            _UNEVEN.search(name) and sheet.get(name) for name in sheet.sources
-        ):
+        uneven = (sheet.get(name) for name in sheet.sources if _UNEVEN.search(name))
+        if layers % pp and not any(uneven):
             message = f"pp {pp} does not divide the {layers} layers"
             remedy = "Give the last stage fewer with --decoder-last-pipeline-num-layers."
             sheet.faults.append(sheet.error(_PP, message, remedy))
@@ -119,10 +117,10 @@ def translate_trainer(sheet: SettingSheet, model: Model) -> None:
         layers = model.layers + sum(map(bool, ends))
         return max(layers // ((pp or 1) * per_chunk), 1)
 
-    sheet.rename(_VPP, "virtual-pipeline-model-parallel-size")
+    sheet.rename(VPP, "virtual-pipeline-model-parallel-size")
     if "num-layers-per-virtual-pipeline-stage" in sheet:
-        sheet.derive(_VPP, chunks, "num-layers-per-virtual-pipeline-stage", _PP, *_ENDS)
-    sheet.state("layout.vpp", lambda vpp: vpp, _VPP)
+        sheet.derive(VPP, chunks, "num-layers-per-virtual-pipeline-stage", _PP, *ENDS_COUNT)
+    sheet.state("layout.vpp", lambda vpp: vpp, VPP)
 
 
 def _translate_precision(sheet: SettingSheet) -> None:
@@ -130,7 +128,7 @@ def _translate_precision(sheet: SettingSheet) -> None:
         return "fp8" if any(fp8) else "fp16" if fp16 else "bf16" if bf16 else "fp32"
 
     sheet.state("call.dtype", dtype, "fp16", "bf16", "fp8-format", "fp8", "fp8-hybrid", "fp8-e4m3")
-    if sheet.facts.get("call.dtype", ("",))[0] == "fp8":
+    if sheet.fact("call.dtype") == "fp8":
         sheet.state("call.fp8_recipe", lambda recipe: recipe or "delayed", "fp8-recipe")
     else:
         sheet.drop("fp8-recipe")
@@ -196,7 +194,3 @@ def _state_defaults(sheet: SettingSheet, model: Model) -> None:
             lambda kind, backend: (backend or "deepep") if kind == "flex" else "alltoall",
             *names,
         )
-
-
-def importer_for(name: str) -> Importer:
-    return MegatronImporter(external_engine(name))

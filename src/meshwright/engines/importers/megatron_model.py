@@ -106,10 +106,8 @@ def _rename(sheet: SettingSheet) -> None:
 
 def _rename_kv_heads(sheet: SettingSheet) -> None:
     """Restate the flags with which forks brought in multi-query and grouped-query attention."""
-    count, kind = (
-        sheet.first(*_KV_HEADS),
-        sheet.first("attention-head-type", "multi-query-attention"),
-    )
+    count = sheet.first(*_KV_HEADS)
+    kind = sheet.first("attention-head-type", "multi-query-attention")
     if count in sheet:
         sheet.derive("num-query-groups", lambda heads: heads, count)
     elif sheet.need(kind, _FLAG) in ("multiquery", True):

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from meshwright.engines.external.slime import CRITIC_FLAG
 from meshwright.engines.external.verl.reading import KL_IN_LOSS, KL_IN_REWARD
-from meshwright.engines.importers.importer import Importer, external_engine
+from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.inheritance import load_inherited, resolve_references
 from meshwright.engines.importers.megatron import load_flags, translate_trainer
 from meshwright.engines.importers.megatron_model import SHAPE_SETTINGS, model_from_flags
@@ -22,7 +23,6 @@ from meshwright.spec.model import Model
 _VERL_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
 _NEMO_CONFIGS = [f"{a}_math_1B{b}.yaml" for a in ("grpo", "ppo") for b in ("", "_megatron")]
 """The examples whose settings NeMo RL's table has as its defaults."""
-_CRITIC_FILE = "megatron-config-path"
 _GPU_COUNTS = ("nodes", "gpus_per_node", "num-gpus", "num-gpus-per-node")
 
 
@@ -102,18 +102,16 @@ def _load_forks_defaults(sheet: SettingSheet, name: str) -> None:
     for setting in config.settings.values():
         if setting.value is not None and sheet.key(setting.key) not in sheet.sources:
             sheet.put(sheet.key(setting.key), setting.value)
-    if "algorithm.use_kl_in_reward" not in sheet:  # Before that setting, it always had a reference.
-        sheet.put(
-            "algorithm.use_kl_in_reward", not sheet.get("actor_rollout_ref.actor.use_kl_loss")
-        )
+    # Before that setting, it always had a reference.
+    sheet.default(KL_IN_REWARD, not sheet.get(KL_IN_LOSS))
     sheet.assumed["defaults"] = f"verl's defaults are taken from {path}."
 
 
 class SlimeImporter(RLImporter):
     def gather(self, sheet: SettingSheet) -> None:
         load_flags(sheet)
-        if config := sheet.named_config(_CRITIC_FILE):
-            sheet.load_config(config, f"{_CRITIC_FILE}.")
+        if config := sheet.named_config(CRITIC_FLAG):
+            sheet.load_config(config, f"{CRITIC_FLAG}.")
 
     def model(self, sheet: SettingSheet, role: str) -> Model | None:
         if role != "actor":
@@ -152,18 +150,10 @@ class OmegaConfImporter(RLImporter):
 
     def translate(self, sheet: SettingSheet, job: Job) -> None:
         sections = {name.partition(".")[0] for name in sheet.values}
-        other = sections & {"distillation", "rm"} or {sheet.text("train_dataset.type")} & {
-            "rw",
-            "dpo",
-        }
-        if other:
+        data_type = {sheet.text("train_dataset.type")}
+        if other := sections & {"distillation", "rm"} or data_type & {"rw", "dpo"}:
             raise sheet.entry.error(f"{min(other)} is a method that cannot be estimated")
         if "dpo" in sections:  # NeMo RL counts pairs, and its table sequences.
             sheet.flow = "dpo"
             for name in ("policy.train_global_batch_size", "policy.train_micro_batch_size"):
                 sheet.derive(name, lambda pairs: 2 * pairs, name)
-
-
-def importer_for(name: str) -> Importer:
-    kind = {"verl": VerlImporter, "slime": SlimeImporter}.get(name, OmegaConfImporter)
-    return kind(external_engine(name))

@@ -2,35 +2,43 @@
 
 from math import gcd
 
+from meshwright.engines.external.verl.reading import (
+    ACTOR,
+    KL_IN_LOSS,
+    KL_IN_REWARD,
+    MODEL,
+    PROMPTS,
+    REF,
+    ROLLOUT,
+    TOKEN_BUDGET,
+)
 from meshwright.engines.importers.sheet import SettingSheet
 
-_ACTOR, _MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
-_ROLLOUT = "actor_rollout_ref.rollout"
 _UPDATE_BATCH = "worker.actor.micro_batch_size_per_device_for_update"
 _SCORING_BATCH = "worker.actor.micro_batch_size_per_device_for_experience"
 _EASY_R1 = {
-    "data.train_batch_size": ("data.rollout_batch_size", 512),
-    f"{_MODEL}.path": ("worker.actor.model.model_path", None),
-    f"{_MODEL}.enable_gradient_checkpointing": (
+    PROMPTS: ("data.rollout_batch_size", 512),
+    f"{MODEL}.path": ("worker.actor.model.model_path", None),
+    f"{MODEL}.enable_gradient_checkpointing": (
         "worker.actor.model.enable_gradient_checkpointing",
         True,
     ),
-    f"{_MODEL}.lora_rank": ("worker.actor.model.lora.rank", 0),
-    f"{_MODEL}.use_remove_padding": ("worker.actor.padding_free", True),
-    f"{_ACTOR}.ppo_mini_batch_size": ("worker.actor.global_batch_size", 256),
-    f"{_ACTOR}.ppo_micro_batch_size_per_gpu": (_UPDATE_BATCH, 4),
-    f"{_ACTOR}.use_dynamic_bsz": ("worker.actor.dynamic_batching", True),
-    f"{_ACTOR}.ulysses_sequence_parallel_size": ("worker.actor.ulysses_size", None),
-    f"{_ACTOR}.fsdp_config.param_offload": ("worker.actor.offload.offload_params", False),
-    f"{_ACTOR}.fsdp_config.optimizer_offload": ("worker.actor.offload.offload_optimizer", False),
-    f"{_ROLLOUT}.name": ("worker.rollout.name", "vllm"),
-    f"{_ROLLOUT}.n": ("worker.rollout.n", 1),
-    f"{_ROLLOUT}.tensor_model_parallel_size": ("worker.rollout.tensor_parallel_size", 2),
-    f"{_ROLLOUT}.gpu_memory_utilization": ("worker.rollout.gpu_memory_utilization", 0.6),
-    f"{_ROLLOUT}.enforce_eager": ("worker.rollout.enforce_eager", False),
-    f"{_ROLLOUT}.log_prob_micro_batch_size_per_gpu": (_SCORING_BATCH, 16),
-    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": (_SCORING_BATCH, 16),
-    "actor_rollout_ref.ref.fsdp_config.param_offload": ("worker.ref.fsdp.enable_cpu_offload", None),
+    f"{MODEL}.lora_rank": ("worker.actor.model.lora.rank", 0),
+    f"{MODEL}.use_remove_padding": ("worker.actor.padding_free", True),
+    f"{ACTOR}.ppo_mini_batch_size": ("worker.actor.global_batch_size", 256),
+    f"{ACTOR}.ppo_micro_batch_size_per_gpu": (_UPDATE_BATCH, 4),
+    f"{ACTOR}.use_dynamic_bsz": ("worker.actor.dynamic_batching", True),
+    f"{ACTOR}.ulysses_sequence_parallel_size": ("worker.actor.ulysses_size", None),
+    f"{ACTOR}.fsdp_config.param_offload": ("worker.actor.offload.offload_params", False),
+    f"{ACTOR}.fsdp_config.optimizer_offload": ("worker.actor.offload.offload_optimizer", False),
+    f"{ROLLOUT}.name": ("worker.rollout.name", "vllm"),
+    f"{ROLLOUT}.n": ("worker.rollout.n", 1),
+    f"{ROLLOUT}.tensor_model_parallel_size": ("worker.rollout.tensor_parallel_size", 2),
+    f"{ROLLOUT}.gpu_memory_utilization": ("worker.rollout.gpu_memory_utilization", 0.6),
+    f"{ROLLOUT}.enforce_eager": ("worker.rollout.enforce_eager", False),
+    f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": (_SCORING_BATCH, 16),
+    f"{REF}.log_prob_micro_batch_size_per_gpu": (_SCORING_BATCH, 16),
+    f"{REF}.fsdp_config.param_offload": ("worker.ref.fsdp.enable_cpu_offload", None),
 }
 """Each of verl's settings, with its name and its default in EasyR1."""
 _FIRST_AREAL = {
@@ -63,16 +71,15 @@ def _restate(sheet: SettingSheet, name: str, other_name: str, default: object) -
 
 def restate_agent_forks(sheet: SettingSheet) -> None:
     """Restate what forks such as PRIME, verl-agent and RAGEN keep outside verl's own settings."""
-    prompts = "data.train_batch_size"
-    sheet.rename(prompts, "es_manager.train.env_groups")
+    sheet.rename(PROMPTS, "es_manager.train.env_groups")
     group = sheet.first("data.n_samples", "env.rollout.n", "es_manager.train.group_size")
     if sheet.count(group, "its value, as NAME=N", 1) > 1:
-        sheet.rename(f"{_ROLLOUT}.n_agent", group)
-        for minibatch in (f"{_ACTOR}.ppo_mini_batch_size", "critic.ppo_mini_batch_size"):
-            sheet.derive(minibatch, _minibatch_prompts, minibatch, group, prompts)
-    sheet.rename("data.max_response_length", f"{_ROLLOUT}.response_length")
-    switch = sheet.first(f"{_ACTOR}.use_ref", "actor_rollout_ref.ref.use_ref")
-    sheet.derive("algorithm.use_kl_in_reward", bool, switch)
+        sheet.rename(f"{ROLLOUT}.n_agent", group)
+        for minibatch in (f"{ACTOR}.ppo_mini_batch_size", "critic.ppo_mini_batch_size"):
+            sheet.derive(minibatch, _minibatch_prompts, minibatch, group, PROMPTS)
+    sheet.rename("data.max_response_length", f"{ROLLOUT}.response_length")
+    switch = sheet.first(f"{ACTOR}.use_ref", f"{REF}.use_ref")
+    sheet.derive(KL_IN_REWARD, bool, switch)
 
 
 def _minibatch_prompts(samples: int | None, per_prompt: int, prompts: int | None) -> int | None:
@@ -85,12 +92,10 @@ def restate_easy_r1(sheet: SettingSheet) -> None:
     for name, other in _EASY_R1.items():
         _restate(sheet, name, *other)
     sheet.default("algorithm.adv_estimator", "grpo")
-    sheet.put(
-        f"{_ACTOR}.use_kl_loss", not sheet.get("algorithm.disable_kl"), "algorithm.disable_kl"
-    )
+    sheet.put(KL_IN_LOSS, not sheet.get("algorithm.disable_kl"), "algorithm.disable_kl")
     # Its dynamic batches hold as many tokens as a fixed one of the longest sequences.
     sheet.derive(
-        f"{_ACTOR}.ppo_max_token_len_per_gpu",
+        TOKEN_BUDGET,
         lambda count, prompt, response: (count or 4) * ((prompt or 512) + (response or 512)),
         *(_UPDATE_BATCH, "data.max_prompt_length", "data.max_response_length"),
     )

@@ -111,7 +111,8 @@ class SettingSheet:
 
     def load(self, holder: Any, settings: Iterable[Setting], prefix: str = "") -> None:
         """Add settings, in place of earlier ones of the same names."""
-        self.holders += [holder] if holder and holder not in self.holders else []
+        if holder and holder not in self.holders:
+            self.holders.append(holder)
         is_typed = isinstance(holder, Config)
         for setting in self._changed(holder, settings):
             name, source = self.key(prefix + setting.key), SettingSource(setting, holder)
@@ -241,6 +242,10 @@ class SettingSheet:
         elif (value := self._evaluate(formula, origins)) is not None:
             self._check(quantity, value, origins)
             self.facts[quantity] = value, origins
+
+    def fact(self, quantity: str) -> Any:
+        """Return the value that `state` has given a quantity, or None."""
+        return self.facts[quantity][0] if quantity in self.facts else None
 
     def _check(self, quantity: str, value: Any, origins: Sequence[str]) -> None:
         option = PIN_KEYS.get(quantity) or JOB_KEYS.get(quantity.removeprefix("call."))

@@ -3,7 +3,14 @@
 from math import prod
 from typing import Any, ClassVar
 
-from meshwright.engines.importers.importer import Importer, external_engine
+from meshwright.engines.external.torchtitan import (
+    ASYNC_TP,
+    LOCAL_BATCH,
+    REPLICATE,
+    SHARD,
+    SUBCOMMAND,
+)
+from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.model_names import guess_model
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.importers.torchtitan_functions import load_config_function
@@ -12,19 +19,15 @@ from meshwright.spec.catalogue import resolve_model
 from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
-_SUBCOMMAND = "activation-checkpoint:"
 _DEGREES = ("tensor", "context", "pipeline", "expert")
-_SHARD = "parallelism.data_parallel_shard_degree"
-_REPLICATE = "parallelism.data_parallel_replicate_degree"
 _PIPELINE = "parallelism.pipeline_parallel"
-_LOCAL_BATCH = "training.local_batch_size"
 OLDER_NAMES = {
-    _LOCAL_BATCH: ("training.batch_size",),
-    _SHARD: ("training.data_parallel_shard_degree", "training.data_parallel_degree"),
-    _REPLICATE: ("training.data_parallel_replicate_degree",),
+    LOCAL_BATCH: ("training.batch_size",),
+    SHARD: ("training.data_parallel_shard_degree", "training.data_parallel_degree"),
+    REPLICATE: ("training.data_parallel_replicate_degree",),
     "training.seq_len": ("training.max_context_length",),
     "compile.enable": ("training.compile",),
-    "compile.enable_async_tensor_parallel": (
+    ASYNC_TP: (
         "parallelism.enable_async_tensor_parallel",
         "experimental.enable_async_tensor_parallel",
     ),
@@ -61,11 +64,11 @@ class TorchtitanImporter(Importer):
             value = sheet.values.get(name)
             if sources and ".no_" in sources[0].setting.name.replace("-", "_"):
                 sheet.put(name, False, name)
-            elif _SUBCOMMAND in str(value):  # It was taken for a value of the flag before it.
+            elif SUBCOMMAND in str(value):  # It was taken for a value of the flag before it.
                 sheet.put(name, value[0] if isinstance(value, list) else True, name)
         for word in entry.command.arguments if entry.command else ():
-            if word.text.startswith(_SUBCOMMAND):
-                mode = word.text.removeprefix(_SUBCOMMAND)
+            if word.text.startswith(SUBCOMMAND):
+                mode = word.text.removeprefix(SUBCOMMAND)
                 sheet.load(
                     None, [Setting("activation_checkpoint.mode", mode, word.file, word.line)]
                 )
@@ -89,8 +92,8 @@ class TorchtitanImporter(Importer):
         for name, older_names in OLDER_NAMES.items():
             sheet.rename(name, *older_names)
         if sheet.get("training.data_parallel_type") == "ddp":
-            sheet.derive(_REPLICATE, lambda _: job.cluster.gpus, "training.data_parallel_type")
-            sheet.put(_SHARD, 1)
+            sheet.derive(REPLICATE, lambda _: job.cluster.gpus, "training.data_parallel_type")
+            sheet.put(SHARD, 1)
         sheet.state("call.dtype", _fp8, "model.converters", sheet.first(*_FP8_SWITCHES))
         components = "compile.components"
         sheet.state("call.compile", _compiles_layers, "compile.enable", components)
@@ -150,14 +153,14 @@ def _translate_tokens(sheet: SettingSheet) -> None:
         *("training.num_tokens_per_train_step", length),
     )
     tokens = "training.num_tokens_per_microbatch_per_dp_rank"
-    if tokens not in sheet or sheet.sources.get(_LOCAL_BATCH):
+    if tokens not in sheet or sheet.sources.get(LOCAL_BATCH):
         return
 
     def local_batch(tokens: int, seq_len: int | None, pp: int | None, passes: int | None) -> int:
         return max(tokens // (seq_len or 2048), 1) * ((passes or 1) if (pp or 1) > 1 else 1)
 
     origins = (tokens, length, f"{_PIPELINE}_degree", "parallelism.num_pp_microbatches")
-    sheet.derive(_LOCAL_BATCH, local_batch, *origins)
+    sheet.derive(LOCAL_BATCH, local_batch, *origins)
     sheet.default("parallelism.num_pp_microbatches", 1)
 
 
@@ -168,7 +171,7 @@ def _translate_pipeline(sheet: SettingSheet) -> None:
         sheet.derive(
             f"{_PIPELINE}_microbatch_size",
             lambda passes, batch: max((batch or 8) // passes, 1),
-            *("parallelism.num_pp_microbatches", _LOCAL_BATCH),
+            *("parallelism.num_pp_microbatches", LOCAL_BATCH),
         )
     schedule = f"{_PIPELINE}_schedule"
     if "zb" in sheet.text(schedule).lower() or "Zero" in sheet.text(schedule):
@@ -192,23 +195,19 @@ def _translate_accumulation(sheet: SettingSheet, job: Job) -> None:
         runs, rest = divmod(batch, dp * (local or 8))
         return batch // dp if runs > 1 and not rest else None
 
-    before = sheet.get(_LOCAL_BATCH)
-    sheet.derive(_LOCAL_BATCH, share, _LOCAL_BATCH, total, *degrees)
-    if sheet.get(_LOCAL_BATCH) != before:
+    before = sheet.get(LOCAL_BATCH)
+    sheet.derive(LOCAL_BATCH, share, LOCAL_BATCH, total, *degrees)
+    if sheet.get(LOCAL_BATCH) != before:
         sheet.ignore(total, "fills the pipeline several times in a step, and one bubble is priced.")
 
 
 def _state_sharding_group(sheet: SettingSheet, job: Job) -> None:
     """State the group of hybrid sharding, where -1 leaves it the GPUs that remain."""
-    if sheet.get(_SHARD, -1) != -1 or sheet.get(_REPLICATE, 1) == 1:
+    if sheet.get(SHARD, -1) != -1 or sheet.get(REPLICATE, 1) == 1:
         return
     others = [f"parallelism.{degree}_parallel_degree" for degree in ("tensor", "pipeline")]
     sheet.state(
         "layout.fsdp_group",
         lambda *degrees: max(job.cluster.gpus // prod(each or 1 for each in degrees), 1),
-        *(_REPLICATE, *others),
+        *(REPLICATE, *others),
     )
-
-
-def importer_for(name: str) -> Importer:
-    return TorchtitanImporter(external_engine(name))

@@ -10,6 +10,7 @@ from typing import Any
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
 from meshwright.base.units import MIB
+from meshwright.engines.external.torchtitan import LOSS_CHUNKS
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.readers.settings import Setting
 from meshwright.readers.values import Unknown
@@ -112,7 +113,7 @@ class _FunctionReader:
             converters = [word for word in ("Float8", "MXFP8") if word in text]
             found = {"model.flavor": flavor, "model.converters": converters}
         elif key == "loss":
-            found = {"loss.num_chunks": 8 if "Chunked" in text else 1}
+            found = {"loss.num_chunks": LOSS_CHUNKS if "Chunked" in text else 1}
         elif key == "activation_checkpoint" and "mode=" not in text:
             modes = (mode for word, mode in _MODES.items() if word in text)
             found = {f"{key}.mode": next(modes, "none")}

@@ -7,18 +7,16 @@ from meshwright.engines.importers.importer import Importer
 from meshwright.engines.importers.inheritance import resolve_references
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.shared import table
-from meshwright.engines.shared.table import PlannedCall, maps, reads
+from meshwright.engines.shared.table import CHECKPOINTING, PlannedCall, maps, reads
 from meshwright.spec.flow import Flow
 from meshwright.spec.job import Job
 
-_CHECKPOINTING = {"none": False, "full": True}
 
-
-def _verl_on_megatron(c: PlannedCall) -> bool:
+def _on_megatron(c: PlannedCall) -> bool:
     return c.given.get("engine") == "megatron"
 
 
-def _verl_token_budget(c: PlannedCall) -> Any:
+def _token_budget(c: PlannedCall) -> Any:
     return c.setting("data.max_token_len_per_gpu") if c.setting("data.use_dynamic_bsz") else 0
 
 
@@ -32,10 +30,10 @@ class VerlSft(Exporter):
         maps("model.lora_rank", "call.lora_rank"),
         maps("use_remove_padding", "call.packing"),
         maps("model.use_liger", "call.fused_loss"),
-        reads("call.token_budget", _verl_token_budget),
-        reads("layout.zero", lambda c: 1 if _verl_on_megatron(c) else 3),
+        reads("call.token_budget", _token_budget),
+        reads("layout.zero", lambda c: 1 if _on_megatron(c) else 3),
         *table.where(
-            _verl_on_megatron,
+            _on_megatron,
             maps("engine.tensor_model_parallel_size", "layout.tp"),
             maps("engine.pipeline_model_parallel_size", "layout.pp"),
             maps("engine.context_parallel_size", "layout.cp"),
@@ -44,9 +42,9 @@ class VerlSft(Exporter):
             maps("engine.override_transformer_config.recompute_granularity", "layout.recompute"),
         ),
         *table.where(
-            lambda c: not _verl_on_megatron(c),
+            lambda c: not _on_megatron(c),
             maps("ulysses_sequence_parallel_size", "layout.cp"),
-            maps("model.enable_gradient_checkpointing", "layout.recompute", _CHECKPOINTING),
+            maps("model.enable_gradient_checkpointing", "layout.recompute", CHECKPOINTING),
             maps("model.fsdp_config.cpu_offload", "call.offload_parameters"),
         ),
     )
@@ -90,5 +88,4 @@ class VerlSftImporter(Importer):
         return "megatron" if sheet.get("engine") == "megatron" else "fsdp"
 
 
-def importer_for(name: str) -> Importer:
-    return VerlSftImporter(VerlSft())
+IMPORTER = VerlSftImporter(VerlSft())

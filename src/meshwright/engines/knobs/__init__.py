@@ -4,29 +4,30 @@ A knob alters time or memory, and leaves the model, the batch, the lengths, the 
 algorithm alone. An engine offers only those that the job's own release has.
 """
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
+
+from meshwright.engines import HUGGING_FACE
 
 if TYPE_CHECKING:
     from meshwright.engines.knobs.base import EngineKnobs
 
 _CLASSES = {
-    **dict.fromkeys(("trainer", "trl", "axolotl", "llamafactory"), "huggingface.TrainerKnobs"),
-    "megatron": "megatron.MegatronKnobs",
-    "torchtitan": "torchtitan.TorchtitanKnobs",
-    "maxtext": "maxtext.MaxTextKnobs",
-    "slime": "slime.SlimeKnobs",
-    "verl": "verl.VerlKnobs",
-    "areal": "areal.AReaLKnobs",
-    "nemo-rl": "nemo_rl.NemoRLKnobs",
+    **dict.fromkeys(HUGGING_FACE, "huggingface:TrainerKnobs"),
+    "megatron": "megatron:MegatronKnobs",
+    "torchtitan": "torchtitan:TorchtitanKnobs",
+    "maxtext": "maxtext:MaxTextKnobs",
+    "slime": "slime:SlimeKnobs",
+    "verl": "verl:VerlKnobs",
+    "areal": "areal:AReaLKnobs",
+    "nemo-rl": "nemo_rl:NemoRLKnobs",
 }
 
 
 def find_knobs(engine: str, flow: str) -> type["EngineKnobs"]:
     """Return the class of an engine's knobs. Any other engine has those that its table maps."""
-    name = _CLASSES.get(engine, "base.EngineKnobs")
+    name = _CLASSES.get(engine, "base:EngineKnobs")
     if engine == "verl" and flow == "sft":
-        name = "verl.VerlSftKnobs"
-    module, _, title = name.partition(".")
-    found: type[EngineKnobs] = getattr(import_module(f"{__package__}.{module}"), title)
+        name = "verl:VerlSftKnobs"
+    found: type[EngineKnobs] = resolve_name(f"{__package__}.{name}")
     return found

@@ -10,19 +10,21 @@ from meshwright.engines.knobs.rl import RolloutKnobs
 from meshwright.engines.shared import rl_rows
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall
-from meshwright.spec.regimes import ASYNCHRONOUS
 
 _SECTIONS = {"actor": "actor", "reference": "ref", "critic": "critic"}
 
 
 class AReaLKnobs(RolloutKnobs):
-    def flag(self, name: str) -> str:
-        return f"++{name.lstrip('+')}"
+    config_may_lack_keys = True
 
     @property
     def uses_vllm(self) -> bool:
-        server = backends.stated_backend("rollout", self.sheet.values)
-        return server is not None and server.name == "vllm"
+        return backends.uses_vllm(self.sheet.values)
+
+    @property
+    def sections(self) -> list[str]:
+        """The sections of the calls that run in the actor's processes."""
+        return [_SECTIONS[self.flow.call(name).weights] for name in self.trainers]
 
     def knobs(self) -> Iterator[Knob]:
         trainer = backends.stated_backend("actor", self.sheet.values)
@@ -33,8 +35,9 @@ class AReaLKnobs(RolloutKnobs):
             and not (self.generator and self.is_colocated)
         )
         if is_usual:
-            on_megatron = self.layout.zero < 3
-            keys = ["tp", "cp", *(["pp", "ep"] if on_megatron and self.layout.vpp == 1 else [])]
+            keys = ["tp", "cp"]
+            if self.on_megatron and self.layout.vpp == 1:
+                keys += ["pp", "ep"]
             yield from (self.degree(key, write=self._write_backends) for key in keys)
         if self.actor.token_budget:
             yield self.knob("token_budget", self.token_budgets(), write=self._write_tokens)
@@ -58,12 +61,9 @@ class AReaLKnobs(RolloutKnobs):
     def _write_backends(self, new: PlannedCall) -> Values:
         """Return the backends' strings. A section that refers to the actor's follows by itself."""
         actor, found = new.for_call(new.actor), {}
-        trainer = backends.trainer_text(actor)
-        server = (
-            backends.server_text(new.for_call(new.flow.call(self.generators[0])))
-            if self.generator
-            else ""
-        )
+        trainer, server = backends.trainer_text(actor), ""
+        if self.generator:
+            server = backends.server_text(new.for_call(new.flow.call(self.generator.name)))
         if backends.setting_of("actor", self.sheet.values) == "allocation_mode":
             old = str(self.value("allocation_mode"))
             if not re.search("fsdp|megatron", old) and "(" not in trainer:
@@ -72,10 +72,8 @@ class AReaLKnobs(RolloutKnobs):
             # The first releases put a dot after a backend's name.
             return {"allocation_mode": text if ":" in old else text.replace(":", ".")}
         if self.changed(actor, "dp", "tp", "pp", "cp", "ep"):
-            sections = (_SECTIONS[self.flow.call(name).weights] for name in self.trainers)
-            found = dict.fromkeys(
-                filter(self.literal, (f"{each}.backend" for each in sections)), trainer
-            )
+            names = (f"{section}.backend" for section in self.sections)
+            found = dict.fromkeys(filter(self.literal, names), trainer)
         if server:
             found["rollout.backend"] = backends.as_the_user_wrote(
                 "rollout.backend", lambda _: server, new
@@ -83,8 +81,7 @@ class AReaLKnobs(RolloutKnobs):
         return found
 
     def _write_tokens(self, new: PlannedCall) -> Values:
-        sections = (_SECTIONS[self.flow.call(name).weights] for name in self.trainers)
-        names = filter(self.literal, (f"{section}.{TOKENS}" for section in sections))
+        names = filter(self.literal, (f"{section}.{TOKENS}" for section in self.sections))
         return dict.fromkeys([f"actor.{TOKENS}", *names], rl_rows.micro_batch_tokens(new))
 
     def following(self, new: PlannedCall) -> Values:
@@ -92,14 +89,12 @@ class AReaLKnobs(RolloutKnobs):
         return self._write_tokens(new) if new.call.token_budget and self.changed(new, "cp") else {}
 
     def alternatives(self) -> Iterator[Alternative]:
-        if self.generator and self.flow.regime not in ASYNCHRONOUS and not self.is_colocated:
+        if self.generator and not self.is_colocated:
             yield from self.asynchronous("rollout.max_head_offpolicyness=1", "async")
         if not self.uses_vllm:
             yield from self.fp8_cache("sglang.kv_cache_dtype=fp8_e4m3")
 
     def warnings(self, new: PlannedCall) -> Iterator[str]:
-        if self.changed(new, "dp") and self.value("recover.mode", "disabled") not in (
-            "disabled",
-            "off",
-        ):
+        recovers = self.value("recover.mode", "disabled") not in ("disabled", "off")
+        if recovers and self.changed(new, "dp"):
             yield "Recovery needs the dp that saved the data loader's state. Start a new trial."

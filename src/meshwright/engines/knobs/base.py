@@ -12,7 +12,7 @@ from meshwright.engines.exporter import Exporter
 from meshwright.engines.importers.sheet import SettingSheet, SettingSource
 from meshwright.engines.shared import table
 from meshwright.engines.shared.checked_plan import CheckedPlan
-from meshwright.engines.shared.rl import GENERATOR
+from meshwright.engines.shared.rl import GENERATOR, is_served
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall, find_call, training_call
 from meshwright.spec.layout import DEGREE_KEYS, RECOMPUTE
@@ -67,8 +67,25 @@ def constant(settings: Values) -> Writer:
     return lambda _: settings
 
 
+def layout_key(name: str, key: str) -> Writer:
+    """Return the writer of a setting that holds one key of the layout as it is."""
+    return lambda new: {name: getattr(new.layout, key)}
+
+
+def checkpointing_switch(name: str) -> Writer:
+    """Return the writer of a setting that turns activation checkpointing on and off."""
+    return lambda new: {name: table.recomputes(new)}
+
+
 class EngineKnobs:
     """The knobs of one job. `now` is its plan as it is written."""
+
+    accumulates = True
+    """False if a step is always one pass, so that the micro-batch follows from dp."""
+    spells_booleans = False
+    """Whether its flags take True and False as values, where others are there or absent."""
+    adds_to_config = True
+    """Whether a job with both a command and a config gets a new setting in the config."""
 
     def __init__(self, engine: Exporter, sheet: SettingSheet, now: CheckedPlan) -> None:
         self.engine, self.sheet, self.now = engine, sheet, now
@@ -114,13 +131,6 @@ class EngineKnobs:
         """Return how a command line spells a setting that it does not have yet."""
         return f"--{name}"
 
-    accumulates = True
-    """False if a step is always one pass, so that the micro-batch follows from dp."""
-    spells_booleans = False
-    """Whether its flags take True and False as values, where others are there or absent."""
-    adds_to_config = True
-    """Whether a job with both a command and a config gets a new setting in the config."""
-
     # The rest helps subclasses.
 
     def source(self, name: str) -> SettingSource | None:
@@ -154,6 +164,10 @@ class EngineKnobs:
     def changed(self, new: PlannedCall, *keys: str) -> bool:
         old = self.now.layout(new.call)
         return any(getattr(new.layout, key) != getattr(old, key) for key in keys)
+
+    @property
+    def could_train_in_fp8(self) -> bool:
+        return self.actor.dtype == "bf16" and bool(self.cluster.device.fp8_tflops)
 
     def exported(self, new: PlannedCall, *names: str) -> Values:
         """Return the values that the engine's table gives some settings."""
@@ -190,27 +204,25 @@ class EngineKnobs:
         return self.actor.name, *(
             call.name
             for call in self.flow.calls
-            if call is not self.actor and call.kind != "generate" and call.weights != "reward"
+            if call is not self.actor and not is_served(call)
             if [getattr(self.now.layout(call), key) for key in DEGREE_KEYS] == own
         )
 
     def degree(self, key: str, *names: str, write: Writer | None = None) -> Knob:
         """Return the knob of a trainer's tp, pp, cp or ep, with the values that users try."""
         gpus, model = self.layout.gpus, self.model
-        longest_cp = self.actor.seq_len // _LEAST_CP_TOKENS
+        most_cp = max(self.actor.seq_len // _LEAST_CP_TOKENS, self.layout.cp)
         values = {
             "tp": divisors(min(self.cluster.gpus_per_node, gpus), model.heads),
             "pp": [pp for pp in divisors(gpus, model.layers) if model.layers % pp == 0],
-            "cp": [
-                cp for cp in divisors(gpus, max(longest_cp, self.layout.cp)) if cp & cp - 1 == 0
-            ],
+            "cp": [cp for cp in divisors(gpus, most_cp) if cp.bit_count() == 1],
             "ep": divisors(max(model.experts, 1), gpus),
         }
         return self.knob(key, values[key] or [1], *names, write=write, calls=self.trainers)
 
     def micro_batches(self) -> list[int]:
         sizes = divisors(self.actor.global_batch // self.actor.minibatches, _MOST_MICRO_BATCH)
-        return [size for size in sizes if size <= 12 or size & size - 1 == 0]
+        return [size for size in sizes if size <= 12 or size.bit_count() == 1]
 
     def token_budgets(self) -> list[int]:
         """Return the usual budgets, and those that just hold the longest sequence."""

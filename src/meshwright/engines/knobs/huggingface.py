@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from meshwright.engines.external.huggingface.axolotl import LIGER_LOSS, LIGER_PLUGIN
+from meshwright.engines.external.huggingface.family import has_liger_kernels
 from meshwright.engines.importers.sheet import SettingSource
 from meshwright.engines.knobs.base import (
     Alternative,
@@ -34,28 +36,26 @@ _FSDP_OFFLOADS = (
     "fsdp_config.cpu_offload",
     "accelerate.fsdp_offload_params",
 )
-_LIGER = {"llamafactory": "enable_liger_kernel", "axolotl": "liger_fused_linear_cross_entropy"}
-_LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
-_LIGER_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "phi3")
+_LIGER = {"llamafactory": "enable_liger_kernel", "axolotl": LIGER_LOSS}
 
 
 class TrainerKnobs(EngineKnobs):
     spells_booleans = True
 
     @property
+    def is_axolotl(self) -> bool:
+        return self.engine.name == "axolotl"
+
+    @property
     def micro_batch_name(self) -> str:
-        return (
-            "micro_batch_size" if self.engine.name == "axolotl" else "per_device_train_batch_size"
-        )
+        return "micro_batch_size" if self.is_axolotl else "per_device_train_batch_size"
 
     def knobs(self) -> Iterator[Knob]:
         # The scripts of some forks derive the accumulation from a total of their own.
-        if not (
-            self.value("auto_find_batch_size") or self.stated("global_batch_size", "batch_size")
-        ):
-            yield self.knob(
-                "micro_batch", self.micro_batches(), self.micro_batch_name, calls=self.trainers
-            )
+        has_total = self.stated("global_batch_size", "batch_size")
+        if not (self.value("auto_find_batch_size") or has_total):
+            sizes = self.micro_batches()
+            yield self.knob("micro_batch", sizes, self.micro_batch_name, calls=self.trainers)
         if not self.actor.offload_activations:
             yield self.knob("recompute", ("none", "full"), write=self._write_checkpointing)
         if self.actor.sharding == "deepspeed":
@@ -72,7 +72,7 @@ class TrainerKnobs(EngineKnobs):
     def _may_add_fsdp(self) -> bool:
         """Whether one argument turns the DDP into FSDP, with no launcher's file against it."""
         is_plain = len(self.flow.calls) == 1 and self.layout.gpus > 1 and not self.actor.qlora
-        has_own_way = self.engine.name == "axolotl" or self.stated("accelerate.distributed_type")
+        has_own_way = self.is_axolotl or self.stated("accelerate.distributed_type")
         return is_plain and not has_own_way
 
     def _write_checkpointing(self, new: PlannedCall) -> Values:
@@ -91,38 +91,32 @@ class TrainerKnobs(EngineKnobs):
     def _deepspeed_knobs(self) -> Iterator[Knob]:
         if not (stage := self._in_deepspeed(_STAGE)):
             return
-        calls = self.trainers
         # A frozen model and a rollout gather the weights in other ways at each stage.
         if len(self.flow.calls) == 1 and not self.actor.qlora:
-            yield self.knob("zero", (1, 2, 3), write=self._write_stage, calls=calls)
+            yield self.knob("zero", (1, 2, 3), write=self._write_stage, calls=self.trainers)
         offload = {part: f"{_ZERO}.offload_{part}.device" for part in ("optimizer", "param")}
         if self.actor.offload and self._in_deepspeed(offload["optimizer"]):
             settings = {name: "none" for name in offload.values() if self.value(name)}
             also = {"offload_parameters": False}
-            yield self.knob("offload_optimizer", [False], write=lambda _: settings, also=also)
-        elif self.actor.optimizer == "adamw" and stage.setting.key.endswith(
-            "zero_optimization.stage"
-        ):
-            yield last_resort(self.switch("offload_optimizer", {offload["optimizer"]: "cpu"}))
-        elif self.actor.optimizer == "adamw" and self.stated("accelerate.offload_optimizer_device"):
-            yield last_resort(
-                self.switch("offload_optimizer", {"accelerate.offload_optimizer_device": "cpu"})
-            )
+            yield self.knob("offload_optimizer", [False], write=constant(settings), also=also)
+        elif self.actor.optimizer == "adamw":
+            in_accelerate = "accelerate.offload_optimizer_device"
+            if stage.setting.key.endswith("zero_optimization.stage"):
+                yield last_resort(self.switch("offload_optimizer", {offload["optimizer"]: "cpu"}))
+            elif self.stated(in_accelerate):
+                yield last_resort(self.switch("offload_optimizer", {in_accelerate: "cpu"}))
 
     def _write_stage(self, new: PlannedCall) -> Values:
         found: Values = {_STAGE: new.layout.zero}
         if self.stated(starts_sharded := "accelerate.zero3_init_flag"):
             found[starts_sharded] = new.layout.zero == 3
-        if (
-            new.layout.zero == 3
-        ):  # Without this, saving writes no weights that transformers can load.
-            in_accelerate = self.stated("accelerate.zero_stage") and not self.stated(
-                "accelerate.deepspeed_config_file"
-            )
-            saving = f"{_ZERO}.stage3_gather_16bit_weights_on_model_save"
-            found[
-                "accelerate.deepspeed_config.zero3_save_16bit_model" if in_accelerate else saving
-            ] = True
+        if new.layout.zero == 3:
+            # Without this, saving writes no weights that transformers can load.
+            has_file = self.stated("accelerate.deepspeed_config_file")
+            if self.stated("accelerate.zero_stage") and not has_file:
+                found["accelerate.deepspeed_config.zero3_save_16bit_model"] = True
+            else:
+                found[f"{_ZERO}.stage3_gather_16bit_weights_on_model_save"] = True
         return found
 
     def _fsdp_knobs(self) -> Iterator[Knob]:
@@ -132,7 +126,7 @@ class TrainerKnobs(EngineKnobs):
         if offloads:
             to = not self.actor.offload_parameters
             settings, also = dict.fromkeys(offloads, to), {"offload_optimizer": to}
-            knob = self.knob("offload_parameters", [to], write=lambda _: settings, also=also)
+            knob = self.knob("offload_parameters", [to], write=constant(settings), also=also)
             yield last_resort(knob) if to else knob
 
     def _write_strategy(self, stage: int) -> Values:
@@ -144,34 +138,21 @@ class TrainerKnobs(EngineKnobs):
             if isinstance(old, bool) and name != "fsdp":
                 found[name] = stage == 3
             elif re.search("full_shard|shard_grad_op", str(old).lower()):
-                words = [
-                    _strategy(word, stage) for word in (old if isinstance(old, list) else [old])
-                ]
-                found[name] = words if isinstance(old, list) else words[0]
+                if isinstance(old, list):
+                    found[name] = [_strategy(word, stage) for word in old]
+                else:
+                    found[name] = _strategy(old, stage)
         return found
 
     def _liger(self) -> Values:
         """Return the settings that fuse the loss, if the job could and does not."""
-        has_kernel = self.model.family in _LIGER_FAMILIES and self.cluster.device.vendor in (
-            "nvidia",
-            "amd",
-        )
-        if (
-            self.actor.fused_loss
-            or len(self.flow.calls) > 1
-            or self.flow.name == "dpo"
-            or self.layout.tp > 1
-            or not has_kernel
-        ):
+        is_plain = len(self.flow.calls) == 1 and self.flow.name != "dpo" and self.layout.tp == 1
+        if self.actor.fused_loss or not (is_plain and has_liger_kernels(self.model, self.cluster)):
             return {}
         found: Values = {_LIGER.get(self.engine.name, "use_liger_kernel"): True}
         plugins = self.value("plugins", [])
-        if (
-            self.engine.name == "axolotl"
-            and isinstance(plugins, list)
-            and _LIGER_PLUGIN not in plugins
-        ):
-            found["plugins"] = [*plugins, _LIGER_PLUGIN]
+        if self.is_axolotl and isinstance(plugins, list) and LIGER_PLUGIN not in plugins:
+            found["plugins"] = [*plugins, LIGER_PLUGIN]
         return found
 
     def following(self, new: PlannedCall) -> Values:
@@ -193,13 +174,11 @@ class TrainerKnobs(EngineKnobs):
             own.append(holds(lambda x: x.dp * x.micro_batch % self.flow.samples_per_prompt == 0))
         if self.flow.name == "dpo":
             own.append(holds(lambda x: x.micro_batch % 2 == 0))
-        if (
-            self.value("neat_packing") and self.engine.name == "llamafactory"
-        ) or self.layout.cp > 1:
+        packs_neatly = self.value("neat_packing") and self.engine.name == "llamafactory"
+        if packs_neatly or self.layout.cp > 1:
             own.append(rules.only("this job", "micro_batch", self.layout.micro_batch))
-        if (
-            self.actor.sharding != "deepspeed"
-        ):  # Our exports' limit on FSDP's stages is not the tool's.
+        if self.actor.sharding != "deepspeed":
+            # Our exports' limit on FSDP's stages is not the tool's.
             return rules.for_kind("train", *own)
         return (*super().rules(), *rules.for_kind("train", *own))
 
@@ -211,24 +190,18 @@ class TrainerKnobs(EngineKnobs):
             )
         if self.generator and self.generator.rollout != "vllm":
             return
-        if actor.optimizer == "adamw" and not (
-            actor.offload or actor.lora_rank or self.layout.zero
-        ):
-            name = "optimizer" if self.engine.name == "axolotl" else "optim"
-            yield Alternative(
-                f"{name}: adamw_bnb_8bit",
-                "keeps Adam's moments in 8 bits",
-                {"optimizer": "adamw_8bit"},
-            )
+        holds_whole_state = not (actor.offload or actor.lora_rank or self.layout.zero)
+        if actor.optimizer == "adamw" and holds_whole_state:
+            how = f"{'optimizer' if self.is_axolotl else 'optim'}: adamw_bnb_8bit"
+            yield Alternative(how, "keeps Adam's moments in 8 bits", {"optimizer": "adamw_8bit"})
         if not actor.compile and actor.sharding != "deepspeed" and not self.generator:
             yield Alternative(
                 "torch_compile: true", "compiles again for each new length", {"compile": True}
             )
 
     def warnings(self, new: PlannedCall) -> Iterator[str]:
-        if self.changed(new, "zero") and (
-            self.actor.sharding == "deepspeed" or not self.layout.zero
-        ):
+        is_fsdp = self.actor.sharding != "deepspeed" and self.layout.zero > 0
+        if self.changed(new, "zero") and not is_fsdp:
             yield "A checkpoint's weights load under another ZeRO stage; its optimizer does not."
         if self.changed(new, "micro_batch"):
             yield (

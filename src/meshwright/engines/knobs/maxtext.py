@@ -2,13 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 
-from meshwright.engines.knobs.base import Alternative, EngineKnobs, Knob, divisors, holds
+from meshwright.engines.knobs.base import (
+    Alternative,
+    EngineKnobs,
+    Knob,
+    divisors,
+    holds,
+    layout_key,
+)
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall
 from meshwright.spec.rules import Rule
 
 _POLICIES = {"selective": "minimal", "full": "full"}
 _BATCH, _PASSES = "per_device_batch_size", "gradient_accumulation_steps"
+
+
+def _write_policy(new: PlannedCall) -> Values:
+    return {"remat_policy": _POLICIES[new.layout.recompute]}
 
 
 class MaxTextKnobs(EngineKnobs):
@@ -31,26 +42,15 @@ class MaxTextKnobs(EngineKnobs):
     def knobs(self) -> Iterator[Knob]:
         if self.layout.pp > 1:
             return
-        yield self.knob(
-            "recompute",
-            _POLICIES,
-            write=lambda new: {"remat_policy": _POLICIES[new.layout.recompute]},
-        )
+        yield self.knob("recompute", _POLICIES, write=_write_policy)
         yield self.knob("micro_batch", self.micro_batches(), write=self._write_batch)
         # Only a mesh of tensor parallelism and FSDP within slices, and replicas across them.
         if self._slice_gpus * self._slices == self.layout.gpus and self.layout.zero == 3:
-            sizes = [
-                tp
-                for tp in divisors(self._slice_gpus, self.cluster.gpus_per_node)
-                if tp < self._slice_gpus
-            ]
-            yield self.knob(
-                "tp", sizes, write=lambda new: {"ici_tensor_parallelism": new.layout.tp}
-            )
-            groups = [
-                self._size("ici", "fsdp") * count
-                for count in divisors(self._slices, self._slices - 1)
-            ]
+            most_tp = min(self.cluster.gpus_per_node, self._slice_gpus - 1)
+            write = layout_key("ici_tensor_parallelism", "tp")
+            yield self.knob("tp", divisors(self._slice_gpus, most_tp), write=write)
+            counts = divisors(self._slices, self._slices - 1)
+            groups = [self._size("ici", "fsdp") * count for count in counts]
             yield self.knob("fsdp_group", [0, *groups], write=self._write_slices)
 
     def _fills(self, name: str) -> bool:
@@ -87,5 +87,5 @@ class MaxTextKnobs(EngineKnobs):
         return (*super().rules(), *own)
 
     def alternatives(self) -> Iterator[Alternative]:
-        if self.actor.dtype == "bf16" and self.cluster.device.fp8_tflops:
+        if self.could_train_in_fp8:
             yield Alternative("quantization=fp8", "trains in fp8", {"dtype": "fp8"})

@@ -17,25 +17,18 @@ from meshwright.engines.knobs.base import (
     last_resort,
 )
 from meshwright.engines.shared import megatron_options, rules
+from meshwright.engines.shared.megatron_stages import ENDS_COUNT, VPP
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall
 from meshwright.spec.rules import Rule
 
-DEGREES = {
-    "tp": "tensor-model-parallel-size",
-    "pp": "pipeline-model-parallel-size",
-    "cp": "context-parallel-size",
-    "ep": "expert-model-parallel-size",
-}
+_DEGREES = {key: name.replace("_", "-") for key, name in megatron_options.DEGREES.items()}
 ETP = "expert-tensor-parallel-size"
-_CHUNKS, _CHUNK_LAYERS = (
-    "num-virtual-stages-per-pipeline-rank",
-    "num-layers-per-virtual-pipeline-stage",
-)
+_CHUNK_LAYERS = "num-layers-per-virtual-pipeline-stage"
 _OWN_STAGES = (
     *("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers", "num-layer-list"),
     *("pipeline-model-parallel-layout", "pp-partition-method", "standalone-embedding-stage"),
-    *("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split"),
+    *ENDS_COUNT,
     *("hybrid-layer-pattern", "hybrid-override-pattern", "noop-layers", "no-pipeline-parallel"),
 )
 _BEFORE_2024 = (
@@ -45,8 +38,10 @@ _BEFORE_2024 = (
 _SINCE_MEGATRON_CORE = (
     *("use-mcore-models", "ckpt-format", "attention-backend", "tp-comm-overlap", "fp8-format"),
     *("transformer-impl", "cross-entropy-loss-fusion", "manual-gc", "moe-grouped-gemm"),
-    *(DEGREES["cp"], ETP),
+    *(_DEGREES["cp"], ETP),
 )
+_DEEPSPEED_BATCH = "deepspeed-config.train_micro_batch_size_per_gpu"
+_DEEPSPEED_PASSES = "deepspeed-config.gradient_accumulation_steps"
 _OFFLOADING = {"optimizer-cpu-offload": True, "use-precision-aware-optimizer": True}
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _CONNECT = f"Export {_CONNECTIONS}=1, without which Megatron does not start with tp or cp."
@@ -56,7 +51,7 @@ _FIXING_RECOMPUTE = (
     "moe-layer-recompute",
     "cpu-offloading-num-layers",
 )
-RULES = (
+_RULES = (
     *megatron.RULES,
     megatron.BIASED_EXPERTS_WHOLE,
     rules.TP_DIVIDES_KV_HEADS,
@@ -74,7 +69,7 @@ class MegatronTrainerKnobs(EngineKnobs):
 
     def degrees(self, *keys: str) -> Iterator[Knob]:
         for key in keys:
-            knob = self.degree(key, DEGREES[key])
+            knob = self.degree(key, _DEGREES[key])
             if key in ("tp", "cp") and not self._has_one_connection:
                 # A log does not show the variable, which nearly every job sets.
                 yield replace(knob, last_resort=not self.sheet.entry.is_logged, needs=_CONNECT)
@@ -90,8 +85,8 @@ class MegatronTrainerKnobs(EngineKnobs):
         passed = (s.text for each in (command.wrappers if command else ()) for s in each.settings)
         return self.variable(_CONNECTIONS) == "1" or any(_CONNECTIONS in text for text in passed)
 
-    def recompute(self, modes: Sequence[str], partly: bool) -> Knob:
-        choices = [{"recompute": mode, "recompute_layers": 0} for mode in modes]
+    def recompute(self, *, partly: bool) -> Knob:
+        choices = [{"recompute": mode, "recompute_layers": 0} for mode in ("none", "full")]
         if partly:
             chunk = self.model.layers // (self.layout.pp * self.layout.vpp)
             counts = sorted({chunk * eighths // 8 for eighths in range(1, 8)} - {0})
@@ -100,22 +95,17 @@ class MegatronTrainerKnobs(EngineKnobs):
         return Knob("recompute", choices, self._write_recompute, tuple(calls))
 
     def _write_recompute(self, new: PlannedCall) -> Values:
-        mode, layers = new.layout.recompute, new.layout.recompute_layers
         if self.value("checkpoint-activations") or self.value("deepspeed"):
             return {
-                "checkpoint-activations": mode == "full",
+                "checkpoint-activations": new.layout.recompute == "full",
                 "deepspeed-activation-checkpointing": False,
             }
         if self.value("activations-checkpoint-method"):
             return {"activations-checkpoint-method": None}
-        granularity: Values = {"recompute-granularity": None if mode == "none" else mode}
+        found = self.exported(new, "recompute-granularity")
         if self.value("recompute-activations"):  # It stands for the granularity `selective`.
-            granularity["recompute-activations"] = False
-        is_full = mode == "full"
-        return granularity | {
-            "recompute-method": ("block" if layers else "uniform") if is_full else None,
-            "recompute-num-layers": (layers or 1) if is_full else None,
-        }
+            found["recompute-activations"] = False
+        return found | self.exported(new, "recompute-method", "recompute-num-layers")
 
     def optimizer_offload(self, is_offered: bool) -> Iterator[Knob]:
         if self.actor.offload:
@@ -128,8 +118,8 @@ class MegatronTrainerKnobs(EngineKnobs):
         found: Values = {}
         if self.changed(new, "pp", "vpp") and (new.layout.vpp > 1 or self.layout.vpp > 1):
             is_interleaved = new.layout.vpp > 1
-            if self.value(_CHUNKS) and not self.value(_CHUNK_LAYERS):
-                found[_CHUNKS] = new.layout.vpp if is_interleaved else None
+            if self.value(VPP) and not self.value(_CHUNK_LAYERS):
+                found[VPP] = new.layout.vpp if is_interleaved else None
             else:
                 found[_CHUNK_LAYERS] = new.layers_per_chunk if is_interleaved else None
         return found
@@ -151,10 +141,11 @@ class MegatronKnobs(MegatronTrainerKnobs):
 
     def knobs(self) -> Iterator[Knob]:
         x, is_deepspeed = self.layout, bool(self.value("deepspeed"))
-        splitting = ["tp"] if x.zero < 3 else []
-        if self.has_transformer_engine or (self.stated(DEGREES["cp"]) and not self.is_old):
-            splitting += ["cp"] if not self.value("reset-attention-mask") and x.zero < 3 else []
-        yield from self.degrees(*splitting)
+        has_cp = self.has_transformer_engine or (self.stated(_DEGREES["cp"]) and not self.is_old)
+        if x.zero < 3:
+            yield from self.degrees("tp")
+            if has_cp and not self.value("reset-attention-mask"):
+                yield from self.degrees("cp")
         if x.zero < 2:
             yield from self.degrees("pp")
         if self.model.experts and not is_deepspeed:
@@ -170,10 +161,10 @@ class MegatronKnobs(MegatronTrainerKnobs):
     def _recompute(self) -> Iterator[Knob]:
         older = ("deepspeed", "checkpoint-activations", "activations-checkpoint-method")
         if any(map(self.value, older)):
-            yield self.recompute(("none", "full"), partly=False)
+            yield self.recompute(partly=False)
         elif not (self.actor.training_graphs or any(map(self.value, _FIXING_RECOMPUTE))):
             # With a fused attention kernel, recomputing the attention alone saves nothing.
-            yield self.recompute(("none", "full"), partly=not self.actor.ep_overlap)
+            yield self.recompute(partly=not self.actor.ep_overlap)
 
     def _newer_knobs(self) -> Iterator[Knob]:
         actor = self.actor
@@ -212,20 +203,16 @@ class MegatronKnobs(MegatronTrainerKnobs):
             found["tp-comm-overlap"] = False
         if self.changed(new, "dp", "micro_batch"):
             found["global-batch-size"] = new.step_batch
-            deepspeed = "deepspeed-config.train_micro_batch_size_per_gpu"
-            found |= {deepspeed: x.micro_batch} if self.stated(deepspeed) else {}
-            passes = "deepspeed-config.gradient_accumulation_steps"
-            found |= {passes: new.micro_batches} if self.stated(passes) else {}
+            repeated = {_DEEPSPEED_BATCH: x.micro_batch, _DEEPSPEED_PASSES: new.micro_batches}
+            found |= {name: value for name, value in repeated.items() if self.stated(name)}
         return found
 
     def rules(self) -> Sequence[Rule]:
-        found = [*RULES, *megatron_options.RULES]
+        found = [*_RULES, *megatron_options.RULES]
         if self.model.experts:
             etp = self.value(ETP)
             found.append(holds(lambda x: (x.gpus // x.pp) % (x.ep * (etp or x.tp)) == 0))
-        if self.value("deepspeed") and not self.stated(
-            "deepspeed-config.train_micro_batch_size_per_gpu"
-        ):
+        if self.value("deepspeed") and not self.stated(_DEEPSPEED_BATCH):
             # DeepSpeed's config repeats the micro-batch, and is not here to be changed.
             found.append(rules.only("this job", "micro_batch", self.layout.micro_batch))
         if copies := self.value("num-distributed-optimizer-instances"):
@@ -247,7 +234,7 @@ class MegatronKnobs(MegatronTrainerKnobs):
         actor, chip = self.actor, self.cluster.device.chip
         if self.is_old:
             return
-        if actor.dtype == "bf16" and self.cluster.device.fp8_tflops:
+        if self.could_train_in_fp8:
             how = "--fp8-format hybrid"
             yield Alternative(how, "trains in fp8", {"dtype": "fp8", "fp8_recipe": "delayed"})
         if actor.dtype in ("bf16", "fp8") and actor.grad_dtype != "bf16":
@@ -262,7 +249,7 @@ class MegatronKnobs(MegatronTrainerKnobs):
             yield Alternative(how, "needs the package deep_ep", {"dispatcher": "deepep"})
 
     def warnings(self, new: PlannedCall) -> Iterator[str]:
-        if not (self.stated("load", "save", "pretrained-checkpoint")):
+        if not self.stated("load", "save", "pretrained-checkpoint"):
             return
         usual = "torch" if self.is_old else None
         stored = self.value("ckpt-format", "torch_dist" if self.value("use-dist-ckpt") else usual)

@@ -3,27 +3,25 @@
 from collections.abc import Iterator, Sequence
 
 from meshwright.engines.external.nemo_rl.rows import APART, GENERATION, VLLM
-from meshwright.engines.knobs.base import Alternative, Knob, holds
+from meshwright.engines.knobs.base import Alternative, Knob, holds, layout_key
 from meshwright.engines.knobs.rl import RolloutKnobs
 from meshwright.engines.shared import rl_rows, rules
+from meshwright.engines.shared.megatron_options import DEGREES
 from meshwright.engines.shared.rl import CRITIC
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall, find_call
 from meshwright.spec.rules import Rule
 
 _MULTIPLE = "policy.make_sequence_length_divisible_by"
-_MEGATRON_DEGREES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
 
 
 class NemoRLKnobs(RolloutKnobs):
     adds_to_config = False
-
-    def flag(self, name: str) -> str:
-        return f"++{name.lstrip('+')}"
+    config_may_lack_keys = True
 
     @property
     def backend(self) -> str:
-        return f"policy.{'dtensor_cfg' if self.layout.zero == 3 else 'megatron_cfg'}"
+        return f"policy.{'megatron_cfg' if self.on_megatron else 'dtensor_cfg'}"
 
     @property
     def batching(self) -> str:
@@ -41,27 +39,25 @@ class NemoRLKnobs(RolloutKnobs):
         elif self.flow.name != "dpo":
             name = "policy.train_micro_batch_size"
             yield self.knob("micro_batch", self.micro_batches(), name)
-        if self.actor.offload and self.layout.zero == 3:
+        if self.actor.offload and not self.on_megatron:
             yield self.switch("offload_optimizer", {f"{self.backend}.cpu_offload": False}, to=False)
         if self.generator and self.value(f"{GENERATION}.backend", "vllm") == "vllm":
-            yield from self.server_tp(lambda new: {f"{VLLM}.tensor_parallel_size": new.layout.tp})
+            yield from self.server_tp(layout_key(f"{VLLM}.tensor_parallel_size", "tp"))
             yield self.server_memory(f"{VLLM}.gpu_memory_utilization")
             yield from self.split(self._write_split)
             if not self.generator.cuda_graphs:
                 yield self.switch("cuda_graphs", {f"{VLLM}.enforce_eager": False})
 
     def _degrees(self) -> Iterator[Knob]:
-        if self.layout.zero == 3:
+        if not self.on_megatron:
             if not self.actor.lora_rank and not self.value(f"{self.backend}.custom_parallel_plan"):
                 yield self.degree("tp", f"{self.backend}.tensor_parallel_size")
             return
         stages = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
-        is_uneven = (
-            any(self.value(f"{self.backend}.{name}") for name in stages) or self.layout.vpp > 1
-        )
-        for key, word in _MEGATRON_DEGREES.items():
-            if key != "pp" or not is_uneven:
-                yield self.degree(key, f"{self.backend}.{word}_model_parallel_size")
+        is_uneven = any(self.value(f"{self.backend}.{name}") for name in stages)
+        for key in ("tp", "pp", "ep"):
+            if key != "pp" or not (is_uneven or self.layout.vpp > 1):
+                yield self.degree(key, f"{self.backend}.{DEGREES[key]}")
 
     def _write_checkpointing(self, new: PlannedCall) -> Values:
         section = self.backend.replace("policy", "value") if new.call.scalar_head else self.backend
@@ -71,17 +67,19 @@ class NemoRLKnobs(RolloutKnobs):
         tokens, scoring = rl_rows.micro_batch_tokens(new), f"{self.batching}.logprob_mb_tokens"
         found = {f"{self.batching}.train_mb_tokens": tokens}
         critics = f"{self.batching}.train_mb_tokens".replace("policy", "value")
-        found |= {critics: tokens} if new.has(CRITIC) and self.stated(critics) else {}
+        if new.has(CRITIC) and self.stated(critics):
+            found[critics] = tokens
         is_raised = new.call.token_budget > self.actor.token_budget
         if self.generator and is_raised == (self.value(scoring, 0) < tokens):
             found[scoring] = tokens
         return found
 
     def _write_split(self, new: PlannedCall) -> Values:
-        gpus = self.cluster.gpus - new.layout.gpus
-        each = min(gpus, self.cluster.gpus_per_node)
-        nodes = {f"{APART}.num_nodes": gpus // each} if self.cluster.nodes > 1 else {}
-        return {f"{APART}.gpus_per_node": each, **nodes}
+        nodes, each = self.now.nodes(self.cluster.gpus - new.layout.gpus)
+        found = {f"{APART}.gpus_per_node": each}
+        if self.cluster.nodes > 1:
+            found[f"{APART}.num_nodes"] = nodes
+        return found
 
     def following(self, new: PlannedCall) -> Values:
         found: Values = {}
@@ -91,19 +89,16 @@ class NemoRLKnobs(RolloutKnobs):
             if not follows and self.value(_MULTIPLE, 1) % new.layout.tp:
                 found |= self.exported(new, _MULTIPLE)
             is_split = new.layout.tp > 1
-            if self.layout.zero < 3 or not is_split:
+            if self.on_megatron or not is_split:
                 found[f"{self.backend}.sequence_parallel"] = is_split
-        if self.model.experts and self.layout.zero < 3 and self.changed(new, "tp", "ep"):
+        if self.model.experts and self.on_megatron and self.changed(new, "tp", "ep"):
             found[f"{self.backend}.expert_tensor_parallel_size"] = new.expert_tp
         return found
 
     def rules(self) -> Sequence[Rule]:
         own = [rules.TP_DIVIDES_KV_HEADS, rules.TP_DIVIDES_MLP]
-        sizes = (
-            self.value(f"policy.{name}")
-            for name in ("train_micro_batch_size", "logprob_batch_size")
-        )
-        if self.generator and len(set(sizes)) > 1:
+        scoring = self.value("policy.logprob_batch_size")
+        if self.generator and scoring != self.value("policy.train_micro_batch_size"):
             own.append(holds(lambda x: x.tp < 4))  # From there on it insists on one size for both.
         return (*super().rules(), *rules.for_kind("train", *own))
 
@@ -113,11 +108,8 @@ class NemoRLKnobs(RolloutKnobs):
         yield from self.fp8_rollout(f"{VLLM}.precision=fp8")
 
     def warnings(self, new: PlannedCall) -> Iterator[str]:
-        if (
-            self.layout.zero < 3
-            and self.changed(new, "tp", "pp", "ep")
-            and self.value("checkpointing.enabled")
-        ):
+        saves = self.value("checkpointing.enabled")
+        if saves and self.on_megatron and self.changed(new, "tp", "pp", "ep"):
             yield (
                 "A checkpoint's weights follow the new layout, but its optimizer state may not. "
                 "Give a new checkpointing.checkpoint_dir if loading fails."

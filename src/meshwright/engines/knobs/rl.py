@@ -3,18 +3,26 @@
 from collections.abc import Iterator
 
 from meshwright.engines.knobs.base import Alternative, EngineKnobs, Knob, Writer, divisors
+from meshwright.engines.shared.rl_rows import MOST_SERVER_PERCENT
 from meshwright.engines.shared.table import PlannedCall
 from meshwright.spec.regimes import ASYNCHRONOUS
 
-_MEMORY_PERCENTS = (30, 40, 50, 60, 70, 80, 85, 90)
-_MOST_PERCENT_BESIDE_A_TRAINER, _MOST_PERCENT = 80, 85
-"""A server needs room beside its share for the weights that arrive, and for its communicators."""
+_MEMORY_PERCENTS = (30, 40, 50, 60, 70, 80, 85)
+_MOST_PERCENT_BESIDE_A_TRAINER = 80
 
 
 class RolloutKnobs(EngineKnobs):
+    config_may_lack_keys = False
+    """Whether jobs bring a whole config of their own, so that any setting may be new to it."""
+
     def flag(self, name: str) -> str:
         # Hydra's `++` sets a key whether or not the config has it.
-        return f"++{name.lstrip('+')}" if name.startswith("+") else name
+        may_be_new = self.config_may_lack_keys or name.startswith("+")
+        return f"++{name.lstrip('+')}" if may_be_new else name
+
+    @property
+    def on_megatron(self) -> bool:
+        return self.layout.zero < 3
 
     @property
     def generators(self) -> list[str]:
@@ -34,7 +42,7 @@ class RolloutKnobs(EngineKnobs):
             yield self.knob("tp", sizes, write=write, calls=self.generators)
 
     def server_memory(self, name: str) -> Knob:
-        most = _MOST_PERCENT_BESIDE_A_TRAINER if self.is_colocated else _MOST_PERCENT
+        most = _MOST_PERCENT_BESIDE_A_TRAINER if self.is_colocated else MOST_SERVER_PERCENT
 
         def write(new: PlannedCall) -> dict[str, float]:
             return {name: new.layout.memory_percent / 100}

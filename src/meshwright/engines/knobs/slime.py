@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from meshwright.engines.knobs.base import Alternative, Knob
+from meshwright.engines.knobs.base import Alternative, Knob, checkpointing_switch, layout_key
 from meshwright.engines.knobs.megatron import ETP, MegatronTrainerKnobs
 from meshwright.engines.knobs.rl import RolloutKnobs
 from meshwright.engines.shared import rules
@@ -10,7 +10,6 @@ from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall
 from meshwright.spec.rules import Rule
 
-_SERVER_GPUS = "rollout-num-gpus-per-engine"
 _OWN_SERVERS = (
     "sglang-config",
     "prefill-num-servers",
@@ -23,17 +22,14 @@ class SlimeKnobs(MegatronTrainerKnobs, RolloutKnobs):
     def flag(self, name: str) -> str:
         return f"--{name}"
 
-    @property
-    def on_megatron(self) -> bool:
-        return self.layout.zero < 3
-
     def knobs(self) -> Iterator[Knob]:
         if self.on_megatron:
             yield from self.degrees("tp", "pp", "cp", *(["ep"] if self.model.experts else []))
-            yield self.recompute(("none", "full"), partly=False)
+            yield self.recompute(partly=False)
             yield from self.optimizer_offload(is_offered=not self.actor.lora_rank)
         else:
-            yield self.knob("recompute", ("none", "full"), write=_checkpointing)
+            write = checkpointing_switch("gradient-checkpointing")
+            yield self.knob("recompute", ("none", "full"), write=write)
         if self.value("qkv-format") != "bshd":  # That format has no packed sequences.
             yield self.knob(
                 "token_budget", self.token_budgets(), "use-dynamic-batch-size", "max-tokens-per-gpu"
@@ -43,7 +39,7 @@ class SlimeKnobs(MegatronTrainerKnobs, RolloutKnobs):
                 "micro_batch", self.micro_batches(), "micro-batch-size", calls=self.trainers
             )
         if self.generator and not any(map(self.value, _OWN_SERVERS)):
-            yield from self.server_tp(lambda new: {_SERVER_GPUS: new.layout.tp})
+            yield from self.server_tp(layout_key("rollout-num-gpus-per-engine", "tp"))
             yield from self.split(self._write_split)
         if self.generator:
             yield self.server_memory("sglang-mem-fraction-static")
@@ -51,9 +47,9 @@ class SlimeKnobs(MegatronTrainerKnobs, RolloutKnobs):
             yield self.switch("cuda_graphs", {"sglang-disable-cuda-graph": False})
 
     def _write_split(self, new: PlannedCall) -> Values:
-        each = min(new.layout.gpus, self.cluster.gpus_per_node)
+        nodes, each = self.now.nodes(new.layout.gpus)
         return {
-            "actor-num-nodes": new.layout.gpus // each,
+            "actor-num-nodes": nodes,
             "actor-num-gpus-per-node": each,
             "rollout-num-gpus": self.cluster.gpus - new.layout.gpus,
         }
@@ -70,8 +66,7 @@ class SlimeKnobs(MegatronTrainerKnobs, RolloutKnobs):
         return found
 
     def rules(self) -> Sequence[Rule]:
-        trainer = rules.when(lambda call, _: call.kind == "train", rules.TP_DIVIDES_KV_HEADS)
-        return (*super().rules(), *trainer)
+        return (*super().rules(), *rules.for_kind("train", rules.TP_DIVIDES_KV_HEADS))
 
     def alternatives(self) -> Iterator[Alternative]:
         if self.generator:
@@ -87,7 +82,3 @@ class SlimeKnobs(MegatronTrainerKnobs, RolloutKnobs):
                 "The weights in --load follow the new layout. If its optimizer state was saved by "
                 "data-parallel rank, resume with --no-load-optim."
             )
-
-
-def _checkpointing(new: PlannedCall) -> Values:
-    return {"gradient-checkpointing": new.layout.recompute == "full"}

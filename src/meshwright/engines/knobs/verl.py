@@ -11,35 +11,29 @@ from meshwright.engines.external.verl.reading import (
     ROLLOUT,
     TOKEN_BUDGET,
 )
-from meshwright.engines.knobs.base import Alternative, Knob, holds
+from meshwright.engines.knobs.base import Alternative, Knob, checkpointing_switch, holds, layout_key
 from meshwright.engines.knobs.rl import RolloutKnobs
 from meshwright.engines.shared import rules
+from meshwright.engines.shared.megatron_options import DEGREES
 from meshwright.engines.shared.rl import CRITIC, REFERENCE
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall, find_call
 from meshwright.spec.rules import Rule
 
-_DEGREES = {
-    "tp": "tensor_model_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-    "cp": "context_parallel_size",
-    "ep": "expert_model_parallel_size",
-}
 _ULYSSES = "ulysses_sequence_parallel_size"
 _OVERRIDES = "megatron.override_transformer_config"
 _SINCE_0_5 = (
-    *(
-        "model_engine",
-        "trainer.use_v1",
-        "trainer.use_legacy_worker_impl",
-        "trainer.v1.trainer_mode",
-    ),
-    *(
-        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
-        f"{ROLLOUT}.cudagraph_capture_sizes",
-    ),
-    *(f"{ROLLOUT}.data_parallel_size", f"{ROLLOUT}.calculate_log_probs", "rollout.nnodes"),
-    *(f"{ACTOR}.megatron.use_mbridge", "algorithm.rollout_correction.rollout_is"),
+    "model_engine",
+    "trainer.use_v1",
+    "trainer.use_legacy_worker_impl",
+    "trainer.v1.trainer_mode",
+    f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
+    f"{ROLLOUT}.cudagraph_capture_sizes",
+    f"{ROLLOUT}.data_parallel_size",
+    f"{ROLLOUT}.calculate_log_probs",
+    "rollout.nnodes",
+    f"{ACTOR}.megatron.use_mbridge",
+    "algorithm.rollout_correction.rollout_is",
 )
 _SCORING_BUDGETS = [f"{each}.log_prob_max_token_len_per_gpu" for each in (ROLLOUT, REF)]
 _RUNNING_SEQUENCES = (256, 512, 1024)
@@ -52,10 +46,6 @@ class VerlKnobs(RolloutKnobs):
     def is_recent(self) -> bool:
         """Whether the job has a setting that came with release 0.5 or later."""
         return self.stated(*_SINCE_0_5)
-
-    @property
-    def on_megatron(self) -> bool:
-        return self.layout.zero < 3
 
     @cached_property
     def sections(self) -> dict[str, str]:
@@ -100,37 +90,28 @@ class VerlKnobs(RolloutKnobs):
         is_uneven = any(
             word in name and value for word in stages for name, value in self.sheet.values.items()
         )
-        for key in _DEGREES:
+        for key in DEGREES:
             if (key != "ep" or self.model.experts) and (key != "pp" or not is_uneven):
                 yield self.degree(key, write=partial(self._write_degree, key))
         for name, section in self.sections.items():
-            if section != REF and (
-                self.is_recent or self.stated(f"{section}.{_OVERRIDES}.recompute_granularity")
-            ):
-                names = [
-                    f"+{section}.{_OVERRIDES}.recompute_{part}"
-                    for part in ("granularity", "method", "num_layers")
-                ]
+            prefix = f"{section}.{_OVERRIDES}.recompute"
+            if section != REF and (self.is_recent or self.stated(f"{prefix}_granularity")):
+                names = [f"+{prefix}_{part}" for part in ("granularity", "method", "num_layers")]
                 yield self.knob("recompute", ("none", "full"), *names, calls=[name])
 
     def _write_degree(self, key: str, new: PlannedCall) -> Values:
         sections = filter(None, map(self.sections.get, self.trainers))
-        return {f"{each}.megatron.{_DEGREES[key]}": getattr(new.layout, key) for each in sections}
+        return {f"{each}.megatron.{DEGREES[key]}": getattr(new.layout, key) for each in sections}
 
     def _batch_knobs(self) -> Iterator[Knob]:
         if not self.actor.packing:
             yield self.knob("packing", [True], write=self._write_packing)
         also = {"packing": True, "logprob_micro_batch": 0}
         # Megatron's trainer learnt it in 0.4, two releases after FSDP's.
-        if (
-            not self.on_megatron
-            or self.is_recent
-            or self.stated(TOKEN_BUDGET)
-            or self.actor.token_budget
-        ):
-            yield self.knob(
-                "token_budget", self.token_budgets(), write=self._write_budget, also=also
-            )
+        has_budget = self.is_recent or self.stated(TOKEN_BUDGET) or self.actor.token_budget
+        if has_budget or not self.on_megatron:
+            budgets = self.token_budgets()
+            yield self.knob("token_budget", budgets, write=self._write_budget, also=also)
         if not self.actor.token_budget:
             for name, section in self.sections.items():
                 setting = "log_prob_micro_batch_size" if section == REF else "ppo_micro_batch_size"
@@ -144,7 +125,8 @@ class VerlKnobs(RolloutKnobs):
     def _write_budget(self, new: PlannedCall) -> Values:
         tokens = new.call.token_budget
         found: Values = {DYNAMIC_BATCH: True, TOKEN_BUDGET: tokens}
-        found |= {} if self.actor.packing else self._write_packing(new)
+        if not self.actor.packing:
+            found |= self._write_packing(new)
         switches = [f"{each}.log_prob_use_dynamic_bsz" for each in (ROLLOUT, REF)]
         switches += ["critic.use_dynamic_bsz"] if new.has(CRITIC) else []
         found |= dict.fromkeys(self._apart_from(DYNAMIC_BATCH, switches), True)
@@ -174,19 +156,17 @@ class VerlKnobs(RolloutKnobs):
             sections, parts = [f"{ACTOR}.megatron", "critic.megatron"], [*parts, "grad"]
         elif self.value("model_engine") or self.stated("trainer.use_v1"):
             sections[1] = "critic.fsdp"
+        if not new.has(CRITIC):
+            del sections[1]
         asleep = bool(new.call.offload_trainer)
-        names = [
-            f"{each}.{part}_offload" for each in sections[: 1 + new.has(CRITIC)] for part in parts
-        ]
+        names = [f"{each}.{part}_offload" for each in sections for part in parts]
         return {name: asleep for name in names if asleep or self.value(name)}
 
     def _rollout_knobs(self) -> Iterator[Knob]:
         if not self.generator or self.value(f"{ROLLOUT}.name") == "hf":
             return
         if self.value(f"{ROLLOUT}.data_parallel_size", 1) == 1:
-            yield from self.server_tp(
-                lambda new: {f"{ROLLOUT}.tensor_model_parallel_size": new.layout.tp}
-            )
+            yield from self.server_tp(layout_key(f"{ROLLOUT}.tensor_model_parallel_size", "tp"))
         yield self.server_memory(f"{ROLLOUT}.gpu_memory_utilization")
         if self.value(f"{ROLLOUT}.name") != "trtllm" and self.flow.regime != "async":
             name = f"{ROLLOUT}.max_num_seqs"
@@ -203,24 +183,18 @@ class VerlKnobs(RolloutKnobs):
 
     def _write_split(self, new: PlannedCall) -> Values:
         found: Values = {}
-        for section, gpus in (
-            ("trainer", new.layout.gpus),
-            ("rollout", self.cluster.gpus - new.layout.gpus),
-        ):
-            each = min(gpus, self.cluster.gpus_per_node)
-            found |= {f"{section}.nnodes": gpus // each, f"{section}.n_gpus_per_node": each}
+        sizes = {"trainer": new.layout.gpus, "rollout": self.cluster.gpus - new.layout.gpus}
+        for section, gpus in sizes.items():
+            nodes, each = self.now.nodes(gpus)
+            found |= {f"{section}.nnodes": nodes, f"{section}.n_gpus_per_node": each}
         return found
 
     def following(self, new: PlannedCall) -> Values:
         found: Values = {}
+        moves_experts = self.on_megatron and self.model.experts and self.changed(new, "tp", "ep")
         for call in map(self.flow.call, self.trainers):
             section = self.sections.get(call.name)
-            if (
-                section
-                and self.on_megatron
-                and self.model.experts
-                and self.changed(new, "tp", "ep")
-            ):
+            if section and moves_experts:
                 found[f"{section}.megatron.expert_tensor_parallel_size"] = new.expert_tp
             older = f"{section}.{'log_prob' if section == REF else 'ppo'}_micro_batch_size"
             if self.value(older) and not new.call.token_budget and self.changed(new, "dp"):
@@ -231,8 +205,7 @@ class VerlKnobs(RolloutKnobs):
         return found
 
     def rules(self) -> Sequence[Rule]:
-        own = rules.when(lambda call, _: call.kind == "train", rules.TP_DIVIDES_KV_HEADS)
-        return (*super().rules(), *own)
+        return (*super().rules(), *rules.for_kind("train", rules.TP_DIVIDES_KV_HEADS))
 
     def alternatives(self) -> Iterator[Alternative]:
         if self.generator and not self.generator.cuda_graphs and not self._may_use_graphs:
@@ -264,25 +237,22 @@ class VerlSftKnobs(RolloutKnobs):
 
     def knobs(self) -> Iterator[Knob]:
         if self.actor.token_budget:
-            name = "data.max_token_len_per_gpu"
-            yield self.knob(
-                "token_budget",
-                self.token_budgets(),
-                write=lambda new: {name: new.call.token_budget},
-            )
+            yield self.knob("token_budget", self.token_budgets(), write=self._write_budget)
         else:
             yield self.knob("micro_batch", self.micro_batches(), write=self._write_micro_batch)
-        if self.layout.zero < 3:
-            for key, setting in _DEGREES.items():
+        if self.on_megatron:
+            for key, setting in DEGREES.items():
                 if self.stated(name := f"engine.{setting}") and self.layout.vpp == 1:
-                    yield self.degree(key, write=partial(_degree, name, key))
+                    yield self.degree(key, write=layout_key(name, key))
             return
-        yield self.knob("recompute", ("none", "full"), write=_checkpointing)
+        write = checkpointing_switch("model.enable_gradient_checkpointing")
+        yield self.knob("recompute", ("none", "full"), write=write)
         if self.actor.packing:
-            is_older = self.stated("model.partial_pretrain")
-            yield self.degree(
-                "cp", write=partial(_degree, _ULYSSES if is_older else f"engine.{_ULYSSES}", "cp")
-            )
+            name = _ULYSSES if self.stated("model.partial_pretrain") else f"engine.{_ULYSSES}"
+            yield self.degree("cp", write=layout_key(name, "cp"))
+
+    def _write_budget(self, new: PlannedCall) -> Values:
+        return {"data.max_token_len_per_gpu": new.call.token_budget}
 
     def _write_micro_batch(self, new: PlannedCall) -> Values:
         source = self.sheet.sources_of(["data.micro_batch_size_per_gpu"])
@@ -297,11 +267,3 @@ class VerlSftKnobs(RolloutKnobs):
         splits_experts = holds(lambda x: (x.ep == 1) | (x.gpus % (x.pp * x.ep * x.tp) == 0))
         heads = rules.ULYSSES_DIVIDES_HEADS if self.layout.zero == 3 else rules.TP_DIVIDES_KV_HEADS
         return heads, rules.TP_DIVIDES_MLP, splits_experts
-
-
-def _degree(name: str, key: str, new: PlannedCall) -> Values:
-    return {name: getattr(new.layout, key)}
-
-
-def _checkpointing(new: PlannedCall) -> Values:
-    return {"model.enable_gradient_checkpointing": new.layout.recompute == "full"}

@@ -117,7 +117,8 @@ class SettingsReading:
         self.engine, self.job, self.whole, self.places = engine, job, whole, places or {}
         self.given, self.values = given, values
         self._read_flow()
-        self.facts, self.reader = self._start()
+        self.reader = self._start_reader()
+        self.facts = self.reader.facts
         self.flow, self.main = self.facts.flow, training_call(self.facts.flow)
         self._state_what_cannot_vary()
         if not whole:
@@ -130,11 +131,10 @@ class SettingsReading:
         bare = Job(job.model, job.cluster, job.flow, job.models, without=job.without)
         return build_flow(self.engine.prepare(bare, self.given))
 
-    def _start(self) -> tuple[Facts, RowReader]:
+    def _start_reader(self) -> RowReader:
         flow = self._outline()
         rows = entries(self.engine.table, flow, self.engine.key)
-        reader = self.new_reader(flow, [e for e in rows if not e.row.quantity.startswith("job.")])
-        return reader.facts, reader
+        return self.new_reader(flow, [e for e in rows if not e.row.quantity.startswith("job.")])
 
     def new_reader(self, flow: Flow, rows: list[Entry]) -> RowReader:
         defaults = self.engine.engine_defaults if self.whole else None
@@ -151,7 +151,7 @@ class SettingsReading:
         """Yield what the rows for `job.flow` or `job.without` say."""
         rows = tuple(row for row in self.engine.table if row.quantity == quantity)
         if rows:
-            reader = self._start()[1]
+            reader = self._start_reader()
             for entry in entries(rows, reader.facts.flow, self.engine.key):
                 found, _ = reader.formula(entry)
                 if found is not UNKNOWN and found is not None:

@@ -9,7 +9,7 @@ from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow
 
 Lookup = Callable[[Call, str], Any]
-"""Gives a call's quantity, such as `layout.tp`, or raises `Unknown`."""
+"""Gives a call's quantity, such as `layout.tp`, or raises `NotKnownError`."""
 
 NOT_EXPORTED = object()
 """The value of a setting none of whose rows applies."""
@@ -39,7 +39,7 @@ class _Section:
 
 
 class PartialCall(PlannedCall):
-    """A `PlannedCall` that raises `Unknown` for a quantity that `lookup` lacks.
+    """A `PlannedCall` that raises `NotKnownError` for a quantity that `lookup` lacks.
 
     `flow` and `call` give only the structure: the calls' names, kinds and models. `derived` holds
     quantities such as `step_batch` that are known without the ones that they follow from.

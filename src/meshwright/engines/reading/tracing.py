@@ -13,6 +13,7 @@ from meshwright.base.errors import InputError
 from meshwright.engines.reading.facts import UNKNOWN, Contradiction, Fact, Facts, Slot
 from meshwright.engines.reading.jobs import SettingsReading
 from meshwright.engines.reading.rows import COUNTS, BadValue, Entry, RowReader
+from meshwright.engines.shared.rl import is_served
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import training_call
 from meshwright.engines.shared.user_settings import UserSettings
@@ -196,8 +197,7 @@ class _TracedReading(SettingsReading):
         try:
             return super().same_degrees()
         except InputError:  # We could not export this job, which does not keep it from running.
-            scored = (c for c in self.flow.calls if c.kind != "generate" and c.weights != "reward")
-            return (tuple(call.name for call in scored),)
+            return (tuple(call.name for call in self.flow.calls if not is_served(call)),)
 
     def job_with_facts(self) -> Job:
         """Return the job. A generator whose settings give no limit decodes as many as suit it."""

@@ -1,6 +1,7 @@
 """Megatron-LM's options for speed and memory: the free ones, their settings and their rules."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -9,7 +10,14 @@ import numpy as np
 from meshwright.cost.layouts import Ints, Layouts
 from meshwright.engines.shared import megatron_schedule, rules, table
 from meshwright.engines.shared.model_constants import rope_scaling
-from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads
+from meshwright.engines.shared.table import (
+    OFF_UNLESS_ASKED,
+    PlannedCall,
+    default,
+    fixed,
+    maps,
+    reads,
+)
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.job import Job
@@ -20,9 +28,20 @@ from meshwright.spec.rules import Rule
 
 DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 64, 128, 144, 160)
 """The sizes of group for which DeepEP has a configuration."""
+DEGREES = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+}
+"""The field of Megatron's config for each of a layout's degrees."""
+DISTRIBUTED_OPTIMIZER = {0: False, 1: True}
+"""The value of `use_distributed_optimizer` at each ZeRO stage."""
+EXPANDABLE_SEGMENTS = table.env(
+    "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", when="call.expandable_segments"
+)
 _DISCARDS_OUTPUT = {"layernorm", "moe_act"}
 _CHEAP: tuple[RecomputedModule, ...] = ("layernorm", "moe_act", "mla_up_proj")
-_SWITCH = {True: True, False: False, None: False}
 _MOMENTS = ("exp-avg-dtype", "exp-avg-sq-dtype")
 
 
@@ -47,7 +66,7 @@ def free_options(job: Job) -> dict[str, Any]:
 
 def _fastest_dispatcher(job: Job) -> str:
     cluster = job.cluster
-    if not _has_fused_dispatch(cluster) or job.dtype in ("fp16", "fp32"):
+    if not has_fused_dispatch(cluster) or job.dtype in ("fp16", "fp32"):
         return "alltoall"
     if cluster.device.domain > cluster.gpus_per_node:
         return "hybridep"
@@ -59,16 +78,17 @@ def _fastest_dispatcher(job: Job) -> str:
     return "deepep" if whole_nodes and set(degrees) <= set(DEEPEP_RANKS) else "alltoall"
 
 
-def _has_fused_dispatch(cluster: Cluster) -> bool:
+def has_fused_dispatch(cluster: Cluster) -> bool:
+    """Return whether the devices can run DeepEP, which needs Hopper or Blackwell and NVLink."""
     return cluster.device.chip in ("hopper", "blackwell") and cluster.device.link_gb_per_s >= 200
 
 
-def cheap_modules(job: Job) -> tuple[RecomputedModule, ...]:
-    """Return the modules whose recomputation saves most memory for its time."""
+def with_cheap_modules(job: Job) -> Job:
+    """Unless the job names its own, recompute the modules that save most memory for their time."""
     modules = [name for name in _CHEAP if _has(job.model, name)]
     if job.dtype == "fp8" and job.fp8_recipe == "delayed":
         modules = [name for name in modules if name not in _DISCARDS_OUTPUT]
-    return tuple(modules)
+    return replace(job, recompute_modules=job.recompute_modules or tuple(modules))
 
 
 def _has(model: Model, module: str) -> bool:
@@ -78,11 +98,10 @@ def _has(model: Model, module: str) -> bool:
 
 def check_options(call: Call, cluster: Cluster, engine: str) -> None:
     """Refuse options that Megatron cannot combine under any layout."""
-    for what, remedy in _conflicts(call, cluster):
-        raise rules.cannot(engine, what, remedy)
+    rules.refuse_conflicts(engine, _conflicts(call, cluster))
 
 
-def _conflicts(call: Call, cluster: Cluster) -> Iterator[tuple[str, str]]:
+def _conflicts(call: Call, cluster: Cluster) -> Iterator[rules.Conflict]:
     device, fp8, modules = cluster.device, call.dtype == "fp8", set(call.recompute_modules)
     yield from megatron_schedule.conflicts(call, cluster)
     for name in ("fp8_recipe", "fp8_param_gather"):
@@ -108,7 +127,7 @@ def _conflicts(call: Call, cluster: Cluster) -> Iterator[tuple[str, str]]:
         remedy = "Set dispatcher to alltoall."
         if not call.model.experts:
             yield f"use {call.dispatcher} for a model without experts", "Leave out dispatcher."
-        if not _has_fused_dispatch(cluster):
+        if not has_fused_dispatch(cluster):
             yield f"use {call.dispatcher} without Hopper or Blackwell and NVLink", remedy
         if call.dtype not in ("bf16", "fp8"):
             yield f"use {call.dispatcher} in {call.dtype}", remedy
@@ -265,11 +284,9 @@ ROWS = (
         lambda c: "32" if c.fsdp or megatron_schedule.overlaps_ep(c) else "1",
     ),
     *megatron_schedule.ROWS,
-    table.env(
-        "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", when="call.expandable_segments"
-    ),
+    EXPANDABLE_SEGMENTS,
     *recompute_rows(lambda name: name.replace("_", "-")),
-    maps("tp-comm-overlap", "call.tp_overlap", _SWITCH, when=_can_overlap_tp),
+    maps("tp-comm-overlap", "call.tp_overlap", OFF_UNLESS_ASKED, when=_can_overlap_tp),
     maps(
         "overlap-grad-reduce",
         "call.dp_overlap",
@@ -282,7 +299,7 @@ ROWS = (
         # Megatron ignores the recipe in another precision, so it says nothing until fp8 is known.
         fixed("fp8-recipe", lambda c: c.call.fp8_recipe, when="call.fp8_recipe"),
         reads("call.fp8_recipe", lambda c: c.setting("fp8-recipe") if _in_fp8(c) else None),
-        maps("fp8-param-gather", "call.fp8_param_gather", _SWITCH),
+        maps("fp8-param-gather", "call.fp8_param_gather", OFF_UNLESS_ASKED),
     ),
     maps("grad-reduce-in-bf16", "call.grad_dtype", {"bf16": True, "fp32": False, None: False}),
     maps(

@@ -38,7 +38,7 @@ def free_options(job: Job) -> dict[str, Any]:
     return {"training_graphs": graphs, "ep_overlap": job.fp8_recipe != "delayed"}
 
 
-def conflicts(call: Call, cluster: Cluster) -> Iterator[tuple[str, str]]:
+def conflicts(call: Call, cluster: Cluster) -> Iterator[rules.Conflict]:
     """Yield what Megatron cannot do under any layout, each with its remedy."""
     if call.training_graphs and cluster.device.vendor not in ("nvidia", "amd"):
         yield f"capture graphs on {cluster.device.name}", "Leave out training_graphs."

@@ -13,9 +13,9 @@ from meshwright.spec.model import Model
 from meshwright.spec.rules import Rule
 
 _REPEATED_GROUP = re.compile(r"\(([^)]+)\)\*(\d{1,9})")
-_VPP = "num-virtual-stages-per-pipeline-rank"
+VPP = "num-virtual-stages-per-pipeline-rank"
 _LAYOUT = "pipeline-model-parallel-layout"
-_ENDS_COUNT = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
+ENDS_COUNT = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
 
 
 def _end_layers(layers: int, pp: Ints | int) -> Ints:
@@ -66,7 +66,7 @@ def pipeline_layout(layers: list[int], mtp_layers: int = 0) -> str:
 def _counts_ends(c: PlannedCall) -> bool:
     """Return whether the user counts embedding and loss as a layer each, and that divides."""
     divides = (c.model.layers + 2) % (c.layout.pp * c.layout.vpp) == 0
-    return divides and c.pipelined and all(map(c.setting, _ENDS_COUNT))
+    return divides and c.pipelined and all(map(c.setting, ENDS_COUNT))
 
 
 def _needs_layout(c: PlannedCall) -> bool:
@@ -110,10 +110,10 @@ END_RULES = (
 )
 """The rules where only the first and the last stage can have fewer layers."""
 END_ROWS = (
-    maps(_VPP, "layout.vpp", unset_at=1),
+    maps(VPP, "layout.vpp", unset_at=1),
     fixed("decoder-first-pipeline-num-layers", lambda c: end_stages(c)[0]),
     fixed("decoder-last-pipeline-num-layers", lambda c: end_stages(c)[1]),
-    *(fixed(name, None) for name in (_LAYOUT, *_ENDS_COUNT)),
+    *(fixed(name, None) for name in (_LAYOUT, *ENDS_COUNT)),
 )
 LAYOUT_RULES = (
     Rule(
@@ -129,11 +129,11 @@ LAYOUT_RULES = (
 )
 """The rules where a layout string can give each chunk its own number of layers."""
 LAYOUT_ROWS = (
-    maps(_VPP, "layout.vpp", unset_at=1, when=lambda c: not _needs_layout(c)),
-    fixed(_VPP, None, when=_needs_layout),
+    maps(VPP, "layout.vpp", unset_at=1, when=lambda c: not _needs_layout(c)),
+    fixed(VPP, None, when=_needs_layout),
     fixed(_LAYOUT, _layout),
     reads("layout.vpp", _chunks_per_rank),
     fixed("decoder-first-pipeline-num-layers", lambda c: _shortened_ends(c)[0]),
     fixed("decoder-last-pipeline-num-layers", lambda c: _shortened_ends(c)[1]),
-    *(fixed(name, lambda c: _counts_ends(c) or None) for name in _ENDS_COUNT),
+    *(fixed(name, lambda c: _counts_ends(c) or None) for name in ENDS_COUNT),
 )

@@ -19,7 +19,6 @@ REFERENCE: CallKey = ("reference", "inference")
 REWARD: CallKey = ("reward", "inference")
 CRITIC: CallKey = ("critic", "train")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
-CHECKPOINTING = {"none": False, "selective": True, "full": True}
 NO_REWARD_MODEL = note("Rewards come from a function, so the plan has no reward model.")
 VLLM_PASS_HOLDS_SEQUENCES = Rule(
     lambda call, _, x: call.kind != "generate" or x.micro_batch <= call.max_num_batched_tokens,
@@ -38,7 +37,7 @@ class RLCalls:
         self.actor, self.critic = training_call(flow), find_call(flow, CRITIC)
         self.reference, self.reward = find_call(flow, REFERENCE), find_call(flow, REWARD)
         # The names of the calls that run in the training processes, then in each kind of server.
-        self.trainers = tuple(call.name for call in flow.calls if not _is_served(call))
+        self.trainers = tuple(call.name for call in flow.calls if not is_served(call))
         self.generators = tuple(call.name for call in flow.calls if call.kind == "generate")
         self.scorers = tuple(call.name for call in flow.calls if call.weights == "reward")
 
@@ -46,17 +45,13 @@ class RLCalls:
     def generator(self) -> Call:
         return self.flow.call(self.generators[0])
 
-    def other_shapes(self, *calls: Call | None) -> Iterator[tuple[str, str]]:
+    def other_shapes(self, *calls: Call | None) -> Iterator[rules.Conflict]:
         """Yield a conflict for each model that is built as the actor is, and has another shape."""
         actor = self.actor.model
         for call in filter(None, calls):
             if replace(call.model, name=actor.name, source=actor.source) != actor:
                 what = f"run a {call.weights} ({call.model.name}) of another shape than the actor"
                 yield what, f"Use {actor.name} for both."
-
-    def check_same_shape(self, call: Call | None) -> None:
-        for what, remedy in self.other_shapes(call):
-            raise rules.cannot(self.engine, what, remedy)
 
     def space(
         self,
@@ -84,8 +79,8 @@ class RLCalls:
         return Space(
             rules=(
                 node_rule,
-                *rules.when(lambda call, _: _is_served(call), *server_rules),
-                *rules.when(lambda call, _: not _is_served(call), *trainer_rules),
+                *rules.when(lambda call, _: is_served(call), *server_rules),
+                *rules.when(lambda call, _: not is_served(call), *trainer_rules),
             ),
             arrangements=tuple(dict.fromkeys(tuple(filter(None, way)) for way in arrangements)),
             same_degrees=tuple(group for group in groups if len(group) > 1),
@@ -94,8 +89,8 @@ class RLCalls:
         )
 
 
-def _is_served(call: Call) -> bool:
-    """Whether vLLM or SGLang runs the call."""
+def is_served(call: Call) -> bool:
+    """Return whether vLLM or SGLang runs the call."""
     return call.kind == "generate" or call.weights == "reward"
 
 

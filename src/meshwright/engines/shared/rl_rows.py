@@ -9,9 +9,10 @@ from meshwright.engines.shared.rl import GENERATOR
 from meshwright.engines.shared.table import PlannedCall, SettingRow, SettingsTable, default, reads
 from meshwright.spec.regimes import stated_regime
 
-NEGATED = {True: False, False: True}
+SAVE_EVERY = 20
+"""The steps between checkpoints, for an engine that saves none unless it is asked to."""
 # A server needs room beside its share for the weights that arrive, and for its communicators.
-_MOST_PERCENT = 85
+MOST_SERVER_PERCENT = 85
 _USABLE_SHARE = 0.92
 
 
@@ -101,7 +102,7 @@ def server_share(c: PlannedCall) -> float:
     own = c.planned.plan.calls[c.call.name]
     others = (p for p in c.planned.plan.calls.values() if p is not own and p.span == own.span)
     held = sum(p.static_bytes for p in others) / c.cluster.device.memory_bytes
-    return min(max(floor(100 * (_USABLE_SHARE - held)), 1), _MOST_PERCENT) / 100
+    return min(max(floor(100 * (_USABLE_SHARE - held)), 1), MOST_SERVER_PERCENT) / 100
 
 
 def share_rows(name: str) -> SettingsTable:

@@ -15,9 +15,18 @@ from meshwright.spec.layout import RECOMPUTE, Layout, Recompute
 from meshwright.spec.options import CallOptions
 from meshwright.spec.rules import Rule
 
+Conflict = tuple[str, str]
+"""What an engine cannot do, and the remedy."""
+
 
 def cannot(engine: str, what: str, remedy: str = "") -> InputError:
     return InputError(f"the {engine} engine cannot {what}", remedy=remedy)
+
+
+def refuse_conflicts(engine: str, conflicts: Iterable[Conflict]) -> None:
+    """Raise the error for the first conflict, if there is one."""
+    for what, remedy in conflicts:
+        raise cannot(engine, what, remedy)
 
 
 def refuse_options(engine: str, call: Call, supported: Collection[str]) -> None:
@@ -105,17 +114,18 @@ def mlp_widths(call: Call) -> list[int]:
     return [dense, model.shared_experts * model.expert_ffn]
 
 
-def _sequence_pieces(x: Layouts | Layout) -> Ints:
+def sequence_pieces(x: Layouts | Layout) -> Ints:
+    """Return into how many pieces tp and cp cut a sequence. Each rank of cp takes two."""
     return np.asarray(x.tp * np.where(x.cp > 1, 2 * x.cp, 1))
 
 
 TP_DIVIDES_KV_HEADS = tp_divides("the KV heads", lambda call: [call.model.kv_heads])
 TP_DIVIDES_MLP = tp_divides("the MLP's width", mlp_widths)
 SEQUENCE_DIVIDES = Rule(
-    lambda call, _, x: call.seq_len % _sequence_pieces(x) == 0,
+    lambda call, _, x: call.seq_len % sequence_pieces(x) == 0,
     lambda call, _, x: (
         f"sequence parallelism with tp {x.tp} and cp {x.cp} needs a multiple of "
-        f"{_sequence_pieces(x)} tokens, not {call.seq_len}"
+        f"{sequence_pieces(x)} tokens, not {call.seq_len}"
     ),
 )
 EVEN_STAGES = Rule(

@@ -26,6 +26,11 @@ from meshwright.spec.flow import Call, Flow
 CallKey = tuple[str, str]
 """Picks one of a flow's calls by its weights and its kind, such as `("critic", "train")`."""
 
+# The translations of our values that several engines have in common.
+NEGATED = {True: False, False: True}
+OFF_UNLESS_ASKED = {True: True, False: False, None: False}
+CHECKPOINTING = {"none": False, "full": True}
+
 
 def find_call(flow: Flow, key: CallKey) -> Call | None:
     return next((call for call in flow.calls if (call.weights, call.kind) == key), None)
@@ -239,6 +244,19 @@ def reads(quantity: str, formula: Formula, when: Condition = None) -> SettingRow
     `job.without` for a model that the job lacks.
     """
     return SettingRow("reads", (), (when,), formula, quantity)
+
+
+def model_path(name: str) -> SettingsTable:
+    """Return the rows for the model's folder or Hub id, which the user gives if we lack it."""
+    return maps(name, "model.source", overridable=True, when="model.source"), required(name)
+
+
+def checkpoint_folder(c: PlannedCall) -> str:
+    return str(c.folder / "checkpoints")
+
+
+def recomputes(c: PlannedCall) -> bool:
+    return c.layout.recompute != "none"
 
 
 def where(condition: Condition, *rows: SettingRow) -> SettingsTable:

@@ -11,6 +11,9 @@ from meshwright.base.files import read_json
 from meshwright.engines.interface import SettingError
 from meshwright.engines.shared.syntax import Values, flattened
 
+NAME_AS_CONFIG = "Name your file in the role's `settings`, as `config`, to build on it."
+"""The remedy for a config file among a role's arguments."""
+
 
 class SettingNames:
     """A set of dotted names in which overlaps count: with `a.b`, it contains `a` and `a.b.c`."""

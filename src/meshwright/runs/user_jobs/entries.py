@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from meshwright.base.errors import InputError
+from meshwright.engines import HUGGING_FACE
 from meshwright.engines.importers.entry import (
-    HUGGING_FACE,
     IMPORTED_ENGINES,
     JobEntry,
     may_train,

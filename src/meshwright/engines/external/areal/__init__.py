@@ -9,9 +9,10 @@ from meshwright.engines import rl_exporter
 from meshwright.engines.external import megatron
 from meshwright.engines.external.areal import backends, rows
 from meshwright.engines.interface import Command, Role, Settings
-from meshwright.engines.rl_exporter import Conflict, RLExporter
+from meshwright.engines.rl_exporter import RLExporter
 from meshwright.engines.shared import rules
 from meshwright.engines.shared.rl import RLCalls
+from meshwright.engines.shared.rules import Conflict
 from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -71,20 +72,16 @@ class AReaL(RLExporter):
         if cluster.gpus < 2:
             yield "run on one GPU: it generates and trains on separate ones", ""
         if actor.packing is False:
-            yield "pad its micro-batches", "It always packs them, so leave out packing."
+            yield rl_exporter.ALWAYS_PACKS
         if actor.lora_rank and calls.critic:
-            yield "give a critic adapters", "Use GRPO, or leave out lora_rank."
+            yield rl_exporter.NO_CRITIC_ADAPTERS
         if actor.frozen_dtype == "bf16" and actor.dtype != "bf16":
             yield f"store {actor.dtype} models in bf16", "Leave out frozen_dtype."
         if generator.rollout_dtype == "fp8":
             yield "generate in fp8 for a model that trains in bf16", "Leave out rollout_dtype."
-        if not calls.flow.asynchronous:
-            if actor.partial_rollout:
-                yield "interrupt responses in a synchronous step", "Use the regime async."
-        elif actor.partial_rollout is False:
+        if calls.flow.asynchronous and actor.partial_rollout is False:
             yield "hold new weights back until responses end", "Leave out partial_rollout."
-        elif actor.staleness is not None and (actor.staleness % 1 or actor.staleness < 1):
-            yield f"run {actor.staleness:g} steps ahead", "Give a whole staleness of 1 or more."
+        yield from rl_exporter.staleness_conflicts(calls)
 
     def narrow(self, flow: Flow, cluster: Cluster) -> Space:
         calls = RLCalls(self.name, flow)

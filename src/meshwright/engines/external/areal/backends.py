@@ -71,8 +71,8 @@ def as_the_user_wrote(name: str, text: Formula, c: PlannedCall) -> Any:
     return theirs if _components(theirs) == _components(ours) else ours
 
 
-def uses_vllm(c: PlannedCall) -> bool:
-    server = stated_backend("rollout", c.given)
+def uses_vllm(given: Values) -> bool:
+    server = stated_backend("rollout", given)
     return server is not None and server.name == "vllm"
 
 
@@ -88,7 +88,7 @@ def trainer_text(c: PlannedCall) -> str:
 
 
 def server_text(c: PlannedCall) -> str:
-    gpus, name = int(rl.server_gpus(c.layout)), "vllm" if uses_vllm(c) else "sglang"
+    gpus, name = int(rl.server_gpus(c.layout)), "vllm" if uses_vllm(c.given) else "sglang"
     return f"{name}:d{c.layout.gpus // gpus}p{c.layout.pp}t{gpus // c.layout.pp}"
 
 

@@ -7,9 +7,18 @@ from meshwright.engines.external import megatron
 from meshwright.engines.external.areal import backends
 from meshwright.engines.external.areal.backends import ArealBackend, uses_vllm
 from meshwright.engines.shared import rl, rl_rows, table
+from meshwright.engines.shared.megatron_options import DISTRIBUTED_OPTIMIZER
 from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE
-from meshwright.engines.shared.rl_rows import NEGATED, generates, read_as
-from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required
+from meshwright.engines.shared.rl_rows import generates, read_as
+from meshwright.engines.shared.table import (
+    NEGATED,
+    PlannedCall,
+    default,
+    fixed,
+    maps,
+    reads,
+    required,
+)
 from meshwright.spec.layout import DEGREE_KEYS
 
 TOKENS = "mb_spec.max_tokens_per_mb"
@@ -69,14 +78,14 @@ def _stated_server(key: str, c: PlannedCall) -> int | None:
         return None
     if key in ("pp", "gpus"):
         return server.degrees["p"] if key == "pp" else server.gpus
-    if uses_vllm(c):
+    if uses_vllm(c.given):
         return server.degrees["t"] if key == "tp" else 1
     replicas, ep = (c.given.get(f"sglang.{name}_size") or 1 for name in ("dp", "ep"))
     return rl_rows.server_degree(c, key, server.degrees["t"], replicas, ep)
 
 
 def _stated_running(c: PlannedCall) -> Any:
-    if uses_vllm(c):
+    if uses_vllm(c.given):
         most = c.setting("vllm.max_num_seqs")
     else:
         running = c.setting("sglang.max_running_requests") or _SGLANG_MOST_RUNNING
@@ -229,12 +238,12 @@ _MODEL = (
 )
 _TRAINING = (
     maps("ppo_n_minibatches", "call.minibatches", when=generates),
-    fixed("gradient_checkpointing", lambda c: c.layout.recompute != "none"),
+    fixed("gradient_checkpointing", table.recomputes),
     maps("fsdp.offload_params", "call.offload", when="fsdp"),
     default("offload", True, when="call.offload_trainer"),
     *table.where(
         "not fsdp",
-        maps("megatron.ddp.use_distributed_optimizer", "layout.zero", {0: False, 1: True}),
+        maps("megatron.ddp.use_distributed_optimizer", "layout.zero", DISTRIBUTED_OPTIMIZER),
         *table.under(
             "megatron",
             fixed(
@@ -304,8 +313,8 @@ _GENERATION = (
     maps("gconfig.max_tokens", "call.seq_len", overridable=True),
     fixed("rollout.max_head_offpolicyness", lambda c: int(rl_rows.staleness(c))),
     default(_CONCURRENT_PROMPTS, _concurrent_prompts),
-    *table.where(lambda c: not uses_vllm(c), *_SGLANG),
-    *table.where(uses_vllm, *_VLLM),
+    *table.where(lambda c: not uses_vllm(c.given), *_SGLANG),
+    *table.where(lambda c: uses_vllm(c.given), *_VLLM),
     table.note(
         "Oversampling needs a filter in your script: trainer.train(dynamic_filter_fn=...).",
         when=lambda c: c.call.oversample > 1,

@@ -6,6 +6,7 @@ from pathlib import Path
 from meshwright.engines.external.huggingface import rows
 from meshwright.engines.external.huggingface.family import (
     TrainerFamily,
+    has_liger_kernels,
     offloads_with_checkpointing,
     without_reference,
 )
@@ -21,9 +22,8 @@ from meshwright.spec.rules import Rule
 
 FILE = "axolotl.yaml"
 _DEFAULTS = rows.TRAINER_DEFAULTS | {"micro_batch_size": 1, "sequence_len": 512}
-_LIGER = "axolotl.integrations.liger.LigerPlugin"
-_LIGER_LOSS = "liger_fused_linear_cross_entropy"
-_LIGER_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "phi3")
+LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
+LIGER_LOSS = "liger_fused_linear_cross_entropy"
 
 
 def _cuts_cross_entropy(given: Values) -> bool:
@@ -36,7 +36,7 @@ def _read_fused_loss(c: PlannedCall) -> bool:
     if _cuts_cross_entropy(c.given):
         # Under tp we count all logits, since only Liger's rule is known to the layouts.
         return c.given.get("tensor_parallel_size") in (None, 1)
-    return bool(c.setting(_LIGER_LOSS))
+    return bool(c.setting(LIGER_LOSS))
 
 
 def _ddp_note(c: PlannedCall) -> str:
@@ -86,17 +86,17 @@ _SFT = table.where(
         maps("batch_flattening", "call.packing"),
         default("attn_implementation", "flash_attention_2", when="call.packing"),
     ),
-    fixed(_LIGER_LOSS, lambda c: bool(c.call.fused_loss) and not _cuts_cross_entropy(c.given)),
+    fixed(LIGER_LOSS, lambda c: bool(c.call.fused_loss) and not _cuts_cross_entropy(c.given)),
     reads("call.fused_loss", _read_fused_loss),
 )
 _TABLE = (
     rows.flow_from("rl", {None: "sft", "dpo": "dpo"}),
-    *rows.model_path("base_model"),
+    *table.model_path("base_model"),
     maps("sequence_len", "call.seq_len"),
     *rows.batch("micro_batch_size"),
     fixed("batch_size", None),
     *rows.PRECISION,
-    maps("gradient_checkpointing", "layout.recompute", rows.CHECKPOINTING),
+    maps("gradient_checkpointing", "layout.recompute", table.CHECKPOINTING),
     # With `true`, it would offload in place of recomputing.
     maps(
         "activation_offloading", "call.offload_activations", {True: "hidden_states", False: False}
@@ -119,7 +119,7 @@ _TABLE = (
     required("learning_rate"),
     table.note(
         _ddp_note,
-        when=lambda c: rows.uses_ddp(c) and not c.call.lora_rank and c.call.dtype != "fp32",
+        when=lambda c: rows.updates_loaded_weights(c) and c.call.dtype != "fp32",
     ),
     table.note(lambda c: f"On one node, `axolotl train {c.folder / FILE}` starts the ranks."),
 )
@@ -144,18 +144,17 @@ class Axolotl(TrainerFamily):
     parallel_keys = ("tp", "cp")
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
-        left_open, given = job.fused_loss is None, self.flat(settings)
+        left_open, given = job.fused_loss is None, self.by_name(settings)
         job = super().prepare(job, settings)
         if given.get("precompute_ref_log_probs"):
             job = without_reference(job)
         if not left_open or job.flow != "sft":
             return job
-        # Liger comes with axolotl. Its kernels need Triton, and a head that tp has not cut.
-        has_kernel = job.model.family in _LIGER_FAMILIES and not job.model.vision
+        # Liger comes with axolotl. It needs a head that tp has not cut.
         pinned = [pin.tp or 1 for pin in job.pins.values()]
         cut = any(tp > 1 for tp in pinned) or given.get("tensor_parallel_size", 1) != 1
-        free = has_kernel and job.cluster.device.vendor in ("nvidia", "amd")
-        fused = _cuts_cross_entropy(given) or given.get(_LIGER_LOSS, free)
+        free = has_liger_kernels(job.model, job.cluster) and not job.model.vision
+        fused = _cuts_cross_entropy(given) or given.get(LIGER_LOSS, free)
         return replace(job, fused_loss=bool(fused) and not cut)
 
     def for_fsdp2(self, values: Values) -> Values:
@@ -206,10 +205,10 @@ class Axolotl(TrainerFamily):
 
     def spell(self, values: Values, folder: Path) -> tuple[list[str], dict[str, str]]:
         tree, files = self.tree(values, folder, "deepspeed")
-        if tree.get(_LIGER_LOSS):
+        if tree.get(LIGER_LOSS):
             theirs = tree.get("plugins", [])
             listed = theirs if isinstance(theirs, list) else [theirs]
-            tree["plugins"] = listed if _LIGER in listed else [*listed, _LIGER]
+            tree["plugins"] = listed if LIGER_PLUGIN in listed else [*listed, LIGER_PLUGIN]
         return [str(folder / FILE)], {FILE: yaml_document(tree)} | files
 
 

@@ -14,12 +14,14 @@ from meshwright.engines.external.huggingface.rows import (
 )
 from meshwright.engines.interface import SettingError, Settings
 from meshwright.engines.shared import rules, user_settings
-from meshwright.engines.shared.rl import RLCalls
-from meshwright.engines.shared.syntax import Values, dotted, flags, leaves, nested, yaml_document
-from meshwright.engines.shared.table import training_call
+from meshwright.engines.shared.rl import GENERATOR, RLCalls
+from meshwright.engines.shared.syntax import Values, flags, nested, yaml_document
+from meshwright.engines.shared.table import find_call, training_call
+from meshwright.engines.shared.user_settings import NAME_AS_CONFIG
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow
 from meshwright.spec.job import Job, Pin
+from meshwright.spec.model import Model
 from meshwright.spec.options import Sharding
 from meshwright.spec.rules import Rule
 from meshwright.spec.space import Space
@@ -28,6 +30,7 @@ SECTION_FILES = {"deepspeed": "deepspeed.json", "fsdp_config": "fsdp.json"}
 """The settings whose value is a map, or the path of a file that holds one."""
 _RENAMED = {"activation_checkpointing": "gradient_checkpointing", "torch_dtype": "dtype"}
 _FSDP1_WORDS = {"full_shard", "shard_grad_op", "auto_wrap", "offload"}
+_LIGER_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "phi3")
 _USE_DEEPSPEED = "DeepSpeed can: set sharding to deepspeed"
 
 
@@ -55,8 +58,7 @@ class TrainerFamily(Exporter):
         stated = super().stated(words)
         if "config" in stated:
             message = "a YAML file among the arguments would compete with the plan's settings"
-            remedy = "Name your file in the role's `settings`, as `config`, to build on it."
-            raise SettingError(("run",), message, remedy=remedy)
+            raise SettingError(("run",), message, remedy=NAME_AS_CONFIG)
         return stated
 
     def parse(self, args: Sequence[str], files: Mapping[str, str]) -> Values:
@@ -86,12 +88,9 @@ class TrainerFamily(Exporter):
             }
         return values
 
-    def flat(self, settings: Settings | None) -> Values:
-        return {self.key(dotted(path)): value for path, value in leaves(settings or {})}
-
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
-        job = super().prepare(job, settings)
-        sections = {name.partition(".")[0] for name, value in self.flat(settings).items() if value}
+        job, given = super().prepare(job, settings), self.by_name(settings)
+        sections = {name.partition(".")[0] for name, value in given.items() if value}
         asks_for_fsdp = not sections.isdisjoint(("fsdp", "fsdp_config", "fsdp_version"))
         pins = [job.pins.get(name, Pin()).zero for name in ("train", "actor_train", "*")]
         zero = next((stage for stage in pins if stage is not None), None)
@@ -103,7 +102,7 @@ class TrainerFamily(Exporter):
             sharding = "fsdp" if asks_for_fsdp else self.usual_sharding(job, zero)
         if sharding == "fsdp" and zero is None:
             if asks_for_fsdp:
-                reshards = self.flat(settings).get("fsdp_config.reshard_after_forward", True)
+                reshards = given.get("fsdp_config.reshard_after_forward", True)
                 job = _with_zero(job, 3 if reshards else 2)
             elif job.cluster.device.vendor == "cpu" and not job.sharding:
                 job = _with_zero(job, 0)
@@ -133,7 +132,7 @@ class TrainerFamily(Exporter):
 
     def narrow(self, flow: Flow, cluster: Cluster) -> Space:
         calls = RLCalls(self.name, flow)
-        calls.check_same_shape(calls.reference)
+        rules.refuse_conflicts(self.name, calls.other_shapes(calls.reference))
         self.check_options(flow)
         together = tuple(call.name for call in flow.calls if call.kind != "generate")
         several = len(flow.calls) > 1
@@ -141,7 +140,7 @@ class TrainerFamily(Exporter):
             framework=self.training_traits(calls.actor),
             rules=(
                 rules.EQUAL_NODES,
-                *rules.when(lambda call, _: call.kind != "generate", *self._degree_rules(flow)),
+                *rules.when(lambda call, _: call.kind != "generate", *self._degree_rules()),
                 *rules.for_kind("train", *self.training_rules(flow)),
             ),
             arrangements=((tuple(call.name for call in flow.calls),),) if several else (),
@@ -174,7 +173,7 @@ class TrainerFamily(Exporter):
         if actor.packing and flow.name in ("dpo", "grpo"):
             raise rules.cannot(self.name, f"pack in the {flow.name} flow", "Leave out packing.")
 
-    def _degree_rules(self, flow: Flow) -> list[Rule]:
+    def _degree_rules(self) -> list[Rule]:
         keys = [key for key in ("tp", "pp", "cp", "ep") if key not in self.parallel_keys]
         return [rules.only(self.name, key, 1) for key in keys]
 
@@ -239,6 +238,19 @@ class TrainerFamily(Exporter):
 def _with_zero(job: Job, stage: int) -> Job:
     name = "actor_train" if job.flow in ("dpo", "grpo") else "*"
     return replace(job, pins={**job.pins, name: job.pins.get(name, Pin()) | Pin(zero=stage)})
+
+
+def has_liger_kernels(model: Model, cluster: Cluster) -> bool:
+    """Return whether Liger can fuse the model's loss. Its kernels need Triton."""
+    return model.family in _LIGER_FAMILIES and cluster.device.vendor in ("nvidia", "amd")
+
+
+def with_generation_traits(training_traits: str, flow: Flow) -> str:
+    """Return the name of a job's cost traits, given that of the calls in the Trainer."""
+    generator = find_call(flow, GENERATOR)
+    if not generator:
+        return training_traits
+    return f"{training_traits}+{'vllm' if generator.rollout == 'vllm' else 'transformers'}"
 
 
 def without_reference(job: Job) -> Job:

@@ -29,7 +29,7 @@ _DEFAULTS: Values = {
 _LOSSES_WITHOUT_REFERENCE = ("orpo", "simpo")
 
 _TABLE = (
-    *rows.model_path("model_name_or_path"),
+    *table.model_path("model_name_or_path"),
     fixed("stage", lambda c: c.flow.name),
     rows.flow_from("stage", {None: "sft", "sft": "sft", "dpo": "dpo"}),
     fixed("do_train", True),
@@ -71,7 +71,7 @@ class LlamaFactory(TrainerFamily):
     optimizers = ("adamw", "adamw_8bit", "muon")
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
-        job, given = super().prepare(job, settings), self.flat(settings)
+        job, given = super().prepare(job, settings), self.by_name(settings)
         if given.get("finetuning_type") == "lora" and not job.lora_rank:
             job = replace(job, lora_rank=_DEFAULTS["lora_rank"])
         if job.flow == "dpo" and given.get("pref_loss") in _LOSSES_WITHOUT_REFERENCE:

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
+from meshwright.engines.external.deepspeed import IS_BF16, IS_FP16, OFFLOAD_DEVICE
 from meshwright.engines.interface import SettingError
 from meshwright.engines.shared import table
 from meshwright.engines.shared.table import Formula, PlannedCall, default, fixed, maps, reads
-
-CHECKPOINTING = {"none": False, "full": True}
-_OFFLOAD_DEVICE = {True: "cpu", False: "none"}
 
 
 def uses_deepspeed(c: PlannedCall) -> bool:
@@ -20,6 +18,11 @@ def uses_fsdp(c: PlannedCall) -> bool:
 
 def uses_ddp(c: PlannedCall) -> bool:
     return not uses_deepspeed(c) and c.layout.zero == 0
+
+
+def updates_loaded_weights(c: PlannedCall) -> bool:
+    """Return whether the weights train as loaded. FSDP and DeepSpeed make their own fp32 copy."""
+    return uses_ddp(c) and not c.call.lora_rank
 
 
 def is_sft(c: PlannedCall) -> bool:
@@ -43,10 +46,6 @@ def batch(name: str) -> table.SettingsTable:
         reads("layout.micro_batch", lambda c: 2 * int(c.setting(name)), when=is_dpo),
         maps("gradient_accumulation_steps", "micro_batches"),
     )
-
-
-def model_path(name: str) -> table.SettingsTable:
-    return maps(name, "model.source", overridable=True, when="model.source"), table.required(name)
 
 
 def optimizer(name: str) -> table.SettingsTable:
@@ -100,11 +99,11 @@ TRAINER_DEFAULTS = {
     "fsdp_config.reshard_after_forward": True,
 }
 PRECISION = (
-    maps("bf16", "call.dtype", {"bf16": True, "fp16": False, "fp32": False}),
-    maps("fp16", "call.dtype", {"bf16": False, "fp16": True, "fp32": False}),
+    maps("bf16", "call.dtype", IS_BF16),
+    maps("fp16", "call.dtype", IS_FP16),
 )
 OUTPUT = (
-    default("output_dir", lambda c: str(c.folder / "checkpoints")),
+    default("output_dir", table.checkpoint_folder),
     default("logging_steps", 1),
 )
 
@@ -120,8 +119,8 @@ _FROM_TRAINER = (
 _ZERO = table.under(
     "zero_optimization",
     maps("stage", "layout.zero"),
-    maps("offload_optimizer.device", "call.offload", _OFFLOAD_DEVICE),
-    maps("offload_param.device", "call.offload_parameters", _OFFLOAD_DEVICE),
+    maps("offload_optimizer.device", "call.offload", OFFLOAD_DEVICE),
+    maps("offload_param.device", "call.offload_parameters", OFFLOAD_DEVICE),
     default("offload_optimizer.pin_memory", True, when=lambda c: c.call.offload and not c.on_cpus),
     default("overlap_comm", True, when=lambda c: c.layout.zero and not c.on_cpus),
     *table.where(

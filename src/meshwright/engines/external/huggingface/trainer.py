@@ -18,8 +18,7 @@ from meshwright.spec.rules import Rule
 
 def _script_note(c: PlannedCall) -> str:
     call = c.call
-    # Under DDP, the optimizer updates the weights in the precision in which they were loaded.
-    loaded = "fp32" if rows.uses_ddp(c) and not call.lora_rank else call.dtype
+    loaded = "fp32" if rows.updates_loaded_weights(c) else call.dtype
     duties = [
         f"load {c.model.name} in {'4 bits' if call.qlora else loaded} after it parses these",
         f"feed sequences of at most {call.seq_len} tokens",
@@ -33,7 +32,7 @@ def _script_note(c: PlannedCall) -> str:
 
 _TABLE = (
     *rows.TRAINING_ARGUMENTS,
-    maps("gradient_checkpointing", "layout.recompute", rows.CHECKPOINTING),
+    maps("gradient_checkpointing", "layout.recompute", table.CHECKPOINTING),
     maps("gradient_checkpointing_kwargs.offload", "call.offload_activations", unset_at=False),
     maps("use_liger_kernel", "call.fused_loss"),
     table.note("This needs the package liger-kernel.", when="call.fused_loss"),

@@ -10,6 +10,7 @@ from meshwright.engines.external.huggingface.family import (
     SECTION_FILES,
     TrainerFamily,
     parser_arguments,
+    with_generation_traits,
     without_reference,
 )
 from meshwright.engines.interface import Command, Role, SettingError, Settings
@@ -25,7 +26,7 @@ from meshwright.spec.space import Space
 
 FILE = "trl.yaml"
 _ONLY_IN_A_FILE = ("datasets", "env")
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_DTYPES = rl.DTYPES | {"fp32": "float32"}
 _DEFAULTS: Mapping[str, Any] = rows.TRAINER_DEFAULTS | {
     "gradient_checkpointing": True,
     "max_length": 1024,
@@ -39,11 +40,6 @@ _SCRIPT = "trl.scripts"
 """The name under which the arguments `-m trl.scripts.dpo` count as a setting."""
 _USUAL_BETA = 0.04
 """The weight of the KL term in DeepSeekMath, which introduced GRPO."""
-
-
-def _loads_fp32(c: PlannedCall) -> bool:
-    """Under DDP the loaded weights are the master weights. FSDP and DeepSpeed make their own."""
-    return rows.uses_ddp(c) and not c.call.lora_rank
 
 
 def _read_flow(c: PlannedCall) -> str | None:
@@ -72,7 +68,7 @@ def _refuse_server(c: PlannedCall) -> None:
 
 
 _MODEL = (
-    fixed("dtype", "float32", when=_loads_fp32),
+    fixed("dtype", "float32", when=rows.updates_loaded_weights),
     fixed("dtype", lambda c: _DTYPES[c.call.dtype], when="call.lora_rank"),
     default("dtype", lambda c: _DTYPES[c.call.dtype]),
     fixed("use_peft", lambda c: c.call.lora_rank > 0),
@@ -116,7 +112,7 @@ _VLLM = table.where(
 )
 _GRPO = (
     *table.where(
-        lambda c: c.has(GENERATOR),
+        rl_rows.generates,
         maps("num_generations", "flow.samples_per_prompt"),
         maps("steps_per_generation", "call.minibatches", times="micro_batches"),
         fixed("generation_batch_size", None),
@@ -145,15 +141,15 @@ _GRPO = (
         *_VLLM,
         table.note(lambda c: f"TRL cuts no prompt: keep them to {c.prompt_len} tokens."),
     ),
-    *table.of_call(REWARD, *rows.model_path("reward_model_name_or_path")),
+    *table.of_call(REWARD, *table.model_path("reward_model_name_or_path")),
 )
 _TABLE = (
     reads("job.flow", _read_flow),
     reads("job.without", _read_missing_reference),
-    *rows.model_path("model_name_or_path"),
+    *table.model_path("model_name_or_path"),
     *rows.TRAINING_ARGUMENTS,
     *_MODEL,
-    maps("gradient_checkpointing", "layout.recompute", rows.CHECKPOINTING),
+    maps("gradient_checkpointing", "layout.recompute", table.CHECKPOINTING),
     *table.where(
         lambda c: not c.has(GENERATOR),
         maps("max_length", "call.seq_len"),
@@ -219,7 +215,7 @@ class Trl(TrainerFamily):
         return {**super().free(job), "fused_loss": True}
 
     def prepare(self, job: Job, settings: Settings | None = None) -> Job:
-        job, given = super().prepare(job, settings), self.flat(settings)
+        job, given = super().prepare(job, settings), self.by_name(settings)
         if given.get("precompute_ref_log_probs") or (job.flow == "grpo" and given.get("beta") == 0):
             job = without_reference(job)
         if given.get("use_peft") and not job.lora_rank:
@@ -250,7 +246,7 @@ class Trl(TrainerFamily):
         with_vllm = generator.rollout == "vllm"
         return replace(
             space,
-            framework=f"{space.framework}+{'vllm' if with_vllm else 'transformers'}",
+            framework=with_generation_traits(space.framework, flow),
             rules=(
                 *space.rules,
                 *rules.for_kind("generate", *(_VLLM_RULES if with_vllm else _GENERATE_RULES)),

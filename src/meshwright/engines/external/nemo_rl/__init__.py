@@ -8,9 +8,10 @@ from meshwright.engines import rl_exporter
 from meshwright.engines.external import megatron
 from meshwright.engines.external.nemo_rl import rows
 from meshwright.engines.interface import Settings
-from meshwright.engines.rl_exporter import Conflict, RLExporter
+from meshwright.engines.rl_exporter import RLExporter
 from meshwright.engines.shared import rules
 from meshwright.engines.shared.rl import VLLM_PASS_HOLDS_SEQUENCES, RLCalls
+from meshwright.engines.shared.rules import Conflict
 from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
@@ -106,11 +107,7 @@ class NemoRL(RLExporter):
         yield from super().conflicts(calls, cluster)
         yield from calls.other_shapes(calls.reference)
         actor, generator, regime = calls.actor, calls.generator, calls.flow.regime
-        if (
-            actor.offload_trainer is not None
-            and regime
-            and actor.offload_trainer != (regime == "colocated")
-        ):
+        if regime and actor.offload_trainer not in (None, regime == "colocated"):
             remedy = "It offloads the trainer exactly when colocated, so leave the option out."
             yield f"apply offload_trainer {str(actor.offload_trainer).lower()}", remedy
         if actor.recompute_logprobs is False and actor.minibatches > 1:
@@ -120,15 +117,12 @@ class NemoRL(RLExporter):
         if actor.lora_rank and actor.frozen_dtype == "bf16":
             yield "store frozen weights in bf16 under DTensor", "Leave out frozen_dtype."
         if calls.critic and actor.lora_rank:
-            yield "give a critic adapters", "Use GRPO, or leave out lora_rank."
+            yield rl_exporter.NO_CRITIC_ADAPTERS
         if generator.kv_cache_dtype == "fp8" and generator.rollout_dtype != "fp8":
             yield "keep an fp8 cache beside wider weights", "Set rollout_dtype to fp8 too."
+        yield from rl_exporter.staleness_conflicts(calls)
         if not calls.flow.asynchronous:
-            if actor.partial_rollout:
-                yield "interrupt responses in a synchronous step", "Use the regime async."
             return
-        if actor.staleness is not None and (actor.staleness % 1 or actor.staleness < 1):
-            yield f"run {actor.staleness:g} steps ahead", "Give a whole staleness of 1 or more."
         if generator.oversample > 1:
             yield "oversample in asynchronous GRPO", "Leave out oversample."
         if generator.kv_cache_dtype == "fp8":

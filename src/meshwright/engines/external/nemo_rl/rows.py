@@ -6,12 +6,20 @@ A name with `++` in front is one that the example configs lack, so that Hydra ha
 from functools import partial
 from typing import Any
 
-from meshwright.engines.shared import rl, rl_rows, table
+from meshwright.engines.shared import rl, rl_rows, rules, table
+from meshwright.engines.shared.megatron_options import DISTRIBUTED_OPTIMIZER
 from meshwright.engines.shared.megatron_stages import end_stages
 from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE
-from meshwright.engines.shared.rl_rows import NEGATED, first_given, read_as
+from meshwright.engines.shared.rl_rows import first_given, read_as
 from meshwright.engines.shared.syntax import PROGRAM, Values
-from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, reads, required
+from meshwright.engines.shared.table import (
+    NEGATED,
+    PlannedCall,
+    default,
+    fixed,
+    maps,
+    reads,
+)
 
 GENERATION = "policy.generation"
 VLLM, SGLANG = f"{GENERATION}.vllm_cfg", f"{GENERATION}.sglang_cfg"
@@ -225,7 +233,7 @@ _DTENSOR = table.under(
     "dtensor_cfg",
     maps("tensor_parallel_size", "layout.tp"),
     maps("context_parallel_size", "layout.cp"),
-    fixed("activation_checkpointing", lambda c: c.layout.recompute != "none"),
+    fixed("activation_checkpointing", table.recomputes),
     maps("cpu_offload", "call.offload"),
     default("sequence_parallel", lambda c: c.layout.tp > 1),
     *table.where(
@@ -246,13 +254,9 @@ _MEGATRON = table.under(
     fixed("sequence_parallel", lambda c: c.layout.tp > 1),
     fixed("num_layers_in_first_pipeline_stage", lambda c: end_stages(c)[0]),
     fixed("num_layers_in_last_pipeline_stage", lambda c: end_stages(c)[1]),
-    fixed("activation_checkpointing", lambda c: c.layout.recompute != "none"),
-    fixed(
-        "++recompute_granularity",
-        lambda c: c.layout.recompute,
-        lambda c: c.layout.recompute != "none",
-    ),
-    maps("optimizer.use_distributed_optimizer", "layout.zero", {0: False, 1: True}),
+    fixed("activation_checkpointing", table.recomputes),
+    fixed("++recompute_granularity", lambda c: c.layout.recompute, when=table.recomputes),
+    maps("optimizer.use_distributed_optimizer", "layout.zero", DISTRIBUTED_OPTIMIZER),
     maps("optimizer.optimizer_cpu_offload", "call.offload"),
     fixed("optimizer.optimizer_offload_fraction", 1.0, when="call.offload"),
     *table.where(
@@ -271,13 +275,8 @@ _MEGATRON = table.under(
 )
 
 
-def _length_multiple(c: PlannedCall) -> int:
-    return c.layout.tp * (2 * c.layout.cp if c.layout.cp > 1 else 1)
-
-
 _MODEL = (
-    maps("model_name", "model.source", overridable=True, when="model.source"),
-    required("model_name"),
+    *table.model_path("model_name"),
     fixed("dtensor_cfg.enabled", lambda c: c.fsdp),
     fixed("megatron_cfg.enabled", lambda c: not c.fsdp),
     *table.where("fsdp", *_DTENSOR),
@@ -285,7 +284,7 @@ _MODEL = (
     maps("precision", "call.dtype", rl.DTYPES),
     maps("train_global_batch_size", "step_batch"),
     default("train_micro_batch_size", lambda c: c.layout.micro_batch),
-    default("make_sequence_length_divisible_by", _length_multiple),
+    default("make_sequence_length_divisible_by", lambda c: int(rules.sequence_pieces(c.layout))),
     fixed("dynamic_batching.enabled", False),
     fixed("sequence_packing.enabled", lambda c: c.call.packing is not False),
     *table.where(
@@ -395,7 +394,7 @@ TABLE = (
     *table.of_call(CRITIC, *table.under("value", *_MODEL)),
     *table.of_call(GENERATOR, *_GENERATION),
     default("checkpointing.enabled", True),
-    default("checkpointing.checkpoint_dir", lambda c: str(c.folder / "checkpoints")),
+    default("checkpointing.checkpoint_dir", table.checkpoint_folder),
     default("logger.log_dir", lambda c: str(c.folder / "logs")),
     rl.NO_REWARD_MODEL,
 )

@@ -10,9 +10,10 @@ from meshwright.engines.external import megatron
 from meshwright.engines.external.verl import reading, rows
 from meshwright.engines.external.verl.reading import MODEL, REWARD_MODEL, ROLLOUT
 from meshwright.engines.interface import Command, Role, SettingError, Settings
-from meshwright.engines.rl_exporter import Conflict, RLExporter, job_regime
+from meshwright.engines.rl_exporter import RLExporter, job_regime
 from meshwright.engines.shared import rl, rules
 from meshwright.engines.shared.rl import RLCalls
+from meshwright.engines.shared.rules import Conflict
 from meshwright.engines.shared.syntax import Values
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call, Flow

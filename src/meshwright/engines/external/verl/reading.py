@@ -84,6 +84,9 @@ UNPRICED_SWITCHES = {
     r"use_dynamic_resource_scheduling$|enable_switch$": "Lending GPUs to the rollout is unpriced.",
 }
 UNPRICED_COUNTS = {r"\.ppo_epochs$": EPOCHS}
+_FSDP_ONLY = {f"{ACTOR}.ulysses_sequence_parallel_size": 1, f"{MODEL}.lora_rank": 0}
+"""Settings that Megatron's trainer ignores, each with the value at which it is off."""
+_HALVES = ("bf16", "bfloat16", "fp16", "float16")
 
 
 def entry_point(given: Values) -> str:
@@ -151,10 +154,6 @@ def _recomputes_logprobs(c: PlannedCall) -> bool:
         entry_point(c.given) == "one_step_off" and "recipe" not in str(c.given.get(PROGRAM))
     )
     return not setting_or(c, BYPASS, bypasses)
-
-
-_FSDP_ONLY = {f"{ACTOR}.ulysses_sequence_parallel_size": 1, f"{MODEL}.lora_rank": 0}
-"""Settings that Megatron's trainer ignores, each with the value at which it is off."""
 
 
 def _uses_megatron(c: PlannedCall) -> bool:
@@ -229,9 +228,6 @@ def _frozen_dtype(c: PlannedCall) -> str | None:
     return "bf16" if c.setting(f"{section}.fsdp_config.model_dtype") in _HALVES else "fp32"
 
 
-_HALVES = ("bf16", "bfloat16", "fp16", "float16")
-
-
 def _offloads_trainer(c: PlannedCall) -> bool:
     names = [
         f"{ACTOR}.{section}.{part}_offload"
@@ -244,7 +240,7 @@ def _offloads_trainer(c: PlannedCall) -> bool:
 def has_uneven_minibatches(c: PlannedCall) -> bool:
     """Return whether the last minibatch is short, which the trainers before 0.9 allow."""
     prompts, each = c.given.get(PROMPTS), c.given.get(STEP_PROMPTS)
-    if not (isinstance(prompts, int) and isinstance(each, int) and prompts > 0 < each):
+    if not (isinstance(prompts, int) and isinstance(each, int) and min(prompts, each) > 0):
         return False
     return prompts % each > 0 and (each < prompts or bool(c.given.get(DYNAMIC_BATCH)))
 

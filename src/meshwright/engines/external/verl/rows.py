@@ -12,14 +12,14 @@ from meshwright.engines.external.verl.reading import (
     ROLLOUT,
 )
 from meshwright.engines.shared import rl, rl_rows, table
+from meshwright.engines.shared.megatron_options import DISTRIBUTED_OPTIMIZER
 from meshwright.engines.shared.megatron_stages import end_stages
 from meshwright.engines.shared.rl import CRITIC, GENERATOR, REFERENCE, REWARD
-from meshwright.engines.shared.rl_rows import fully_async, one_step_off
+from meshwright.engines.shared.rl_rows import SAVE_EVERY, fully_async, one_step_off
 from meshwright.engines.shared.table import PlannedCall, default, fixed, maps, required
 
 _ESTIMATORS = {"grpo": "grpo", "ppo": "gae", "remax": "remax"}
 _ESTIMATORS |= {"async-grpo": "grpo", "async-ppo": "gae"}
-_SAVE_EVERY = 20
 _SLEEPS = table.where(
     lambda c: c.trains and c.call.offload_trainer,
     default("param_offload", True),
@@ -69,7 +69,7 @@ _MEGATRON = table.where(
         maps("expert_tensor_parallel_size", "expert_tp", when="model.experts"),
         maps("dtype", "call.dtype", rl.DTYPES),
         maps("param_offload", "call.offload", when="not trains"),
-        maps("use_distributed_optimizer", "layout.zero", {0: False, 1: True}, when="trains"),
+        maps("use_distributed_optimizer", "layout.zero", DISTRIBUTED_OPTIMIZER, when="trains"),
         *_SLEEPS,
     ),
     # The reference inherits the actor's transformer config, and with it the stages.
@@ -235,14 +235,14 @@ _RUN = (
     default("data.filter_overlong_prompts", True),
     # Its own default also reports to Weights & Biases.
     default("trainer.logger", ["console"]),
-    default("trainer.default_local_dir", lambda c: str(c.folder / "checkpoints")),
+    default("trainer.default_local_dir", table.checkpoint_folder),
     # By default it saves nothing. With this it also saves after the last step.
-    default("trainer.save_freq", _SAVE_EVERY),
+    default("trainer.save_freq", SAVE_EVERY),
     *table.where(
         lambda c: "trainer.save_freq" not in c.given,
         default("trainer.max_actor_ckpt_to_keep", 2),
         default("trainer.max_critic_ckpt_to_keep", 2, when=lambda c: c.has(CRITIC)),
-        table.note(f"It saves every {_SAVE_EVERY} steps and keeps two; see trainer.save_freq."),
+        table.note(f"It saves every {SAVE_EVERY} steps and keeps two; see trainer.save_freq."),
     ),
     required("data.train_files"),
     required("data.val_files"),
@@ -256,15 +256,14 @@ _ACTOR = (
         f"{_OVERRIDES}.moe_token_dispatcher_type", f"{_OVERRIDES}.moe_enable_deepep"
     ),
     *table.under("actor_rollout_ref", *_TRAINED_MODEL),
-    fixed(f"{MODEL}.enable_gradient_checkpointing", lambda c: c.layout.recompute != "none", "fsdp"),
+    fixed(f"{MODEL}.enable_gradient_checkpointing", table.recomputes, when="fsdp"),
     maps(f"{MODEL}.use_fused_kernels", "call.fused_loss", when="call.fused_loss"),
     default(
         f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
         lambda c: c.call.logprob_micro_batch or c.layout.micro_batch,
         when="not call.token_budget",
     ),
-    maps(f"{MODEL}.path", "model.source", overridable=True, when="model.source"),
-    required(f"{MODEL}.path"),
+    *table.model_path(f"{MODEL}.path"),
     table.note(
         "With frozen_dtype bf16, verl keeps the adapters in bf16 too, which drops small updates.",
         when=lambda c: c.fsdp and c.call.lora_rank and c.call.frozen_dtype != "fp32",
@@ -283,14 +282,15 @@ _CRITIC = table.under(
     *_MEGATRON,
     *_TRAINING_BATCH,
     *_TRAINED_MODEL,
-    maps("model.enable_gradient_checkpointing", "layout.recompute", rl.CHECKPOINTING, when="fsdp"),
+    maps(
+        "model.enable_gradient_checkpointing", "layout.recompute", table.CHECKPOINTING, when="fsdp"
+    ),
     # The critic always packs by tokens, and this one limit holds for both of its passes.
     fixed(
         "+ppo_infer_max_token_len_per_gpu",
         lambda c: -(-rl_rows.micro_batch_tokens(c) // c.layout.cp),
     ),
-    maps("model.path", "model.source", overridable=True, when="model.source"),
-    required("model.path"),
+    *table.model_path("model.path"),
 )
 TABLE = (
     *reading.ROWS,

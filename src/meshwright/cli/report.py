@@ -14,7 +14,7 @@ from meshwright.cli.output import json_option, notice, print_json
 from meshwright.measure.work import Work
 from meshwright.report.load import Report, load_report, require_content
 from meshwright.report.printed_settings import prints_settings
-from meshwright.views import run_text
+from meshwright.views import comparison_text, run_text
 
 if TYPE_CHECKING:
     from meshwright.experiments.advice.job_advice import JobAdvice
@@ -85,7 +85,7 @@ def command(
     if html:
         write_output(html, _page(reports, advice))
     if csv:
-        write_output(csv, run_text.summaries_csv(reports))
+        write_output(csv, comparison_text.summaries_csv(reports))
     if steps_csv:
         from meshwright.views.steps_csv import steps_csv as rows
 
@@ -97,9 +97,9 @@ def command(
         print_json(one.as_json() | ({"advice": advice.summary_json()} if advice else {}))
     elif as_json:
         runs = [report.as_json() for report in reports]
-        print_json({"runs": runs, "differences": run_text.differences(reports)})
+        print_json({"runs": runs, "differences": comparison_text.differences(reports)})
     elif "-" not in map(str, (html, csv, steps_csv)):
-        click.echo(run_text.report_text(one) if one else run_text.comparison_text(reports))
+        click.echo(run_text.report_text(one) if one else comparison_text.comparison_text(reports))
         if advice:
             from meshwright.views.advice_text import advice_text
 

@@ -186,13 +186,12 @@ def main() -> None:
     from meshwright.runs.state import Status
 
     run = RunDir(Path(sys.argv[-1]))
-    section = record_of(run)["recipe"]["track"]
+    record = record_of(run)
+    section = record["recipe"]["track"]
     options = section if isinstance(section, dict) else {"to": section}
     names = [options["to"]] if isinstance(options["to"], str) else options["to"]
     if options.get("folder"):
-        options["folder"] = (
-            Path(record_of(run)["path"]).parent / Path(options["folder"]).expanduser()
-        )
+        options["folder"] = Path(record["path"]).parent / Path(options["folder"]).expanduser()
     tracking = Tracking(names, run.path, options, lambda text: print(text, flush=True))
     sent = run.path / "tracked.json"
     with suppress(DamagedFile):  # Without it, every step is sent.

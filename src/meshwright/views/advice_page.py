@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from meshwright.base.units import format_bytes, format_duration, format_seconds
 from meshwright.experiments.advice.job_advice import JobAdvice
-from meshwright.runs.budget import Budget, forecast_run, throughput
+from meshwright.runs.budget import Budget, forecast_run
 from meshwright.spec.placement import Plan
 from meshwright.views import advice_text as text
 from meshwright.views import plan_charts as charts
-from meshwright.views.budget_text import amount, speed_sentences
+from meshwright.views.budget_text import amount, speed_figures, speed_sentences
 from meshwright.views.page import PagePart, PageSection, code, render_page
 from meshwright.views.part_names import task_name
 from meshwright.views.table import Table, counted
@@ -104,12 +104,7 @@ def _figures(plan: Plan, budget: Budget | None) -> dict[str, str]:
     memory = {"Fullest GPU": format_bytes(plan.fullest_bytes)}
     if plan.verdict == "does_not_fit":
         return memory | {"Its limit": format_bytes(plan.memory_bytes)}
-    found = {"Step": format_seconds(plan.iteration_s)}
-    if speed := throughput(plan):
-        found["Tokens/s"] = f"{speed.tokens_per_s:,.0f}"
-        if speed.mfu:
-            found["MFU"] = f"{speed.mfu:.1%}"
-    found |= memory
+    found = {"Step": format_seconds(plan.iteration_s)} | speed_figures(plan) | memory
     if budget:
         run = forecast_run(plan, budget)
         found |= {"Whole run": format_duration(run.total_s), "GPU hours": amount(run.gpu_hours)}

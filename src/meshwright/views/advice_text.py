@@ -9,7 +9,7 @@ from meshwright.runs.budget import Budget, forecast_run
 from meshwright.spec.model import Model
 from meshwright.spec.placement import Plan
 from meshwright.spec.shapes import shape_name
-from meshwright.views.table import counted
+from meshwright.views.table import counted, listing
 
 _ENGINE_NAMES = {
     **{"megatron": "Megatron", "maxtext": "MaxText", "trainer": "Trainer", "trl": "TRL"},
@@ -26,19 +26,15 @@ def advice_text(advice: JobAdvice, budget: Budget | None = None) -> str:
     if budget and advice.outcome != "nothing_fits":
         parts.append(run_sentence(advice, budget))
     if advice.warnings:
-        parts.append(_listing("Before you start it:", advice.warnings))
+        parts.append(listing("Before you start it:", advice.warnings))
     if advice.further:
         lines = [
             f"{each.how}: {option_gain(advice, each)}; {each.catch}." for each in advice.further
         ]
-        parts.append(_listing("Further options, each on its own:", lines))
+        parts.append(listing("Further options, each on its own:", lines))
     if notes := assumptions(advice):
-        parts.append(_listing("Assumed (`mw estimate` shows all that was read):", notes))
+        parts.append(listing("Assumed (`mw estimate` shows all that was read):", notes))
     return "\n\n".join(parts)
-
-
-def _listing(title: str, lines: Sequence[str]) -> str:
-    return "\n".join((title, *(f"  {plain(line)}" for line in lines)))
 
 
 def title(advice: JobAdvice) -> str:
@@ -130,10 +126,10 @@ def change_rows(changes: Sequence[AdvisedChange]) -> list[tuple[str, str, str]]:
     rows: dict[tuple[str, str], str] = {}
     for change in changes:
         rows.setdefault((place_of(change), edit_words(change)), change.reason)
-    reasons = list(rows.values())
+    # A reason is said once for the edits that share it.
     return [
-        (*key, "" if reasons[n - 1 : n] == [reason] and n else reason)
-        for n, (key, reason) in enumerate(rows.items())
+        (*key, "" if reason == above else reason)
+        for (key, reason), above in zip(rows.items(), [None, *rows.values()], strict=False)
     ]
 
 

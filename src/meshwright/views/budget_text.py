@@ -19,6 +19,16 @@ def amount(value: float) -> str:
     return f"{value:.2f}" if value >= 1 else f"{value:.3g}"
 
 
+def speed_figures(plan: Plan) -> dict[str, str]:
+    """Return the tokens per second and the MFU, where they are known, for the head of a page."""
+    if not (speed := throughput(plan)):
+        return {}
+    figures = {"Tokens/s": f"{speed.tokens_per_s:,.0f}"}
+    if speed.mfu:
+        figures["MFU"] = f"{speed.mfu:.1%}"
+    return figures
+
+
 def speed_sentences(plan: Plan) -> list[str]:
     """Return the throughput, and the range in which the time is likely to lie."""
     lines = []

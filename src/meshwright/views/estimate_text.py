@@ -11,7 +11,7 @@ from meshwright.views.hardware_text import network_sentence, unmeasured_sentence
 from meshwright.views.length_text import length_lines
 from meshwright.views.part_names import part_name
 from meshwright.views.rl_text import rl_estimate_text
-from meshwright.views.table import Table
+from meshwright.views.table import Table, share_rows
 from meshwright.views.traced_text import traced_lines
 from meshwright.views.widths_text import width_lines
 
@@ -73,10 +73,7 @@ def estimate_text(found: Breakdown) -> str:
     )
     batch = f"Batch: {call.global_batch} sequences of {call.seq_len} tokens, {call.dtype}"
     notes = [*length_lines([call]), *traced_lines([call]), *width_lines([call])]
-    times = [
-        (part_name(part), format_seconds(seconds), f"{seconds / found.time_s:.0%}")
-        for part, seconds in found.time_parts.items()
-    ]
+    times = share_rows(found.time_parts, part_name, format_seconds, found.time_s)
     sizes = [(part_name(part), format_bytes(size)) for part, size in found.memory_parts.items()]
     return "\n\n".join(
         (

@@ -10,12 +10,13 @@ from meshwright.report.load import Report
 from meshwright.views.breakdown import TIME, parts_table, stacked_bars
 from meshwright.views.page import PageSection
 from meshwright.views.phases_text import (
-    LEAST_PHASE_SHARE,
     PHASE_NAMES,
     inner_phases,
+    notable_parts,
     phase_name,
     phase_remarks,
     step_parts,
+    whole_step_s,
 )
 from meshwright.views.svg import GREY, Curve, line_chart
 
@@ -29,12 +30,11 @@ _LENGTH_NAMES = {
 def phase_sections(report: Report) -> Iterator[PageSection]:
     """Yield the phases of an RL report's mean step, and their times over its steps."""
     summary, records = report.summary, report.log.records
-    if not (records and (parts := step_parts(summary))):
+    if not (records and step_parts(summary)):
         return
-    step_s = summary.mean_step_s or sum(parts.values())
-    notable = {key: time for key, time in parts.items() if time >= LEAST_PHASE_SHARE * step_s}
+    notable = notable_parts(summary)
     named = {phase_name(summary, key): time for key, time in notable.items()}
-    table = parts_table("phase", named, TIME, whole=step_s)
+    table = parts_table("phase", named, TIME, whole=whole_step_s(summary))
     inner = [f"{name.capitalize()}: {time}." for name, time in inner_phases(summary)]
     # The page's answer has named the bottleneck.
     remarks = phase_remarks(summary)[1 if summary.bottleneck and not summary.failure else 0 :]

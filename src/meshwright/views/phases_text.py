@@ -1,10 +1,11 @@
 """An RL step's phases, its bottleneck and its lengths, in words."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from meshwright.base.units import format_seconds
 from meshwright.measure.metrics import Summary
-from meshwright.views.table import Table, number
+from meshwright.views.table import Table, number, share_rows
 
 PHASE_NAMES = {
     "generate_s": "generation",
@@ -19,7 +20,7 @@ PHASE_NAMES = {
     "offload_s": "offloading and reloading",
     "other_s": "other",
 }
-LEAST_PHASE_SHARE = 0.0005
+_LEAST_PHASE_SHARE = 0.0005
 _LONG_TAIL = 3
 """The longest response is a long tail from this multiple of the mean."""
 _MANY_CLIPPED = 0.1
@@ -32,6 +33,16 @@ def step_parts(summary: Summary) -> dict[str, float]:
         inner = "sync_s"
     times = ((key, summary.phases.get(key)) for key in PHASE_NAMES if key != inner)
     return {key: time for key, time in times if time}
+
+
+def whole_step_s(summary: Summary) -> float:
+    return summary.mean_step_s or sum(step_parts(summary).values())
+
+
+def notable_parts(summary: Summary) -> dict[str, float]:
+    """Return those of `step_parts` that are long enough to be shown."""
+    least_s = _LEAST_PHASE_SHARE * whole_step_s(summary)
+    return {key: time for key, time in step_parts(summary).items() if time >= least_s}
 
 
 def phase_name(summary: Summary, key: str) -> str:
@@ -54,13 +65,8 @@ def inner_phases(summary: Summary) -> list[tuple[str, str]]:
 
 
 def phases_table(summary: Summary) -> Table:
-    parts = step_parts(summary)
-    step_s = summary.mean_step_s or sum(parts.values())
-    rows = [
-        (phase_name(summary, key), format_seconds(time), f"{time / step_s:.0%}")
-        for key, time in parts.items()
-        if time >= LEAST_PHASE_SHARE * step_s
-    ]
+    name_of = partial(phase_name, summary)
+    rows = share_rows(notable_parts(summary), name_of, format_seconds, whole_step_s(summary))
     rows += [(name, time, "") for name, time in inner_phases(summary)]
     return Table(("phase", "per step", "share"), rows)
 
@@ -95,9 +101,8 @@ def phase_remarks(summary: Summary) -> list[str]:
 
 
 def _bottleneck(summary: Summary) -> str:
-    key, parts = f"{summary.bottleneck}_s", step_parts(summary)
-    step_s = summary.mean_step_s or sum(parts.values())
-    waited = parts.get("wait_s", 0) / step_s
+    key, step_s = f"{summary.bottleneck}_s", whole_step_s(summary)
+    waited = step_parts(summary).get("wait_s", 0) / step_s
     if key == "generate_s" and "wait_s" in summary.phases:
         return f"The bottleneck is generation: the trainer waits for {waited:.0%} of the step."
     share = (summary.phases[key] or 0) / step_s

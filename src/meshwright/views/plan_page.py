@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from meshwright.base.units import format_bytes, format_duration, format_seconds
-from meshwright.runs.budget import throughput
 from meshwright.runs.deadline import fewest_in_time
 from meshwright.runs.outlook import Outlook
 from meshwright.runs.planning import Size
@@ -12,7 +11,13 @@ from meshwright.views import plan_charts as charts
 from meshwright.views import plan_text as text
 from meshwright.views import rl_text, step_text
 from meshwright.views.advice_text import memory_clause, memory_words
-from meshwright.views.budget_text import amount, forecast_notes, forecast_table, step_word
+from meshwright.views.budget_text import (
+    amount,
+    forecast_notes,
+    forecast_table,
+    speed_figures,
+    step_word,
+)
 from meshwright.views.length_text import length_lines
 from meshwright.views.page import PagePart, PageSection, Quote, render_page
 from meshwright.views.part_names import task_name
@@ -24,7 +29,7 @@ from meshwright.views.table import Table
 def plan_page(outlook: Outlook, settings: str = "") -> str:
     """Return the page of a plan, which ends with the engine's `settings` if there are any."""
     plan = outlook.plan
-    sections = _step_sections(plan) if plan.is_one_step else _flow_sections(plan)
+    sections = _main_sections(plan)
     if run := outlook.forecast:
         parts: list[PagePart] = [forecast_table(plan, run), *forecast_notes(outlook, run)]
         sections.append(PageSection("The whole run", parts))
@@ -67,10 +72,7 @@ def _answer(outlook: Outlook) -> str:
 def _figures(outlook: Outlook) -> list[tuple[str, str]]:
     plan = outlook.plan
     figures = [(step_word(plan).capitalize(), format_seconds(plan.iteration_s))]
-    if speed := throughput(plan):
-        figures.append(("Tokens/s", f"{speed.tokens_per_s:,.0f}"))
-        if speed.mfu:
-            figures.append(("MFU", f"{speed.mfu:.1%}"))
+    figures += speed_figures(plan).items()
     if outlook.forecast:
         figures.append(("Whole run", format_duration(outlook.forecast.total_s)))
     if not plan.optimal:
@@ -79,6 +81,10 @@ def _figures(outlook: Outlook) -> list[tuple[str, str]]:
     if saved > text.NOTABLE_GAIN and len(plan.calls) > 1:
         figures.append(("Saved by placement", f"{saved:.1%}"))
     return [*figures, ("Fullest GPU", format_bytes(plan.fullest_bytes))]
+
+
+def _main_sections(plan: Plan) -> list[PageSection]:
+    return _step_sections(plan) if plan.is_one_step else _flow_sections(plan)
 
 
 def _flow_sections(plan: Plan) -> list[PageSection]:
@@ -126,8 +132,7 @@ def sizes_page(sizes: Sequence[Size], deadline_s: float | None = None) -> str:
         ]
     sections.append(PageSection("Notes", sizes_notes(sizes, deadline_s)))
     for label, plan in plans.items():
-        details = _step_sections(plan) if plan.is_one_step else _flow_sections(plan)
-        parts = [part for section in details for part in section.parts]
+        parts = [part for section in _main_sections(plan) for part in section.parts]
         sections.append(PageSection(f"The plan for {label}", parts, folded=True))
     is_late = bool(deadline_s and not fewest_in_time(sizes, deadline_s))
     return render_page(

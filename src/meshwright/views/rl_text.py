@@ -11,7 +11,7 @@ from meshwright.runs.other_regimes import OtherRegime, planned_flow, regime_as_j
 from meshwright.spec.placement import Plan
 from meshwright.spec.regimes import ASYNCHRONOUS
 from meshwright.views.part_names import phase_name
-from meshwright.views.table import Table
+from meshwright.views.table import Table, counted, share_rows
 
 _REGIMES = {
     "colocated": "Colocated and synchronous",
@@ -31,10 +31,12 @@ def regime_sentences(plan: Plan) -> list[str]:
         name += ", with partial rollout"
     trainer, rollout = own["trainer_gpus"], own["rollout_gpus"]
     if own["regime"] == "colocated":
-        lines = [f"{name}: rollout and training take turns on {_gpus(max(trainer, rollout))}."]
+        shared = counted(max(trainer, rollout), "GPU")
+        lines = [f"{name}: rollout and training take turns on {shared}."]
     else:
         when = "at the same time" if own["regime"] in ASYNCHRONOUS else "in turn"
-        lines = [f"{name}: training on {_gpus(trainer)} and the rollout on {rollout}, {when}."]
+        split = f"training on {counted(trainer, 'GPU')} and the rollout on {rollout:,}"
+        lines = [f"{name}: {split}, {when}."]
     facts = []
     engine = RL_ENGINES.get(plan.engine, RL_ENGINES[""])
     if engine.name:
@@ -51,16 +53,9 @@ def regime_sentences(plan: Plan) -> list[str]:
     return lines
 
 
-def _gpus(count: int) -> str:
-    return "1 GPU" if count == 1 else f"{count} GPUs"
-
-
 def phases_table(plan: Plan) -> Table:
-    rows = [
-        (phase_name(phase), format_seconds(seconds), f"{seconds / plan.iteration_s:.0%}")
-        for phase, seconds in plan.phases.items()
-        if seconds
-    ]
+    phases = {phase: seconds for phase, seconds in plan.phases.items() if seconds}
+    rows = share_rows(phases, phase_name, format_seconds, plan.iteration_s)
     return Table(("phase", "time", "of the step"), rows)
 
 
@@ -89,8 +84,8 @@ def regimes_table(others: Sequence[OtherRegime]) -> Table:
         own = regime_as_json(other.plan)
         shared = other.regime == "colocated"
         split = "shared" if shared else f"{own['trainer_gpus']} + {own['rollout_gpus']}"
-        used = len({gpu for placed in other.plan.calls.values() for gpu in placed.span})
-        if not shared and (scoring := used - own["trainer_gpus"] - own["rollout_gpus"]) > 0:
+        scoring = other.plan.used_gpus - own["trainer_gpus"] - own["rollout_gpus"]
+        if not shared and scoring > 0:
             split += f" (+ {scoring} for rewards)"
         gain = f"{other.speedup:.2f}x"
         note = "the same algorithm"

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from meshwright.base.blame import ranks_text
 from meshwright.base.units import format_seconds
 from meshwright.measure.failure import Diagnosis
 from meshwright.measure.failure_signatures import Kind
@@ -13,6 +12,7 @@ from meshwright.views import goodput_text
 from meshwright.views.blame_text import finding_text
 from meshwright.views.evaluation_text import decline_remarks
 from meshwright.views.phases_text import phase_remarks
+from meshwright.views.run_text import failed_ranks
 from meshwright.views.table import counted, number
 
 _ENDINGS: dict[Kind, str] = {
@@ -35,7 +35,7 @@ def report_answer(report: Report) -> str:
     summary = report.summary
     if summary.failure:
         return failure_answer(summary.failure)
-    if searches := list(load_searches(report.run)) if report.run else []:
+    if searches := load_searches(report.run) if report.run else []:
         return " ".join(
             f"The best score on {each.task} went from {number(each.first)} to "
             f"{number(each.best[-1])} in {counted(len(each.best), 'step')}."
@@ -58,7 +58,7 @@ def failure_answer(failure: Diagnosis) -> str:
     if failure.blame:
         return f"{answer}. {finding_text(failure.blame)}"
     if failure.ranks:
-        answer += " on " + f"{failure.role or ''} {ranks_text(failure.ranks)}".strip()
+        answer += f" on {failed_ranks(failure)}"
     return f"{answer}." if failure.step is None else f"{answer} at step {failure.step:,}."
 
 

@@ -9,6 +9,7 @@ from meshwright.measure.columns import Columns
 from meshwright.measure.goodput import AttemptTimes
 from meshwright.measure.metrics import SLOW_RANK
 from meshwright.report.load import Report
+from meshwright.views import comparison_text as compared
 from meshwright.views import goodput_text
 from meshwright.views import run_text as text
 from meshwright.views.breakdown import TIME, parts_table
@@ -16,6 +17,7 @@ from meshwright.views.evaluation_page import evaluation_sections
 from meshwright.views.failure_page import failure_sections
 from meshwright.views.page import PageSection, render_page
 from meshwright.views.phases_page import length_sections, phase_sections, step_bars
+from meshwright.views.predicted_text import measured_plan, predicted_table
 from meshwright.views.run_answer import comparison_answer, report_answer
 from meshwright.views.search_report import search_sections
 from meshwright.views.svg import BLUE, GREEN, ORANGE, RED, Box, Curve, Lane, box_chart, line_chart
@@ -50,13 +52,15 @@ def report_page(reports: Sequence[Report], advice: Sequence[PageSection] = ()) -
 def _comparison_page(reports: Sequence[Report]) -> str:
     sections = [
         PageSection("A step of each", [step_bars(reports)]),
-        PageSection("Figures", [text.comparison_table(reports), *text.comparison_notes(reports)]),
+        PageSection(
+            "Figures", [compared.comparison_table(reports), *compared.comparison_notes(reports)]
+        ),
     ]
     for report in reports:
         if failure := report.summary.failure:
             sections += failure_sections(failure, f" ({report.name})")
-    settings = text.differences_table(reports)
-    is_long = len(settings.rows) > text.MAX_DIFFERENCES
+    settings = compared.differences_table(reports)
+    is_long = len(settings.rows) > compared.MAX_DIFFERENCES
     sections += [*_charts(reports), PageSection("Settings", [settings], folded=is_long)]
     return render_page(f"{len(reports)} runs compared", sections, answer=comparison_answer(reports))
 
@@ -158,8 +162,8 @@ def _attempts_chart(attempts: Sequence[AttemptTimes]) -> str:
 def _against_plan(report: Report) -> Iterator[PageSection]:
     if not (report.plan and report.summary.used_steps):
         return
-    yield PageSection("Predicted against measured", [text.predicted_table(report, lettered=False)])
-    if measured := text.measured_plan(report):
+    yield PageSection("Predicted against measured", [predicted_table(report, lettered=False)])
+    if measured := measured_plan(report):
         from meshwright.views.plan_charts import timeline_chart
 
         yield PageSection("Planned timeline", [timeline_chart(report.plan)])

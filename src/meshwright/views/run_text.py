@@ -1,32 +1,22 @@
-"""Reports as text: one run's figures, or several side by side."""
+"""The report on one run, as text."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Container, Sequence
-from dataclasses import replace
-from statistics import median
-from string import ascii_letters
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container
 
 from meshwright.base.blame import ranks_text
 from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.advice import remedy_for
 from meshwright.measure.clock import describe_jumps
 from meshwright.measure.failure import Diagnosis
-from meshwright.measure.metrics import Summary, timed_phases
+from meshwright.measure.metrics import Summary
 from meshwright.measure.text import plain
 from meshwright.report.load import Report
 from meshwright.views import goodput_text, phases_text
 from meshwright.views.blame_text import blame_lines
 from meshwright.views.evaluation_text import decline_remarks, evaluation_rows
-from meshwright.views.part_names import task_name
+from meshwright.views.predicted_text import measured_plan, predicted_table
 from meshwright.views.straggler_text import straggler_lines
-from meshwright.views.table import Table, counted, csv_text, number
+from meshwright.views.table import counted, number
 
-if TYPE_CHECKING:
-    from meshwright.spec.placement import Plan
-
-MAX_DIFFERENCES = 40
 _STALL = 10
 """A step that takes this many times the median is pointed out."""
 
@@ -53,15 +43,16 @@ FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("eval loss", "last_eval_loss", "{:.4g}".format),
     ("eval reward", "last_eval_reward", "{:.4g}".format),
 )
-HEADLINES: tuple[str, ...] = (
+HEADLINES = (
     "step time",
     "samples/s",
     "tokens/s",
     "MFU",
     "peak memory",
     "last loss",
+    "eval loss",
+    "eval reward",
 )
-HEADLINES += ("eval loss", "eval reward")
 _SPREAD = ("median", "p95", "standard deviation")
 
 
@@ -103,12 +94,7 @@ def brief(report: Report) -> str:
     s = report.summary
     shown = [f"{name} {text}" for name, text in formatted(s, (*HEADLINES, "last reward")).items()]
     lines = [f"{s.steps:,} steps: {', '.join(shown)}"] if shown else []
-    oom = s.failure and s.failure.kind.endswith("_oom")
-    if (
-        s.failure
-        and oom
-        and s.failure.advice != remedy_for(s.failure.kind, s.failure.evidence).text()
-    ):
+    if s.failure and _has_own_oom_advice(s.failure):
         lines.append(s.failure.advice)
     elif s.failure and report.state == "succeeded":
         lines.append(f"warning: {s.failure.evidence}")
@@ -117,17 +103,15 @@ def brief(report: Report) -> str:
     return "\n".join([*lines, *decline_remarks(s)])
 
 
+def _has_own_oom_advice(failure: Diagnosis) -> bool:
+    """Whether a job that ran out of memory has more than the general advice."""
+    general = remedy_for(failure.kind, failure.evidence).text()
+    return failure.kind.endswith("_oom") and failure.advice != general
+
+
 def _is_incomplete(report: Report) -> bool:
     """Whether the log stops before its last step, although the job has ended."""
     return bool(report.summary.incomplete) and report.state not in ("running", "queued")
-
-
-def _outcome(report: Report) -> str:
-    if report.summary.failure:
-        return report.summary.failure.kind
-    if report.state in (None, "succeeded") and report.summary.incomplete:
-        return "incomplete"
-    return report.state or "-"
 
 
 def title(report: Report) -> str:
@@ -193,10 +177,6 @@ def caveats(report: Report) -> list[str]:
     return found
 
 
-def comparison_notes(reports: Sequence[Report]) -> list[str]:
-    return [f"{r.name}: {note}" for r in reports for note in (steps_used(r), *caveats(r))]
-
-
 def notes(report: Report) -> list[str]:
     s, log, found = report.summary, report.log, caveats(report)
     found += [*decline_remarks(s), *goodput_text.remarks(s)]
@@ -246,10 +226,17 @@ def notes(report: Report) -> list[str]:
     return found
 
 
+def failed_ranks(failure: Diagnosis) -> str:
+    return f"{failure.role or ''} {ranks_text(failure.ranks)}".strip()
+
+
 def failure_title(failure: Diagnosis) -> str:
-    who = f"{failure.role or ''} {ranks_text(failure.ranks)}".strip() if failure.ranks else ""
-    when = f"from step {failure.step}" if failure.step is not None else ""
-    return ", ".join(filter(None, [f"Failure: {failure.kind}", who and f"on {who}", when]))
+    text = f"Failure: {failure.kind}"
+    if failure.ranks:
+        text += f", on {failed_ranks(failure)}"
+    if failure.step is not None:
+        text += f", from step {failure.step}"
+    return text
 
 
 def failure_text(failure: Diagnosis) -> str:
@@ -257,140 +244,3 @@ def failure_text(failure: Diagnosis) -> str:
     lines = [] if blame and blame.summary == failure.evidence else [f"| {plain(failure.evidence)}"]
     lines += blame_lines(blame) if blame else []
     return "\n  ".join([failure_title(failure), *lines, failure.advice])
-
-
-def _call_figures(report: Report) -> dict[str, dict[str, float]]:
-    """Return the median start, end and move of each call over the last records used."""
-    first = report.summary.used_first_step or 0
-    last = report.summary.used_last_step or 0
-    records = [r for r in report.log.details if first <= r.get("step", -1) <= last]
-    every = [r["calls"] for r in records if isinstance(r.get("calls"), dict)]
-    keys = ("start_s", "end_s", "move_s", "peak_bytes")
-    return {
-        name: {key: median(calls[name].get(key) or 0 for calls in had) for key in keys}
-        for name in (report.plan.calls if report.plan else ())
-        if (had := [calls for calls in every if name in calls])
-    }
-
-
-def measured_plan(report: Report) -> Plan | None:
-    """Return the plan with the timeline that was measured, where the engine logs its calls."""
-    from meshwright.spec.placement import Event
-
-    plan, calls = report.plan, _call_figures(report)
-    if not (plan and plan.flow and calls):
-        return None
-    events = []
-    for name, call in calls.items():
-        start, end, move = (round(call[key] * 1e6) for key in ("start_s", "end_s", "move_s"))
-        if move and (source := plan.flow.call(name).weights_from):
-            events.append(Event(name, 0, max(start - move, 0), start, source))
-        events.append(Event(name, 0, start, end))
-    return replace(plan, timeline=tuple(events), iterations=1)
-
-
-def predicted_table(report: Report, *, lettered: bool = True) -> Table:
-    """Return predicted beside measured. `lettered` marks calls as the text timeline does."""
-    s, plan = report.summary, report.plan
-    rows = [_ratio_row("step time", report.predicted_step_s, s.mean_step_s, format_seconds)]
-    rows += [
-        _ratio_row(f"{each.kind} memory", each.predicted_bytes, each.measured_bytes, format_bytes)
-        for each in report.memory
-    ]
-    if plan:
-        rows += [
-            _ratio_row(name, predicted, measured, format_seconds)
-            for name, predicted, measured in _phase_pairs(plan, s)
-        ]
-        letters = dict(zip(plan.order, ascii_letters, strict=False))
-        for name, call in sorted(_call_figures(report).items(), key=lambda x: letters[x[0]]):
-            times = plan.calls[name].time_us / 1e6, call["end_s"] - call["start_s"]
-            label = f"{letters[name]} {name}" if lettered else task_name(name)
-            rows.append(_ratio_row(label, *times, format_seconds))
-    how = "calibrated" if plan and plan.calibrated else "uncalibrated"
-    return Table(("", f"predicted ({how})", "measured", "measured/predicted"), rows)
-
-
-def _phase_pairs(plan: Plan, summary: Summary) -> list[tuple[str, float, float]]:
-    """Return the predicted and the measured time of each phase that an RL log times."""
-    return [
-        (
-            " and ".join(name.removesuffix("_s").replace("_", " ") for name in names),
-            sum(plan.phases[name] for name in names),
-            seconds,
-        )
-        for names, seconds in timed_phases(summary).items()
-        if plan.phases.get(names[0])
-    ]
-
-
-def _ratio_row(
-    name: str, predicted: float | None, measured: float | None, show: Callable[[float], str]
-) -> list[str]:
-    ratio = f"{measured / predicted:.2f}" if predicted and measured else "-"
-    return [name, *(show(value) if value else "-" for value in (predicted, measured)), ratio]
-
-
-def comparison_table(reports: Sequence[Report]) -> Table:
-    summaries = [report.summary for report in reports]
-    rows = [
-        ["outcome", *map(_outcome, reports)],
-        ["records used", *(f"{s.used_steps:,} of {s.steps:,}" for s in summaries)],
-    ]
-    for name, key, show in FIGURES:
-        values = [getattr(summary, key) for summary in summaries]
-        cells = ["-" if value is None else show(value) for value in values]
-        if values[0] and key in ("mean_step_s", "samples_per_s", "tokens_per_s", "peak_bytes"):
-            cells[1:] = [
-                f"{cell} ({value / values[0] - 1:+.1%})" if value else cell
-                for cell, value in zip(cells[1:], values[1:], strict=True)
-            ]
-        if any(value is not None for value in values):
-            rows.append([name, *cells])
-    rows += phases_text.comparison_rows(summaries)
-    return Table(("", *(report.name for report in reports)), rows)
-
-
-def differences(reports: Sequence[Report]) -> dict[str, list[str | None]]:
-    """Return the settings that differ, among the reports that have any."""
-    told = [report.settings for report in reports if report.settings]
-    keys = dict.fromkeys(key for settings in told for key in settings)
-    return {
-        key: [report.settings.get(key) for report in reports]
-        for key in keys
-        if len({settings.get(key) for settings in told}) > 1
-    }
-
-
-def differences_table(reports: Sequence[Report], limit: int | None = None) -> Table:
-    rows = [
-        [key, *((v or "-")[:60] for v in values)] for key, values in differences(reports).items()
-    ]
-    if limit and len(rows) > limit:
-        rows[limit:] = [[f"and {len(rows) - limit} more", *[""] * len(reports)]]
-    return Table(("settings that differ", *(report.name for report in reports)), rows)
-
-
-def comparison_text(reports: Sequence[Report]) -> str:
-    settings = differences_table(reports, MAX_DIFFERENCES)
-    parts = [comparison_table(reports).text(), settings.text() if settings.rows else ""]
-    parts.append("\n".join(map(plain, comparison_notes(reports))))
-    parts += [
-        f"{plain(r.name)}: {failure_text(r.summary.failure)}" for r in reports if r.summary.failure
-    ]
-    return "\n\n".join(filter(None, parts))
-
-
-def summaries_csv(reports: Sequence[Report]) -> str:
-    """Return a row per report: its figures, its failure and the settings that differ."""
-    rows: list[dict[str, Any]] = []
-    differing = differences(reports)
-    for index, report in enumerate(reports):
-        row = {k: v for k, v in report.as_json().items() if not isinstance(v, dict | list | tuple)}
-        del row["format"]
-        failure = report.summary.failure
-        row |= {"failure": failure and failure.kind, "evidence": failure and failure.evidence}
-        row |= {**report.summary.phases, **report.summary.lengths, **report.summary.time_spent}
-        rows.append(row | {f"setting {key}": values[index] for key, values in differing.items()})
-    header = list(dict.fromkeys(key for row in rows for key in row))
-    return csv_text(header, [[row.get(key) for key in header] for row in rows])

@@ -5,7 +5,7 @@ from meshwright.runs.tuning import NOTABLE, free_options
 from meshwright.spec.layout import Layout
 from meshwright.spec.placement import Plan
 from meshwright.views.part_names import part_name
-from meshwright.views.table import Table, counted
+from meshwright.views.table import Table, counted, share_rows
 
 _FREE_OPTIONS = {
     "fused_loss": "fused loss",
@@ -45,20 +45,12 @@ def _checkpointing(x: Layout) -> str:
 
 
 def time_table(plan: Plan) -> Table:
-    whole_s = sum(plan.time_parts.values())
-    rows = [
-        (part_name(part), format_seconds(seconds), f"{seconds / whole_s:.0%}")
-        for part, seconds in plan.time_parts.items()
-    ]
+    rows = share_rows(plan.time_parts, part_name, format_seconds)
     return Table(("step time", format_seconds(plan.iteration_s), ""), rows)
 
 
 def memory_table(plan: Plan) -> Table:
-    whole_bytes = sum(plan.memory_parts.values())
-    rows = [
-        (part_name(part), format_bytes(size), f"{size / whole_bytes:.0%}")
-        for part, size in plan.memory_parts.items()
-    ]
+    rows = share_rows(plan.memory_parts, part_name, format_bytes)
     return Table(("peak memory", format_bytes(plan.fullest_bytes), ""), rows)
 
 

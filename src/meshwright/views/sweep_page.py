@@ -5,13 +5,13 @@ from operator import itemgetter
 from typing import Any
 
 from meshwright.base.files import write_atomic, write_document
-from meshwright.base.units import format_seconds
+from meshwright.base.units import format_count, format_seconds
 from meshwright.experiments.searches.jobs import trial_text
 from meshwright.experiments.searches.trials import Trial
 from meshwright.experiments.sweep import scaling_groups
 from meshwright.experiments.sweeps.points import size_of
 from meshwright.recipe.tree import Scalar
-from meshwright.views import sweep_table as views
+from meshwright.views import sweep_table
 from meshwright.views.page import PageSection, render_page
 from meshwright.views.svg import BLUE, ORANGE, Box, Curve, Lane, box_chart, line_chart
 from meshwright.views.sweep_table import Record, SeriesResult
@@ -21,8 +21,8 @@ _CURVES, _BARS, _ANSWERS = 8, 40, 3
 
 
 def results_page(result: SeriesResult) -> str:
-    rows, key = views.records(result), result.as_json().get("key")
-    sections = [PageSection("Results", [views.results_table(rows), *views.notes(rows)])]
+    rows, key = sweep_table.records(result), result.as_json().get("key")
+    sections = [PageSection("Results", [sweep_table.results_table(rows), *sweep_table.notes(rows)])]
     if key:
         charts = _by_size(rows, f"The largest {key}", "largest", _size)
         sections += _trials(rows, key)
@@ -32,7 +32,7 @@ def results_page(result: SeriesResult) -> str:
         charts = charts or [_step_times(rows)]
     answer = _largest_answer(rows, key) if key else _sweep_answer(rows)
     return render_page(
-        views.title(result), [*charts, *sections], answer=answer, is_bad=not result.succeeded
+        sweep_table.title(result), [*charts, *sections], answer=answer, is_bad=not result.succeeded
     )
 
 
@@ -45,7 +45,7 @@ def _sweep_answer(rows: Sequence[Record]) -> str:
     done = sum(row["state"] == "succeeded" for row in good)
     outcome = f"{done:,} of {counted(len(rows), 'point')} succeeded."
     if winners := [row for row in rows if row.get("winner")]:
-        return f"The fastest: {'; '.join(map(views.label, winners))}."
+        return f"The fastest: {'; '.join(map(sweep_table.label, winners))}."
     timed = [row for row in good if _step_s(row)]
     if len(timed) < 2:
         return outcome
@@ -53,16 +53,18 @@ def _sweep_answer(rows: Sequence[Record]) -> str:
         if all(row.get(key) for row in timed):
             best = max(timed, key=itemgetter(key))
             speed = f"{number(best[key])} {unit}"
-            return f"{outcome} The highest throughput, {speed}, is at {views.label(best)}."
+            return f"{outcome} The highest throughput, {speed}, is at {sweep_table.label(best)}."
     best = min(timed, key=lambda row: _step_s(row) or 0)
     step = format_seconds(_step_s(best) or 0)
-    return f"{outcome} The shortest step, {step}, is at {views.label(best)}."
+    return f"{outcome} The shortest step, {step}, is at {sweep_table.label(best)}."
 
 
 def _largest_answer(rows: Sequence[Record], key: str) -> str:
     for column, verb in (("largest", "fits"), ("predicted", "is predicted to fit")):
         found = [row for row in rows if row.get(column) is not None]
-        each = [" at ".join(filter(None, [str(row[column]), views.label(row)])) for row in found]
+        each = [
+            " at ".join(filter(None, [str(row[column]), sweep_table.label(row)])) for row in found
+        ]
         if len(each) > _ANSWERS:
             each[1:-1] = ["..."]
         if each:
@@ -71,13 +73,12 @@ def _largest_answer(rows: Sequence[Record], key: str) -> str:
 
 
 def _size(value: float) -> str:
-    for scale, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
-        if value >= scale:
-            return number(value / scale) + suffix
-    return number(value)
+    return format_count(value) if value >= 1e6 else number(value)
 
 
-def _by_size(rows: Sequence[Record], title: str, key: str, show: views.Show) -> list[PageSection]:
+def _by_size(
+    rows: Sequence[Record], title: str, key: str, show: sweep_table.Show
+) -> list[PageSection]:
     """Chart a column and its prediction, with a curve for rows that differ only in their size."""
     nodes = len({row.get("nodes") for row in rows}) == len({row.get("gpus") for row in rows})
     axis = "nodes" if nodes else "GPUs"
@@ -114,14 +115,14 @@ def _step_times(rows: Sequence[Record]) -> PageSection:
         for kind, seconds in times.items():
             if seconds:
                 box = Box(format_seconds(seconds), 0, seconds, colours[kind])
-                lanes.append(Lane(f"{views.label(row)}, {kind}".lstrip(", "), [box], 18))
+                lanes.append(Lane(f"{sweep_table.label(row)}, {kind}".lstrip(", "), [box], 18))
     caption = f"The first {_BARS} of {len(timed):,} points." if len(timed) > _BARS else ""
     return PageSection("Step time", [box_chart(lanes, x_label="seconds", caption=caption)])
 
 
 def _trials(rows: Sequence[Record], key: str) -> Iterator[PageSection]:
     cells = [
-        [views.label(row), str(trial["value"]), trial_text(Trial(**trial))]
+        [sweep_table.label(row), str(trial["value"]), trial_text(Trial(**trial))]
         for row in rows
         for trial in row["history"]
     ]
@@ -132,5 +133,5 @@ def _trials(rows: Sequence[Record], key: str) -> Iterator[PageSection]:
 def store_results(result: SeriesResult) -> None:
     """Keep the results in the series' folder, in each of their forms."""
     write_document(result.folder / "results.json", "results/1", result.as_json())
-    write_atomic(result.folder / "results.csv", views.results_csv(result))
+    write_atomic(result.folder / "results.csv", sweep_table.results_csv(result))
     write_atomic(result.folder / "results.html", results_page(result))

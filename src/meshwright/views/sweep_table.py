@@ -1,4 +1,4 @@
-"""The results of sweeps and searches as text and CSV, and the files that keep them."""
+"""The results of sweeps and searches as text and CSV."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from meshwright.base.units import format_bytes, format_seconds
 from meshwright.measure.text import plain
-from meshwright.views.table import Table, counted, csv_text, number
+from meshwright.views.table import Table, counted, number, records_csv
 
 Record = Mapping[str, Any]
 Show = Callable[[Any], str]
@@ -132,8 +132,7 @@ def results_text(result: SeriesResult) -> str:
 def results_csv(result: SeriesResult) -> str:
     rows = records(result)
     keys = list(dict.fromkeys(key for row in rows for key in row["values"]))
-    flat = [_flat(row, keys) for row in rows]
-    return csv_text(list(flat[0]), [list(row.values()) for row in flat])
+    return records_csv([_flat(row, keys) for row in rows])
 
 
 def _flat(row: Record, keys: Sequence[str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshwright.measure.text import plain
@@ -40,6 +40,21 @@ class Table:
         return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
 
 
+def share_rows(
+    parts: Mapping[str, float],
+    name_of: Callable[[str], str],
+    show: Callable[[float], str],
+    whole: float | None = None,
+) -> list[tuple[str, str, str]]:
+    """Return each part's name, its size, and its share of `whole` or else of the parts' sum."""
+    whole = whole or sum(parts.values())
+    return [(name_of(part), show(size), f"{size / whole:.0%}") for part, size in parts.items()]
+
+
+def listing(title: str, lines: Iterable[str]) -> str:
+    return "\n".join((title, *(f"  {plain(line)}" for line in lines)))
+
+
 def markdown_text(text: str) -> str:
     """Return `text` so that Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]<>|&~#!@$])", r"\\\1", plain(text))
@@ -52,6 +67,12 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     writer.writerow(map(_cell, header))
     writer.writerows(map(_cell, row) for row in rows)
     return out.getvalue()
+
+
+def records_csv(records: Sequence[Mapping[str, object]]) -> str:
+    """Return CSV with a column for each key that any record has."""
+    header = list(dict.fromkeys(key for record in records for key in record))
+    return csv_text(header, ([record.get(key) for key in header] for record in records))
 
 
 def _cell(value: object) -> object:
@@ -67,4 +88,4 @@ def number(value: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}s" if count > 1 else f"{count} {noun}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

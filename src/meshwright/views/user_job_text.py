@@ -10,7 +10,7 @@ from meshwright.runs.estimating import Breakdown
 from meshwright.runs.user_jobs.user_job import RequestAsWritten, UserJob, job_facts
 from meshwright.views.estimate_text import estimate_text, estimates_text, flow_verdict_text
 from meshwright.views.rl_text import rl_estimate_text
-from meshwright.views.table import Table
+from meshwright.views.table import Table, listing
 
 if TYPE_CHECKING:
     from meshwright.engines.importers.sheet import SettingSource
@@ -60,7 +60,7 @@ def _source_json(source: "SettingSource") -> dict[str, Any]:
 def user_job_text(found: UserJob) -> str:
     """Return the facts that the job states, each with its line, and then all that it does not."""
     if not found.sheet:
-        return _listing("Assumed:", list(found.assumed.values())) if found.assumed else ""
+        return listing("Assumed:", list(found.assumed.values())) if found.assumed else ""
     facts = found.read
     rows = [
         row
@@ -69,17 +69,17 @@ def user_job_text(found: UserJob) -> str:
         for row in _rows(found, key, value)
     ]
     title = f"Read from {found.place}: {found.engine}, {facts['flow']}."
-    parts = [f"{plain(title)}\n{_indented(Table(('', '', '', ''), rows).text())}"]
+    parts = [listing(plain(title), Table(("", "", "", ""), rows).text().splitlines())]
     assumed = list(found.assumed.values())
     if defaults := ", ".join(f"{key} {facts[key]}" for key in found.defaults):
         assumed.append(f"Left at {found.engine}'s defaults: {defaults}.")
     if assumed:
-        parts.append(_listing("Assumed:", assumed))
+        parts.append(listing("Assumed:", assumed))
     if found.unread:
         rest = len(found.unread) - _MOST_UNREAD
         more = [f"... and {rest} more; see --json."] if rest > 0 else []
         listed = [*(text[:200] for text in found.unread[:_MOST_UNREAD]), *more]
-        parts.append(_listing("Not in the estimate, and may matter:", listed))
+        parts.append(listing("Not in the estimate, and may matter:", listed))
     return "\n\n".join(parts)
 
 
@@ -121,7 +121,9 @@ def _is_shown(found: UserJob, key: str, value: Any) -> bool:
 
 
 def _rows(found: UserJob, key: str, value: Any) -> list[tuple[str, str, str, str]]:
-    text = {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
+    text = str(value)
+    if isinstance(value, bool):
+        text = "yes" if value else "no"
     sources = found.sources.get(key, ())
     if key in found.flagged:
         return [(key, text, "your flag", "")]
@@ -147,11 +149,3 @@ def _place(found: UserJob, source: "SettingSource") -> str:
 def _shortened(text: str) -> str:
     half = _LONGEST_SETTING // 2
     return text if len(text) <= _LONGEST_SETTING else f"{text[:half]}...{text[-half:]}"
-
-
-def _indented(text: str) -> str:
-    return "\n".join(f"  {line}" for line in text.splitlines())
-
-
-def _listing(title: str, lines: list[str]) -> str:
-    return "\n".join((title, *(f"  {plain(line)}" for line in lines)))

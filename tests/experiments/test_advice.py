@@ -319,6 +319,24 @@ def test_tp_is_not_raised_where_megatron_would_refuse_to_start():
     assert advice.plan.calls["train"].layout.tp == 1
 
 
+@pytest.mark.parametrize("device, is_offered", [("h100", True), ("h100-pcie", False)])
+def test_deepep_is_offered_only_with_nvlink(device, is_offered):
+    text = """\
+    torchrun --nnodes 4 --nproc_per_node 8 pretrain_gpt.py --num-layers 48 --hidden-size 2048 \\
+      --num-attention-heads 32 --num-experts 128 --moe-ffn-hidden-size 768 --moe-router-topk 8 \\
+      --expert-model-parallel-size 16 --decoder-last-pipeline-num-layers 48 --seq-length 4096 \\
+      --micro-batch-size 1 --global-batch-size 256 --bf16 --swiglu --use-distributed-optimizer
+    """
+    advice = advise_job(store({"train.sh": text}), device=device)
+    assert any("deepep" in option.how for option in advice.further) == is_offered
+
+
+def test_a_setting_that_only_advice_computes_with_must_be_a_number():
+    text = slime(max)["train.sh"].rstrip() + " --log-probs-max-tokens-per-gpu 16k"
+    with pytest.raises(InputError, match=r"train.sh:\d+: --log-probs-max-tokens-per-gpu 16k is no"):
+        advise_job(store({"train.sh": text}))
+
+
 def test_older_releases_get_only_their_own_settings():
     older = advise_job(store(megatron_deepspeed(max)))
     assert not any("overlap" in name or "recompute" in name for name in settings(older))

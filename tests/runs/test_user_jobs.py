@@ -113,7 +113,7 @@ def test_the_pattern_of_expert_layers(pattern, dense):
 
 
 def test_a_pattern_of_expert_layers_is_never_run_or_expanded_without_limit():
-    for pattern in ("[0]*10**12", "[1]*999999999999", "__import__('os').getcwd()"):
+    for pattern in ("[0]*10**12", "[1]*999999999999", "__import__('os').getcwd()", "1.5"):
         with pytest.raises(InputError, match="no pattern of 0 and 1"):
             script(MEGATRON, arguments=["--num-experts", "8", "--moe-layer-freq", pattern])
 

@@ -51,8 +51,9 @@ class MaxTextImporter(Importer):
         # The name is that of one of MaxText's own files, and so no guess.
         sheet.assumed.pop("model", None)
         if named and not sheet.get("override_model_config"):
-            for name in () if sheet.entry.printed else sheet.values.keys() & _OWN_SHAPE:
-                sheet.ignore(name, "has no effect without override_model_config.")
+            for name in _OWN_SHAPE:
+                if name in sheet.values and not sheet.entry.printed:
+                    sheet.ignore(name, "has no effect without override_model_config.")
             return named
         shape = self._stated_shape(sheet)
         try:

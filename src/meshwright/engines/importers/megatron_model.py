@@ -164,11 +164,9 @@ def _dense_layers(pattern: Any, layers: int) -> int:
     """Return the layers without experts, given their period or a list such as `[0]*3+[1]*58`."""
     if not isinstance(pattern, int):
         pattern = _list_value(ast.parse(str(pattern), mode="eval").body)
-    return (
-        layers - len(range(0, layers, max(pattern, 1)))
-        if isinstance(pattern, int)
-        else pattern.count(0)
-    )
+    if isinstance(pattern, int):
+        return layers - len(range(0, layers, max(pattern, 1)))
+    return list(pattern).count(0)
 
 
 def _list_value(node: ast.expr) -> Any:

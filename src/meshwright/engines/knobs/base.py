@@ -152,6 +152,15 @@ class EngineKnobs:
     def value(self, name: str, default: Any = None) -> Any:
         return self.sheet.get(self.sheet.key(name.lstrip("+")), default)
 
+    def number(self, name: str, default: int = 0) -> Any:
+        """Return a setting that advice computes with, and refuse one that is no number."""
+        value = self.value(name, default)
+        if not isinstance(value, int | float):
+            key = self.sheet.key(name)
+            message = f"{self.sheet.written(key)} is no number"
+            raise self.sheet.error(key, message, "Write it in digits.")
+        return value
+
     def literal(self, name: str) -> bool:
         """Return whether a setting has a value of its own, and so does not follow another's."""
         source = self.source(name)

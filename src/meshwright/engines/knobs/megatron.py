@@ -210,12 +210,12 @@ class MegatronKnobs(MegatronTrainerKnobs):
     def rules(self) -> Sequence[Rule]:
         found = [*_RULES, *megatron_options.RULES]
         if self.model.experts:
-            etp = self.value(ETP)
+            etp = self.number(ETP)
             found.append(holds(lambda x: (x.gpus // x.pp) % (x.ep * (etp or x.tp)) == 0))
         if self.value("deepspeed") and not self.stated(_DEEPSPEED_BATCH):
             # DeepSpeed's config repeats the micro-batch, and is not here to be changed.
             found.append(rules.only("this job", "micro_batch", self.layout.micro_batch))
-        if copies := self.value("num-distributed-optimizer-instances"):
+        if copies := self.number("num-distributed-optimizer-instances"):
             found.append(holds(lambda x: x.dp * x.cp % copies == 0))
         if any(map(self.value, _NEEDING_INTERLEAVING)):
             found.append(holds(lambda x: x.vpp > 1))
@@ -231,7 +231,7 @@ class MegatronKnobs(MegatronTrainerKnobs):
         return found
 
     def alternatives(self) -> Iterator[Alternative]:
-        actor, chip = self.actor, self.cluster.device.chip
+        actor = self.actor
         if self.is_old:
             return
         if self.could_train_in_fp8:
@@ -244,7 +244,7 @@ class MegatronKnobs(MegatronTrainerKnobs):
         if actor.optimizer == "adamw" and actor.optimizer_dtype == "fp32":
             how = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
             yield Alternative(how, "narrows Adam's moments", {"optimizer_dtype": "bf16"})
-        if actor.dispatcher == "alltoall" and chip in ("hopper", "blackwell"):
+        if actor.dispatcher == "alltoall" and megatron_options.has_fused_dispatch(self.cluster):
             how = "--moe-token-dispatcher-type flex --moe-enable-deepep"
             yield Alternative(how, "needs the package deep_ep", {"dispatcher": "deepep"})
 

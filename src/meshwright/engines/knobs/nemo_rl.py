@@ -70,7 +70,7 @@ class NemoRLKnobs(RolloutKnobs):
         if new.has(CRITIC) and self.stated(critics):
             found[critics] = tokens
         is_raised = new.call.token_budget > self.actor.token_budget
-        if self.generator and is_raised == (self.value(scoring, 0) < tokens):
+        if self.generator and is_raised == (self.number(scoring) < tokens):
             found[scoring] = tokens
         return found
 
@@ -86,7 +86,7 @@ class NemoRLKnobs(RolloutKnobs):
         if self.changed(new, "tp"):
             source = self.source(_MULTIPLE)
             follows = source and f"{self.backend}.tensor" in str(source.setting.value)
-            if not follows and self.value(_MULTIPLE, 1) % new.layout.tp:
+            if not follows and self.number(_MULTIPLE, 1) % new.layout.tp:
                 found |= self.exported(new, _MULTIPLE)
             is_split = new.layout.tp > 1
             if self.on_megatron or not is_split:

@@ -60,7 +60,7 @@ class SlimeKnobs(MegatronTrainerKnobs, RolloutKnobs):
             found["sequence-parallel"] = True
         if self.model.experts and self.changed(new, "tp", "ep"):
             found[ETP] = new.expert_tp
-        scoring = self.value("log-probs-max-tokens-per-gpu")
+        scoring = self.number("log-probs-max-tokens-per-gpu")
         if scoring and scoring * new.layout.cp < self.actor.seq_len <= scoring * self.layout.cp:
             found["log-probs-max-tokens-per-gpu"] = new.call.token_budget
         return found

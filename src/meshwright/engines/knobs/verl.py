@@ -133,7 +133,7 @@ class VerlKnobs(RolloutKnobs):
         is_raised = 0 < self.actor.token_budget < tokens
         critic = ["critic.ppo_max_token_len_per_gpu"] if new.has(CRITIC) else []
         for name in (*self._apart_from(TOKEN_BUDGET, _SCORING_BUDGETS), *critic):
-            found[name] = max(self.value(name, 0), tokens) if is_raised else tokens
+            found[name] = max(self.number(name), tokens) if is_raised else tokens
         return found
 
     def _apart_from(self, leader: str, names: Sequence[str]) -> list[str]:
@@ -201,7 +201,7 @@ class VerlKnobs(RolloutKnobs):
                 found |= self._write_micro_batch(older, new.for_call(call))
         if new.layout.cp < self.layout.cp and new.call.token_budget:
             for name in self._apart_from(TOKEN_BUDGET, _SCORING_BUDGETS):
-                found[name] = max(self.value(name, 0), new.call.token_budget)
+                found[name] = max(self.number(name), new.call.token_budget)
         return found
 
     def rules(self) -> Sequence[Rule]:

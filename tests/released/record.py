@@ -25,7 +25,7 @@ PLANS = {
     "megatron": "--model qwen3-8b --gpus 16 --engine megatron",
     "verl": "--model qwen3-8b --flow grpo --gpus 16 --engine verl",
 }
-RESUMED_RUNS = ("train", "sft", "grpo")
+RESUMED_RUNS = ("train", "sft", "grpo", "async-ppo", "evolve")
 SUMS = [(a, b) for a in range(1, 5) for b in range(1, 5)]
 FILES = {
     "text.txt": "".join(f"The sum of {a} and {b} is {a + b}.\n" for a, b in SUMS),
@@ -62,6 +62,35 @@ flow: grpo
 batch: {global_batch: 2, samples_per_prompt: 4, prompt_len: 8, response_len: 4}
 roles:
   job: {engine: rl, gpus: 1, settings: {prompts: rows.jsonl, reward: reward.py:reward, steps: 2}}
+""",
+    # Its checkpoint has the shards of two ranks, a critic, and samples still to be learned from.
+    "async-ppo.yaml": TINY_MODEL
+    + """\
+flow: async-ppo
+batch: {global_batch: 4, prompt_len: 8, response_len: 4}
+plan:
+  pins:
+    actor_train: {first_gpu: 0, gpus: 2, dp: 2, zero: 3}
+    critic_train: {first_gpu: 0, gpus: 2, tp: 2}
+roles:
+  job:
+    engine: rl
+    gpus: 2
+    settings: {prompts: rows.jsonl, reward: reward.py:reward, kl: 0.1, steps: 2}
+""",
+    "task/task.yaml": "description: Go.\nchoices: {x: [1, 2, 3, 4, 5, 6, 7, 8, 9]}\n",
+    "task/initial_program.py": "# EVOLVE-BLOCK-START\nx = 1\n# EVOLVE-BLOCK-END\n",
+    "task/evaluator.py": """\
+import runpy
+
+def evaluate(path):
+    return {"combined_score": runpy.run_path(path)["x"]}
+""",
+    "evolve.yaml": TINY_MODEL
+    + """\
+batch: {prompt_len: 16, response_len: 1}
+roles:
+  job: {engine: evolve, gpus: 1, settings: {task: task, islands: 8, groups: 6, k: 2, steps: 2}}
 """,
     "failed.yaml": """\
 roles:
@@ -121,6 +150,7 @@ def resumed_steps(name):
 
 def _use_the_release():
     for name, text in FILES.items():
+        (PROJECT / name).parent.mkdir(exist_ok=True)
         (PROJECT / name).write_text(text)
     for name in RESUMED_RUNS:
         mw(f"run {name}.yaml")

@@ -78,5 +78,5 @@ def test_a_checkpoint_goes_on_as_it_would_have(expected, name):
     steps = resumed_steps(name)
     assert [line["step"] for line in steps] == [3, 4]
     for now, then in zip(steps, expected["resumed"][name], strict=True):
-        for key in {"loss", "grad_norm", "reward", "tokens"} & set(then):
+        for key in {"loss", "grad_norm", "critic_loss", "reward", "tokens"} & set(then):
             assert now[key] == pytest.approx(then[key], rel=1e-4, abs=1e-6), key

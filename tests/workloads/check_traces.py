@@ -1,22 +1,19 @@
-"""`make check-traces`: the engines' traced peaks at 8B and 70B, beside their plans'."""
+"""`make check-traces`: the engines' traced peaks at 8B and 70B, beside their plans'.
 
-from workloads.traced import Case
+It fails if the plan's peak for a GPU is more than 5% from the traced one. A job takes 10 to 60
+seconds of one core.
+"""
 
+import argparse
+import sys
 
-def train(model, gpus, seq_len, passes, options=None, **pin):
-    batch = {"global_batch": gpus // pin.get("tp", 1) * pin["micro_batch"] * passes}
-    pin = {"tp": 1, "dp": gpus // pin.get("tp", 1)} | pin
-    return Case(model, gpus, "train", batch | {"seq_len": seq_len}, {"*": pin}, options or {})
+from workloads.traced import planned_peaks, rl, trace, train
 
-
-def rl(model, gpus, flow, prompts, samples, lengths, pins=None, **options):
-    batch = {"global_batch": prompts, "samples_per_prompt": samples}
-    batch |= {"prompt_len": lengths[0], "response_len": lengths[1]}
-    return Case(model, gpus, flow, batch, pins or {}, options)
-
+from meshwright.base.units import GIB
+from meshwright.views.table import Table
 
 SMALL, LARGE = "llama-3-8b", "llama-3-70b"
-OFFLOAD = {"offload_optimizer": True}
+OFFLOAD, LORA = {"offload_optimizer": True}, {"lora_rank": 16}
 CASES = [
     train(SMALL, 8, 4096, 1, zero=3, micro_batch=1, recompute="none"),
     train(SMALL, 8, 4096, 2, zero=3, micro_batch=2, recompute="full"),
@@ -28,9 +25,51 @@ CASES = [
     train(LARGE, 64, 8192, 1, zero=3, micro_batch=1, recompute="full"),
     train(LARGE, 64, 4096, 2, tp=8, zero=3, micro_batch=2, recompute="full"),
     train(LARGE, 16, 4096, 1, OFFLOAD, zero=3, micro_batch=2, recompute="full"),
+    train(SMALL, 1, 4096, 2, LORA, zero=0, micro_batch=1, recompute="none"),
+    train(LARGE, 8, 4096, 1, LORA, zero=3, micro_batch=2, recompute="full"),
     rl(SMALL, 8, "grpo", 8, 4, (512, 512)),
     rl(SMALL, 16, "ppo", 64, 1, (512, 512)),
     rl(SMALL, 8, "ppo", 32, 1, (1024, 256), offload=True),
     rl(LARGE, 64, "grpo", 32, 4, (1024, 512)),
     rl(LARGE, 128, "ppo", 128, 1, (512, 512)),
+    rl(SMALL, 1, "grpo", 4, 8, (512, 512), **LORA),
+    rl(LARGE, 8, "grpo", 4, 8, (1024, 512), **LORA),
 ]
+TOLERANCE = 0.05
+
+
+def compare(case):
+    """Return the error for the GPU that the plan fills most, and a row of the table."""
+    plan = case.plan()
+    rank = max((call.first_gpu for call in plan.calls.values()), key=plan.peak_bytes)
+    planned, traced = planned_peaks(plan, rank), trace(case, plan, rank).peaks
+    error = max(planned.values()) / max(traced.values()) - 1
+    worst_call = max((planned[name] / traced[name] - 1 for name in traced), key=abs)
+    fullest = max(traced, key=traced.get)
+    options = "".join(f", {name}={value}" for name, value in case.options.items())
+    sizes = max(traced.values()), max(planned.values()), plan.peak_bytes(rank)
+    return error, (
+        f"{case.model} {case.flow}{options}",
+        str(case.gpus),
+        f"{fullest}: {plan.calls[fullest].layout}",
+        *(f"{size / GIB:.2f}" for size in sizes),
+        f"{error:+.1%}",
+        f"{worst_call:+.1%}",
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", type=int, help="the positions of the jobs to trace")
+    found = []
+    for index in parser.parse_args().only or range(len(CASES)):
+        found.append(compare(CASES[index]))
+        print(index, *found[-1][1], sep=" | ", file=sys.stderr, flush=True)
+    errors, rows = zip(*found, strict=True)
+    header = ("Job", "GPUs", "Fullest call", "Traced GiB", "Planned", "With gaps", "Error")
+    print(Table((*header, "Worst call"), rows).markdown())
+    return int(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

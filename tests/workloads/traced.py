@@ -66,6 +66,18 @@ class Case:
         return Request(job, self.engine, self.settings, use_cache=False).plan()
 
 
+def train(model, gpus, seq_len, passes, options=None, **pin):
+    batch = {"global_batch": gpus // pin.get("tp", 1) * pin["micro_batch"] * passes}
+    pin = {"tp": 1, "dp": gpus // pin.get("tp", 1)} | pin
+    return Case(model, gpus, "train", batch | {"seq_len": seq_len}, {"*": pin}, options or {})
+
+
+def rl(model, gpus, flow, prompts, samples, lengths, pins=None, **options):
+    batch = {"global_batch": prompts, "samples_per_prompt": samples}
+    batch |= {"prompt_len": lengths[0], "response_len": lengths[1]}
+    return Case(model, gpus, flow, batch, pins or {}, options)
+
+
 def planned_peaks(plan, rank=0):
     """Return the bytes that the plan expects tensors to take on a rank, while each call runs.
 
@@ -152,9 +164,9 @@ def _stand_in_for_others(plan):
         return kept.setdefault(name, made_up | {"log_probs": scores, "scores": scores})
 
     def alone(init):
-        def started(own, world, *args):
-            with patch.multiple(world, rank=0, size=1, gather=lambda value, group=None: [value]):
-                init(own, world, *args)
+        def started(own, context, *args, **options):
+            with patch.multiple(context.world, rank=0, size=1, gather=lambda value: [value]):
+                init(own, context, *args, **options)
 
         return started
 

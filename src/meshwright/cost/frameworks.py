@@ -14,6 +14,8 @@ from meshwright.spec.flow import Call
 
 LOSS_CHUNK_TOKENS = 1024
 """The built-in engines' chunk: enough work to hide adding up the head's gradient after each."""
+PREFILL_TOKENS = 8192
+"""The most prompt tokens that the built-in engines prefill at once."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Traits:
     """Keeps fp32 weights and casts them for use, as every framework does at ZeRO 3."""
     casts_by_layer: Num = False
     """Even without ZeRO, keeps the cast weights of only one layer at a time."""
+    builtin: Num = False
+    """Is the code of the built-in engines, whose memory `builtin_memory` counts."""
     gradient_bytes: Num = 4
     """Bytes per parameter in the accumulated gradients."""
     bucket_bytes: Num = 0
@@ -241,6 +245,7 @@ FRAMEWORKS = {
         _FSDP,
         sequence_parallel=False,
         casts_by_layer=True,
+        builtin=True,
         repeats_kv=False,
         scores_responses=True,
         loss_chunk_tokens=LOSS_CHUNK_TOKENS,

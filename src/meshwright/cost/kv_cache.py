@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from meshwright.cost.activations import FORWARD_STREAMS
+from meshwright.cost.builtin_memory import prefill_bytes
 from meshwright.cost.call_setup import CallSetup
 from meshwright.cost.columns import Num, Parts, largest, pick, some, total
 from meshwright.cost.memory import CONTEXT_BYTES, PROCESS_BYTES, with_overheads
@@ -113,9 +114,12 @@ class CacheSize:
         widest = largest([shard.prefill_elements for shard in setup.shards])
         tokens = setup.most_running * (work.seq_len - work.response_len)
         tokens = pick(setup.traits.refills, np.minimum(tokens, work.max_num_batched_tokens), tokens)
+        working = tokens * (work.itemsize * (widest + FORWARD_STREAMS * model.hidden))
+        if some(setup.traits.builtin):
+            working = pick(setup.traits.builtin, prefill_bytes(setup), working)
         parts = {
             "weights": largest([each["weights"] for each in states]),
-            "activations": tokens * (work.itemsize * (widest + FORWARD_STREAMS * model.hidden)),
+            "activations": working,
             "logits": setup.most_running * model.head.outputs_per_token * SAMPLER_BYTES,
             "buffers": 2 * states[0]["buffers"] + self.process_bytes,
         }

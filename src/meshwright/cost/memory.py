@@ -7,6 +7,7 @@ import numpy as np
 
 from meshwright.base.units import GIB
 from meshwright.cost.activations import Activations, activations, tower_bytes
+from meshwright.cost.builtin_memory import StepMoments, runs_builtin
 from meshwright.cost.call_setup import FP32_BYTES, CallSetup, Hardware
 from meshwright.cost.columns import Num, Parts, larger, largest, pick, some, summed, total
 from meshwright.cost.stages import Stage
@@ -146,6 +147,10 @@ def _stage_memory(setup: CallSetup, stage: Stage, kept: Activations) -> tuple[Pa
     if some(placed.step_bytes):
         peak = larger(peak, _update(setup, placed, held))
     transient = stored + np.maximum(logits, working) + buffers
+    if some(builtin := runs_builtin(setup)):
+        own = StepMoments(setup, held, gradients).peak()
+        peak = {name: pick(builtin, own.get(name, 0.0), peak.get(name, 0.0)) for name in own | peak}
+        transient = pick(builtin, total(own) - own["gradients"], transient)
     return with_overheads(setup, states | peak, transient), host
 
 

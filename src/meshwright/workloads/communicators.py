@@ -46,7 +46,8 @@ def _start(
     whole = part.repeat(group.size())
     if reduces:
         dist.all_reduce(whole, group=group)
-        dist.all_gather_into_tensor(whole, part, group=group)
-        dist.reduce_scatter_tensor(part, whole, group=group)
+        parts = list(whole.chunk(group.size()))
+        dist.all_gather(parts, part, group=group)
+        dist.reduce_scatter(part, parts, group=group)
     if exchanges:
         dist.all_to_all_single(torch.empty_like(whole), whole, group=group)

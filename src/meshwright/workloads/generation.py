@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshwright.cost.frameworks import PREFILL_TOKENS
 from meshwright.workloads.attention import KVCache, Prefill, without_cudnn
 from meshwright.workloads.parallel_model import ParallelModel
 from meshwright.workloads.sequences import Ids, Packed, Sequences
 from meshwright.workloads.stop_strings import StopWatcher
 from meshwright.workloads.tensor_parallel import gather_columns
 
-_PREFILL_TOKENS = 8192
 # Dropping finished rows copies the cache, so it waits until this share of them has finished.
 _FINISHED_SHARE = 0.25
 
@@ -118,7 +118,7 @@ def _prefill(net: ParallelModel, batch: Sequences, new_tokens: int) -> tuple[KVC
     is_new = ~batch.repeats()
     firsts, prompt_of = is_new.nonzero()[:, 0], (is_new.cumsum(0) - 1).to(net.device)
     edges = [*firsts.tolist(), len(batch)]
-    at_once = max(1, _PREFILL_TOKENS // cache.prompt_width)
+    at_once = max(1, PREFILL_TOKENS // cache.prompt_width)
     logits = []
     for first in range(0, len(firsts), at_once):
         some = firsts[first : first + at_once]

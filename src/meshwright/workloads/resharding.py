@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
-from math import prod
+from math import ceil, prod
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshwright.spec.placement import Placement
 from meshwright.workloads.shards import ParameterShape, box_of, holders, inside, overlap
-from meshwright.workloads.world import World
+from meshwright.workloads.world import World, even_part
 
 # Weights cross in buckets, which bounds the buffers beside the two copies.
 BUCKET_ELEMENTS = 2**26
@@ -28,7 +28,7 @@ class Resharding:
         self._ranks = sorted({*source.span, *target.span})
         self._group = world.group(self._ranks)
         self._host_group = world.group(self._ranks, host=True)
-        self._buckets: list[tuple[PiecesByRank, PiecesByRank]] = []
+        self._buckets: list[tuple[PiecesByRank, PiecesByRank, int]] = []
 
     def barrier(self) -> None:
         """Wait for the other ranks on the host, where their long calls cause no NCCL timeout."""
@@ -47,16 +47,22 @@ class Resharding:
         me = self._world.rank
         if me not in self._ranks:
             return
-        self._buckets = self._buckets or [self._route(shapes, names) for names in _bucketed(shapes)]
-        for to_send, to_receive in self._buckets:
+        self._buckets = self._buckets or [
+            (*self._route(shapes, names), sum(prod(shapes[name].shape) for name in names))
+            for names in _bucketed(shapes)
+        ]
+        for to_send, to_receive, elements in self._buckets:
             # Read each part once, since reading may merge an adapter into it.
             held = {n: source[n] for n in {n for n, _ in chain(*to_send.values())}}
             sends = {r: [held[n][at] for n, at in to_send[r]] for r in self._ranks}
             receives = {r: [target[n][at] for n, at in to_receive[r]] for r in self._ranks}
             for mine, theirs in zip(receives[me], sends[me], strict=True):
                 mine.copy_(theirs)
-            if len(self._ranks) > 1:
-                self._exchange(sends | {me: []}, receives | {me: []}, dtype)
+            # A parameter larger than a bucket, such as an embedding, crosses in several rounds.
+            rounds = ceil(elements / BUCKET_ELEMENTS) if len(self._ranks) > 1 else 0
+            for index in range(rounds):
+                out, back = (_rows(each | {me: []}, rounds, index) for each in (sends, receives))
+                self._exchange(out, back, dtype)
 
     def _route(
         self, shapes: Mapping[str, ParameterShape], names: list[str]
@@ -92,6 +98,14 @@ class Resharding:
         dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes, group=self._group)
         for piece, slot in _slots(receives, incoming):
             piece.copy_(slot)
+
+
+def _rows(pieces: dict[int, list[Tensor]], parts: int, index: int) -> dict[int, list[Tensor]]:
+    """Return the same part of each piece's rows."""
+    return {
+        rank: [piece[even_part(len(piece), parts, index)] for piece in each]
+        for rank, each in pieces.items()
+    }
 
 
 def _slots(pieces: dict[int, list[Tensor]], buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

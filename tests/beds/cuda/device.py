@@ -16,6 +16,7 @@ from beds.cuda.operators import DeviceMode, with_values
 from beds.cuda.shapes import Shapes
 
 H100_BYTES, CONTEXT_BYTES = 81_559 << 20, 500 << 20
+_KERNELS = torch.library.Library("aten", "IMPL")
 
 
 class Event:
@@ -60,6 +61,7 @@ def install(index=0, count=8, *, values=True, total_bytes=H100_BYTES):
         setattr(torch.cuda, name, stub)
     _resize_storages(labels, memory)
     _replace_nccl(mode)
+    _keep_fused_operators()
     F.scaled_dot_product_attention = _attention
     _pin_by_copying()
     # Else `torch.tensor` would copy to the device where no mode sees it.
@@ -134,6 +136,15 @@ def _resize_storages(labels, memory):
 
     # FSDP tells storages apart by their addresses, and one without values has none.
     torch.UntypedStorage.resize_, torch.UntypedStorage.data_ptr = resized, address
+
+
+def _keep_fused_operators():
+    """Without a CUDA kernel, torch would split an operator such as `silu_backward` into many."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    for name in set(registered("CPU")) & set(registered("CompositeImplicitAutograd")):
+        if name.startswith("aten::"):
+            # The mode takes the label off first, so this is never called.
+            _KERNELS.impl(name.removeprefix("aten::"), print, "CUDA")
 
 
 def _pin_by_copying():

@@ -1,6 +1,7 @@
 """Running operators on tensors that are labelled as being on the device."""
 
 import ctypes
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -41,7 +42,7 @@ class DeviceMode(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         # In inference mode, an operator arrives before it is split into those that allocate.
-        if torch.is_inference_mode_enabled():
+        if torch.is_inference_mode_enabled() and not _has_kernel(func):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -82,6 +83,11 @@ class DeviceMode(TorchDispatchMode):
                 raise RuntimeError("No backend type associated with device type cpu")
             if group.size() > 1:
                 self.started_at_bytes.setdefault(group.group_name, self._memory.allocated_bytes)
+
+
+@cache
+def _has_kernel(func):
+    return func.namespace != "aten" or func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
 
 
 def _check_devices(func, inputs):

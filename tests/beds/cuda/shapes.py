@@ -51,8 +51,10 @@ class Shapes:
             return func(*args, **kwargs)
         if func is aten._local_scalar_dense.default and floats:
             return 1.0
-        dtype = kwargs.get("dtype") or (torch.long if inputs else torch.float32)
-        if not floats and not dtype.is_floating_point:
+        dtype = kwargs.get("dtype", torch.long)
+        if not inputs:
+            dtype = func(*args, **kwargs | {"device": torch.device("meta")}).dtype
+        if not floats and not (dtype and dtype.is_floating_point):
             result = func(*args, **kwargs)
             if target == "cpu":
                 return result

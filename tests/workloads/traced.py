@@ -5,7 +5,6 @@ The other ranks do not exist. Collectives do nothing, and what the others would 
 
 import contextlib
 import io
-import json
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -131,17 +130,19 @@ def _last_step(engine, folder, plan, rank):
     mode = import_module("beds.cuda.device").install(rank % 8, values=False, total_bytes=1 << 50)
     _stand_in_for_others(plan)
     _decode_only_twice()
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    logged = patch("meshwright.workloads.loop.StepLoop._log")
+    with logged as log, contextlib.redirect_stdout(io.StringIO()):
         import_module(f"meshwright.workloads.{engine}.__main__").run(folder)
-    line = output.getvalue().rpartition("[meshwright] ")[2].partition("\n")[0]
-    return json.loads(line), list(mode.started_at_bytes.values())
+    return log.call_args.args[0], list(mode.started_at_bytes.values())
 
 
 def _stand_in_for_others(plan):
     import torch
     import torch.distributed as dist
 
+    from meshwright.workloads.checkpoints import Checkpoints
     from meshwright.workloads.rl import calls, exchange, prompts
+    from meshwright.workloads.sequences import Sequences
 
     def gather(values, value, group=None):
         values[:] = [value] * len(values)
@@ -163,6 +164,12 @@ def _stand_in_for_others(plan):
         }
         return kept.setdefault(name, made_up | {"log_probs": scores, "scores": scores})
 
+    def as_new_texts(own, call, output):
+        """A real reward model is pretrained, and reads each sample anew in its own tokens."""
+        return Sequences.of(
+            [([row, *ids[1:]], []) for row, ids in enumerate(output["tokens"].tolist())]
+        )
+
     def alone(init):
         def started(own, context, *args, **options):
             with patch.multiple(context.world, rank=0, size=1, gather=lambda value: [value]):
@@ -172,6 +179,8 @@ def _stand_in_for_others(plan):
 
     dist.all_gather_object, dist.isend = gather, lambda *args, **options: None
     calls.join_rows, exchange.Exchange.get = join_rows, get
+    Checkpoints._from_first = lambda own, work: work()
+    calls.CallRunner._for_reward = as_new_texts
     prompts.Prompts.__init__ = alone(prompts.Prompts.__init__)
 
 

@@ -134,5 +134,5 @@ def test_a_log_gives_its_means_and_its_share_at_the_cap(tmp_path):
     path.write_bytes(gzip.compress(path.read_bytes()))
     assert logged_lengths(path)["mean_response_len"] == 900
     path.write_text("nothing of use\n")
-    with pytest.raises(InputError, match="logs no lengths"):
+    with pytest.raises(InputError, match=":1: this is no length, nor a step of an RL log"):
         logged_lengths(path)

@@ -15,7 +15,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
 from meshwright.base.units import MIB
-from meshwright.recipe.parse import syntax_error
+from meshwright.base.yaml_errors import syntax_error
 
 MAX_BYTES = MIB
 _TAG = "tag:yaml.org,2002:"

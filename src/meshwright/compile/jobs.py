@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from meshwright.base.errors import InputError, MeshwrightError
+from meshwright.base.errors import InputError, MeshwrightError, unknown
 from meshwright.base.units import format_bytes
 from meshwright.compile.split import DeviceSplit, split_devices
 from meshwright.engines import Engine, Role, SettingError, find_engine
@@ -14,6 +14,7 @@ from meshwright.recipe.interpolation import marks
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.tree import Map, find
 from meshwright.spec.declaration import JobError, values_of
+from meshwright.spec.flows import FLOWS
 from meshwright.spec.job import Batch, Job, Pin
 from meshwright.spec.options import JobOptions
 from meshwright.spec.regimes import usual_flow
@@ -101,6 +102,8 @@ def role_job(resolved: Resolved, split: DeviceSplit, name: str | None, engine: E
     role = recipe.roles[name] if name else None
     if name and not split.role(name):
         raise resolved.origin("roles", name, "gpus").error(f"{name} is planned, so it needs GPUs")
+    if isinstance(recipe.flow, str) and recipe.flow and recipe.flow.lower() not in FLOWS:
+        raise placed(unknown("flow", recipe.flow, FLOWS), resolved.origin("flow"))
     pins, stated = dict(options.pins), values_of(JobOptions, options)
     if role and role.layout:
         pins["*"] = pins.get("*", Pin()) | role.layout

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import YAMLError
 
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
 from meshwright.base.units import KIB
+from meshwright.base.yaml_errors import key_fault, syntax_error
 from meshwright.recipe.tree import Map, Node, Origin, Scalar, Seq, is_null, moved, new_map, new_seq
 
 MAX_BYTES = 256 * KIB
@@ -43,33 +44,6 @@ def parse_yaml(text: str, source: Path | str) -> Node:
     except (AssertionError, ValueError, OverflowError) as error:
         # How the scanner reports an unknown %YAML version or an impossible \U escape.
         raise InputError(f"not valid YAML: {error}", file=source) from None
-
-
-def syntax_error(error: YAMLError, text: str, source: Path | str) -> InputError:
-    """Convert a parser's error, without its excerpt of the file, which could hold a secret."""
-    if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
-        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-        return InputError(f"not valid YAML: {str(error).splitlines()[0]}", file=source, line=line)
-    mark, start = error.problem_mark, error.context_mark or error.problem_mark
-    lines = [*text.split("\n"), ""]
-    remedy = ""
-    if "\t" in lines[mark.line]:
-        remedy = "Use spaces: YAML does not allow a tab here."
-    elif any("\xa0" in line for line in lines[max(start.line - 1, 0) : mark.line + 1]):
-        remedy = "This line or one above holds a no-break space. Type a plain one in its place."
-    elif lines[mark.line].startswith("```"):
-        remedy = "Remove the ``` lines, which belong to Markdown."
-    elif "flow" in str(error.context) and "${" in lines[mark.line]:
-        remedy = 'Inside [...] or {...}, put quotes around a value with ${...}: "--lr=${vars.lr}".'
-    elif "mapping values" in str(error.problem):
-        remedy = "Check the indentation, and put quotes around a value that holds `: `."
-    context = f" ({error.context} from line {start.line + 1})" if start.line < mark.line else ""
-    return InputError(
-        f"not valid YAML at column {mark.column + 1}: {error.problem}{context}",
-        file=source,
-        line=mark.line + 1 if isinstance(source, Path) else None,
-        remedy=remedy,
-    )
 
 
 def _checked_text(text: str, origin: Origin) -> str:
@@ -160,6 +134,8 @@ class _TreeBuilder:
             key = self.node(event, here, depth + 1)
             if not isinstance(key, Scalar):
                 raise here.error("a key must be text", "Put quotes around text that holds { or [.")
+            if key.plain and (fault := key_fault(key)):
+                raise here.error(*fault)
             value = self.node(next(self.stream), here, depth + 1)
             if key == "<<" and key.plain:
                 for other in value if isinstance(value, Seq) else [value]:

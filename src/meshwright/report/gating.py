@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.base.errors import InputError
+from meshwright.base.errors import InputError, unknown
 from meshwright.base.files import read_document, read_json, write_document
 from meshwright.base.json_types import from_json
 from meshwright.base.rundir import RunDir
@@ -123,6 +123,8 @@ def _starts_as_report(path: Path) -> bool:
 def _read_baseline(path: Path) -> MeasuredRun:
     """Read what `--save` or `mw report --json` wrote, or a few of its keys typed by hand."""
     body = read_document(path, FORMAT, remedy=_SAVE_ANOTHER, by_hand=True)
+    if "format" not in read_json(path):
+        _refuse_misspelt_figures(body, path)
     figures = {f.name: body[f.name] for f in fields(Summary) if body.get(f.name) is not None}
     try:
         for name, value in figures.items():
@@ -146,6 +148,14 @@ def _read_baseline(path: Path) -> MeasuredRun:
     if not losses and summary.last_step is not None and summary.last_loss is not None:
         losses = [(summary.last_step, summary.last_loss)]
     return MeasuredRun(str(path), summary, sorted(losses), body.get("state"), revisions)
+
+
+def _refuse_misspelt_figures(body: dict[str, Any], path: Path) -> None:
+    """Refuse a typed number that no check would use, so that the gate would pass without it."""
+    names = [f.name for f in fields(Summary)]
+    for name, value in body.items():
+        if name not in names and type(value) in (int, float):
+            raise unknown("figure", name, names, file=path)
 
 
 def _check_number(name: str, value: Any) -> float:

@@ -9,18 +9,20 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode
 
 from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
+from meshwright.base.yaml_errors import syntax_error
 
 _MAX_BYTES = 2**16
 
 
 def read_description(path: Path) -> tuple[dict[str, str], dict[str, int]]:
     """Return each key's value and line. The keys may stand under `cluster.device`, as in a site."""
+    text = read_text(path, _MAX_BYTES)
     try:
-        node = YAML(typ="base", pure=True).compose(read_text(path, _MAX_BYTES))
-    except (YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or "it cannot be parsed"
-        raise InputError(f"not YAML: {problem}", file=path, line=mark and mark.line + 1) from None
+        node = YAML(typ="base", pure=True).compose(text)
+    except YAMLError as error:
+        raise syntax_error(error, text, path) from None
+    except RecursionError:
+        raise InputError("it is nested too deeply", file=path) from None
     for section in ("cluster", "device"):
         node = next((value for key, value in _entries(node, path) if key.value == section), node)
     values, lines = {}, {}

@@ -30,7 +30,9 @@ KEYS: dict[Kind, tuple[str, ...]] = {
     "dpo": ("prompt", "chosen", "rejected"),
     "prompts": ("prompt",),
 }
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"human": "user", "gpt": "assistant"}
+"""The roles that chat templates know, also by ShareGPT's names. Any other stays as it is."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -228,7 +230,7 @@ def _message(key: str, given: object) -> Row | None:
         if speaker == "function_call":
             call = {"type": "function", "function": _parsed(speaker, message.get("value"))}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
-        message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+        message["role"] = "tool" if speaker == "observation" else speaker
         message["content"] = message.pop("value", None)
     content = message.get("content", "" if message.get("tool_calls") else None)
     if is_chat(content):
@@ -238,7 +240,9 @@ def _message(key: str, given: object) -> Row | None:
         content = "".join(map(str, texts))
     if not isinstance(message.get("role"), str) or not isinstance(content, str):
         return None
-    return message | {"content": _checked_value(f"a message of {key}", content)}
+    # A template would drop a turn of `User`, and one of `Assistant` would not be learned.
+    role = _ROLES.get(message["role"].strip().lower(), message["role"])
+    return message | {"role": role, "content": _checked_value(f"a message of {key}", content)}
 
 
 def _parsed(key: str, value: Any) -> Any:

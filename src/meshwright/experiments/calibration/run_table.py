@@ -65,6 +65,7 @@ _AMBIGUOUS = dict.fromkeys(("batch", "batch_size"), ("global_batch", "micro_batc
 _AMBIGUOUS |= {"gpu": ("device", "gpus")}
 PREDICTION_COLUMNS = ("id", "step_s", "allocated_gib", "reserved_gib", "fits")
 _EMPTY = frozenset(("", "-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null"))
+_MARKDOWN_RULE = re.compile(r":?-+:?|```\w*")
 _REFILLED = {"batch": False, "offline": False, "closed_loop": True}
 """Whether each protocol of a serving benchmark sends a new request whenever one ends."""
 MOST_RUNNING = 1024
@@ -126,7 +127,7 @@ def read_run_table(path: Path) -> RunTable:
     sheet.require_distinct([name for name in header if name in COLUMNS])
     own = RL_COLUMNS if "flow" in header else ()
     sheet.require_distinct([name for name in header if name in own])
-    ignored = _ignored([name for name in header if name not in own or name in COLUMNS], path)
+    ignored = _ignored(header, (*COLUMNS, *own), path)
     table = TableContext(sheet)
     observations: list[Observation] = []
     rl_runs: list[RLRun] = []
@@ -137,7 +138,7 @@ def read_run_table(path: Path) -> RunTable:
         if any(texts[len(header) :]):
             raise sheet.width_error(line, len(texts), len(header))
         cells = {k: v for k, v in zip(header, texts, strict=False) if v and v.lower() not in _EMPTY}
-        if not cells:
+        if not cells or all(map(_MARKDOWN_RULE.fullmatch, cells.values())):
             continue
         has_flow.append("flow" in cells)
         try:
@@ -170,11 +171,11 @@ def _key(title: str) -> str:
     return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
 
 
-def _ignored(header: list[str], path: Path) -> list[str]:
+def _ignored(header: list[str], columns: Sequence[str], path: Path) -> list[str]:
     """Return the unknown column names. One that looks like a misspelt column is refused."""
-    ignored = [name for name in header if name and name not in COLUMNS]
+    ignored = [name for name in header if name and name not in columns]
     # `notes` is a common title, and no misspelling of `nodes`.
-    absent = [name for name in COLUMNS if name not in (*header, "nodes")]
+    absent = [name for name in columns if name not in (*header, "nodes")]
     for name in ignored:
         if name in _AMBIGUOUS:
             meant = [column for column in _AMBIGUOUS[name] if column in absent]

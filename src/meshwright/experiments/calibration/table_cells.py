@@ -26,6 +26,8 @@ SHAPE_COLUMNS = (
 SHAPE_FLAGS = ("gated", "tied_embeddings")
 YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on"), True)
 YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "n", "off"), False)
+_PERCENT_IN_ONE = {"memory_percent": 1, "gpu_memory_utilization": 100, "clip_ratio": 100}
+"""The columns that a spreadsheet may save as percentages, with the percent that 1 stands for."""
 # What people write for an option's choices, besides our own names for them.
 _SPELLINGS = {
     "dtype": {"bfloat16": "bf16", "float16": "fp16", "float8": "fp8", "float32": "fp32"},
@@ -57,7 +59,11 @@ class RowCells:
         if text is None:
             return None
         try:
-            value = self.table.sheet.number(text, whole=whole)
+            if text.endswith("%") and name in _PERCENT_IN_ONE:
+                value = self.table.sheet.number(text[:-1].strip(), whole=whole)
+                value /= _PERCENT_IN_ONE[name]
+            else:
+                value = self.table.sheet.number(text, whole=whole)
         except ValueError as error:
             raise InputError(f"{name} is {text!r}, which {error}") from None
         if not least <= value <= LARGEST_COUNT:

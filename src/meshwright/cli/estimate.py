@@ -72,8 +72,8 @@ def command(runs: Path | None, as_json: bool, **flags: Any) -> None:
 
     JOB is a shell or sbatch script, an engine's config, a log, a run or a recipe. Scripts are read,
     never run. After --, give a script's arguments, or a command in place of JOB. Flags override
-    what JOB says, and KEY=VALUE overrides a key of a recipe. The defaults below hold where neither
-    says anything.
+    what JOB says, and KEY=VALUE sets a script's variable, an engine's setting or a recipe's key.
+    The defaults below hold where neither says anything.
 
     For a recipe or --model, the planner chooses the layout. With any layout flag, dp takes the GPUs
     that the other degrees leave, and ZeRO, micro-batch and recomputation are the fastest that fit.

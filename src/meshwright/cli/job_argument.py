@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from meshwright.cli.help_page import HelpCommand
 from meshwright.cli.job_options import job_flags
+from meshwright.cli.recipe_options import RecipeCommand, passed_arguments
 from meshwright.spec.declaration import options_of
 from meshwright.spec.layout import LAYOUT_KEYS, Pin
 from meshwright.spec.options import JobOptions
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from meshwright.runs.user_jobs.flags import JobFlags
     from meshwright.runs.user_jobs.user_job import UserJob
 
-_AFTER_DASHES = "meshwright.after_dashes"
 # A key that is also an option of the job, as `recompute` is, has its flag from there.
 _JOB_KEYS = {each.name for each in options_of(JobOptions)}
 LAYOUT_OPTIONS = [o for o in options_of(Pin) if o.name in LAYOUT_KEYS and o.name not in _JOB_KEYS]
@@ -30,20 +29,15 @@ job_choice = click.option(
 )
 
 
-class JobCommand(HelpCommand):
-    """A command that keeps the words after `--` apart from its own arguments."""
+class JobCommand(RecipeCommand):
+    """A command whose job may stand after `--`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        at = args.index("--") if "--" in args else len(args)
-        words = args[at + 1 :]
-        if (
-            words
-            and Path(words[0]).suffix in (".yaml", ".yml")
-            and _has_no_job(self, ctx, args[:at])
-        ):
-            return super().parse_args(ctx, args)  # As usual, `--` only ends the options.
-        ctx.meta[_AFTER_DASHES] = words
-        return super().parse_args(ctx, args[:at])
+        if "--" in args[:-1]:
+            at = args.index("--")
+            if Path(args[at + 1]).suffix in (".yaml", ".yml") and _has_no_job(self, ctx, args[:at]):
+                return click.Command.parse_args(self, ctx, args)  # `--` only ends the options.
+        return super().parse_args(ctx, args)
 
 
 def _has_no_job(command: click.Command, ctx: click.Context, args: list[str]) -> bool:
@@ -52,14 +46,14 @@ def _has_no_job(command: click.Command, ctx: click.Context, args: list[str]) -> 
 
 
 def names_a_job(flags: dict[str, Any]) -> bool:
-    return bool(flags["recipe"] or click.get_current_context().meta.get(_AFTER_DASHES))
+    return bool(flags["recipe"] or passed_arguments())
 
 
 def job_source(
     flags: dict[str, Any], gpus: int | None, layout: Pin | None = None
 ) -> "tuple[Path | list[str], JobFlags]":
     """Return the file, the run or the command that is the job, and what goes on top of it."""
-    words = click.get_current_context().meta.get(_AFTER_DASHES, [])
+    words = passed_arguments()
     on_top = replace(job_flags(flags, gpus), layout=layout or Pin(), choice=flags["choice"])
     if not flags["recipe"]:
         return words, on_top

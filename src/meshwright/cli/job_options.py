@@ -233,13 +233,11 @@ def _logged_lengths(source: str) -> dict[str, int | str]:
 
 
 def read_request(flags: dict[str, Any], gpus: int | None = None) -> "Request":
-    """Return what the recipe, if any, and the flags on top of it ask for."""
+    """Return the job that the flags describe by themselves."""
     from meshwright.runs.planning import Request
     from meshwright.spec.regimes import usual_flow
 
     on_top = job_flags(flags, gpus)
-    if flags["recipe"]:
-        return on_top.on_request(_from_recipe(flags["recipe"], flags["overrides"]))
     model = on_top.model("actor")
     if model is None:
         raise InputError("no model is named", remedy="Give a job, or --model llama-3-8b.")
@@ -250,19 +248,6 @@ def read_request(flags: dict[str, Any], gpus: int | None = None) -> "Request":
     job = Job(model, Cluster(device, node, node), flow)
     others = {role: value for role, value in on_top.models.items() if role != "actor"}
     return replace(on_top, models=others, device=device).on_request(Request(job))
-
-
-def _from_recipe(path: Path, overrides: tuple[str, ...]) -> "Request":
-    from meshwright.recipe.load import load_recipe
-    from meshwright.runs.planning import main_request
-
-    if not (path.exists() or path.suffix in (".yaml", ".yml")):
-        raise InputError(
-            "no such recipe",
-            file=path,
-            remedy="A model goes after --model, and KEY=VALUE after a recipe.",
-        )
-    return main_request(load_recipe(path, overrides))
 
 
 def _models(texts: tuple[str, ...]) -> dict[str, str]:

@@ -16,13 +16,8 @@ from meshwright.base.launch import Target
 from meshwright.base.units import parse_duration
 from meshwright.cli.help_page import HelpGroup
 from meshwright.cli.output import json_option, notice, print_result
+from meshwright.cli.recipe_options import site_option
 from meshwright.views.nodes_text import bad_nodes_text, health_text
-
-_site_option = click.option(
-    "--cluster",
-    metavar="NAME",
-    help="The cluster, as `mw nodes` names it. By default this machine's.",
-)
 
 
 @click.group(
@@ -74,7 +69,11 @@ def list_command(as_json: bool) -> None:
     metavar="DURATION",
     help="How long to leave them out, such as 7d. By default a day.",
 )
-@_site_option
+@click.option(
+    "--cluster",
+    metavar="NAME",
+    help="The cluster, as `mw nodes` names it. By default this machine's.",
+)
 def add_command(
     names: tuple[str, ...], reason: str, duration_s: float, cluster: str | None
 ) -> None:
@@ -105,11 +104,7 @@ def remove_command(names: tuple[str, ...], cluster: str | None) -> None:
 )
 @click.argument("recipe", required=False, type=click.Path(path_type=Path))
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option(
-    "--site",
-    metavar="SITE",
-    help="The cluster's description: a site file, or a shipped name such as slurm-nvidia.",
-)
+@site_option
 @json_option
 def check_command(
     recipe: Path | None, overrides: tuple[str, ...], site: str | None, as_json: bool

@@ -25,6 +25,7 @@ from meshwright.cli.job_options import (
     JOB_SECTIONS,
     Real,
     declared_flags,
+    job_flags,
     job_options,
     read_request,
 )
@@ -35,7 +36,7 @@ from meshwright.plan.table import CostTable
 from meshwright.plan.table_file import read_table
 from meshwright.runs.budget import Budget
 from meshwright.runs.outlook import Outlook, outlook_for
-from meshwright.runs.planning import Request, Size, compare_sizes, export_plan
+from meshwright.runs.planning import Request, Size, compare_sizes, export_plan, main_request
 from meshwright.spec.placement import Plan
 from meshwright.spec.plan_file import load_plan, placement_as_json, save_plan
 from meshwright.views import plan_text
@@ -126,9 +127,9 @@ def command(
     never run. After --, give a script's arguments, or a command in place of JOB. For a new job,
     give --model instead.
 
-    Flags override what JOB says, and KEY=VALUE overrides a key of a recipe. The defaults below hold
-    where neither says anything. A layout flag such as --tp 4 fixes that value, and the planner
-    chooses the rest.
+    Flags override what JOB says, and KEY=VALUE sets a script's variable, an engine's setting or a
+    recipe's key. The defaults below hold where neither says anything. A layout flag such as --tp 4
+    fixes that value, and the planner chooses the rest.
     """
     # Collecting the objects that numba's import makes would slow this short process's exit.
     atexit.register(gc.freeze)
@@ -220,21 +221,28 @@ def _read(
 ) -> "tuple[Request | None, UserJob | None]":
     """Return what is to be planned, or else the job to advise on unless it has `several` sizes."""
     user_job = read_job_argument(flags, gpus)
-    if user_job is None or _is_recipe_with_a_model(user_job, flags):
+    if user_job is None:
         return read_request(flags, gpus), None
+    if request := _planned_beside_command(user_job, flags, gpus):
+        return request, None
     if type(user_job.request) is Request:
         return user_job.request, None
     return None, None if several else user_job
 
 
-def _is_recipe_with_a_model(user_job: "UserJob", flags: dict[str, Any]) -> bool:
-    """Return whether a job is the command of a recipe that also describes a job to plan."""
+def _planned_beside_command(
+    user_job: "UserJob", flags: dict[str, Any], gpus: int | None
+) -> Request | None:
+    """Return the job to plan, if `user_job` is the command of a recipe that also has a model."""
     reading = user_job.sheet.entry.reading if user_job.sheet else None
     if not (reading and reading.path is None and flags["recipe"] and flags["recipe"].is_file()):
-        return False
+        return None
     from meshwright.recipe.load import load_recipe
 
-    return bool(load_recipe(flags["recipe"], flags["overrides"]).recipe.model)
+    resolved = load_recipe(flags["recipe"], flags["overrides"])
+    if not resolved.recipe.model:
+        return None
+    return job_flags(flags, gpus).on_request(main_request(resolved))
 
 
 def _plan_in_time(request: Request, budget: Budget, deadline_s: float, most: int | None) -> Plan:
@@ -276,9 +284,9 @@ def _show(
         notice(f"Wrote {html}")
     if as_json:
         document = outlook.as_json()
-        # Its layout is ours to choose, so there is nothing to change.
-        current = {"iteration_s": plan.iteration_s, "verdict": plan.verdict}
-        document |= {"current": current, "changes": []} if is_recipe else {}
+        if is_recipe:  # Its layout is ours to choose, so there is nothing to change.
+            document["current"] = {"iteration_s": plan.iteration_s, "verdict": plan.verdict}
+            document["changes"] = []
         if settings:
             document["export"] = settings.as_json()
         if costs:

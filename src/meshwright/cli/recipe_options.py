@@ -12,6 +12,12 @@ from meshwright.cli.help_page import HelpCommand
 RECIPE_SECTIONS = {"Reading the recipe": "--site -e --role --offline --refresh"}
 _ARGS = "meshwright.args"
 
+site_option = click.option(
+    "--site",
+    metavar="SITE",
+    help="The cluster's description: a site file, or a shipped name such as slurm-nvidia.",
+)
+
 
 class RecipeCommand(HelpCommand):
     """Keeps what follows `--` apart from the overrides, which click would run together."""
@@ -23,7 +29,7 @@ class RecipeCommand(HelpCommand):
 
 
 def passed_arguments() -> list[str]:
-    return list(click.get_current_context().meta[_ARGS])
+    return list(click.get_current_context().meta.get(_ARGS, ()))
 
 
 def recipe_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -41,11 +47,7 @@ def recipe_options(function: Callable[..., None]) -> Callable[..., None]:
         metavar="NAME=VALUE",
         help="Set an environment variable for the job. It can be repeated.",
     )
-    @click.option(
-        "--site",
-        metavar="SITE",
-        help="The cluster's description: a site file, or a shipped name such as slurm-nvidia.",
-    )
+    @site_option
     @click.option(
         "--role",
         metavar="ROLE",

@@ -28,7 +28,7 @@ _RANK_VARIABLES = (
     *("RANK", "LOCAL_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"),
     *("SLURM_PROCID", "SLURM_LOCALID", "TORCHELASTIC_RUN_ID"),
 )
-_RANK = Unknown("it depends on the rank", about="rank")
+_RANK = Unknown("it depends on the rank")
 # Given any of these, DeepSpeed's runner replaces the mask with one that counts from device 0.
 _IGNORES_MASK = re.compile(r"--(num_gpus|num_accelerators|include|exclude)\b")
 
@@ -127,11 +127,12 @@ class _Search:
         masks = {name: exported[name] for name in ALL_MASKS if name in exported}
         devices = [*masks.values()]
         for before, word in pairwise(words):
-            devices += [word.value] if "--include" in f"{before.text} {word.text}" else []
+            if "--include" in f"{before.text} {word.text}":
+                devices.append(word.value)
         # After `[ $RANK = 0 ] || exit`, only some ranks are left.
         left = [cause for jump, _, cause in shell.pending if not jump.failure]
         causes = [*shell.conditions, *left, *map(unknown_in, devices)]
-        if launcher.starts_nothing or any(cause and cause.about == "rank" for cause in causes):
+        if launcher.starts_nothing or any(each and each.cause == _RANK.cause for each in causes):
             return
         now = {name: text_of(masks[name]) if name in masks else None for name in ALL_MASKS}
         picks = now != self._masks

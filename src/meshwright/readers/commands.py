@@ -83,8 +83,6 @@ class Context(NamedTuple):
     files: Mapping[str, Value]
     """What the script had written by then, by the identity of the path."""
     folder_value: Value
-    input: Value | None
-    """What it is given on standard input, if that is known."""
 
 
 class ProgramStart:
@@ -102,7 +100,7 @@ class ProgramStart:
         self._allocation = allocation
 
     def __repr__(self) -> str:
-        return f"Command({self.program!r}, line {self.line})"
+        return f"ProgramStart({self.program!r}, line {self.line})"
 
     @cached_property
     def words(self) -> tuple[Word, ...]:
@@ -190,7 +188,7 @@ class ProgramStart:
             asked = self.env.get("PET_NPROC_PER_NODE")
         if asked and asked.value in ("gpu", "auto", "-1"):
             cause = f"{asked.name} {asked.value} takes every GPU of the node"
-            unknown = Unknown(cause, asked.file, asked.line, about="gpus_per_node")
+            unknown = Unknown(cause, asked.file, asked.line)
             return self.gpus_per_node or asked._replace(value=None, unknown=unknown)
         return asked and count_of(asked)
 

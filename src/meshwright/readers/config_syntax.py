@@ -114,7 +114,8 @@ class _Scanner:
             raise ConfigSyntaxError(f"expected {mark} after the key", start)
         if keep and self._format == "toml" and table + key in self._keys:
             raise ConfigSyntaxError(f"{'.'.join(key)} is given twice", start)
-        self._keys.update([table + key] if keep else [])
+        if keep:
+            self._keys.add(table + key)
         return ".".join(key), self._value(table + key, start, keep)
 
     def _value(self, key: Key, key_start: int, keep: bool) -> Any:

@@ -1,6 +1,5 @@
 """A YAML, JSON or TOML config as flat settings, each with its file and line."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +37,6 @@ class Config:
     def get(self, *names: str) -> Setting | None:
         """Return the first of some keys that the config has."""
         return next((self.settings[name] for name in names if name in self.settings), None)
-
-    @property
-    def comments(self) -> list[str]:
-        return [masked(found[1]) for found in re.finditer(r"(?:^|\s)(#.*)", self.passage.text)]
 
     def _setting(self, name: str, entry: ConfigEntry) -> Setting:
         start, end = entry.start, entry.end

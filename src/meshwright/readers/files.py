@@ -13,6 +13,7 @@ from meshwright.readers.values import UNKNOWN, Source, Word
 
 MAX_BYTES = MIB
 CONFIG_FORMATS = {".yaml": "yaml", ".yml": "yaml", ".json": "json", ".toml": "toml"}
+SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".pbs", ".job")
 _MAX_PARENTS = 6
 
 

@@ -13,7 +13,7 @@ from meshwright.base.errors import InputError
 from meshwright.readers.commands import ProgramStart
 from meshwright.readers.configs import Config
 from meshwright.readers.files import CONFIG_FORMATS, Files, absolute
-from meshwright.readers.secrecy import concealed, masked
+from meshwright.readers.secrecy import concealed
 from meshwright.readers.settings import Setting
 from meshwright.readers.values import (
     Source,
@@ -62,7 +62,6 @@ class Reading:
         self.opened: dict[Config, Callable[[Reading], Config | None]] = {}
         """Each config that was asked for, with the way to find it in another reading."""
         self.entry_config: Config | None = None
-        self._comments: list[str] = []
         self._configs: dict[object, Config] = {}
         if caller is None:
             self.entry_config = self.config_at(source.path or Path())
@@ -76,19 +75,13 @@ class Reading:
         shell.state.name = name
         with within_limits(shell), shell.landing("exit", "return") as ended:
             shell.programs.enter(self.source.value(), self.source, name)
-        self.commands, self._comments = shell.programs.commands, shell.programs.comments
+        self.commands = shell.programs.commands
         self.stopped = (ended[0].failure if ended else None) or shell.stopped
         self.gaps = list(dict.fromkeys(shell.gaps))
         self.consulted, self.replaced = shell.consulted, shell.replaced
         self.self_references, self.written = shell.self_references, shell.state.files
         if shell.programs.allocation:
             self.directives = list(shell.programs.allocation.settings)
-
-    @property
-    def comments(self) -> list[str]:
-        return (
-            self.entry_config.comments if self.entry_config else list(map(masked, self._comments))
-        )
 
     @property
     def guesses(self) -> list[Unknown]:

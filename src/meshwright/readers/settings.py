@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 from meshwright.readers.secrecy import concealed
 from meshwright.readers.values import (
     UNKNOWN,
-    Piece,
-    Source,
-    Span,
     Unknown,
     Value,
     Word,
     any_words,
+    literal,
     part,
     place_of,
     text_of,
@@ -78,11 +76,8 @@ def last_of(settings: Sequence[Setting], names: Iterable[str]) -> Setting | None
     return next((setting for setting in reversed(settings) if setting.name in wanted), None)
 
 
-def words_of(texts: Iterable[str], file: Path | None = None, line: int = 0) -> list[Word]:
-    """Return plain arguments as words, such as those of a command that a log prints."""
-    offset = max(line - 1, 0)
-    written = Span(Source(file, "\n" * offset), offset, offset) if line else None
-    return [Word((Piece(text),), written) for text in texts]
+def _words_of(texts: Iterable[str]) -> list[Word]:
+    return [Word(literal(text)) for text in texts]
 
 
 def parse_arguments(words: Sequence[Word]) -> Arguments:
@@ -158,7 +153,7 @@ def _possible_settings(word: Word) -> list[Setting]:
     """Return the settings that a word holds in some branch, each with an unknown value."""
     unknown, branches = _alternatives(word)
     found = [
-        {each.name: each.value for each in parse_arguments(words_of(texts)).settings}
+        {each.name: each.value for each in parse_arguments(_words_of(texts)).settings}
         for texts in branches
     ]
     settings = []
@@ -168,7 +163,7 @@ def _possible_settings(word: Word) -> list[Setting]:
         first = values[0]
         if first is not None and UNKNOWN not in str(first) and values.count(first) == len(values):
             texts = [first] if isinstance(first, str) else first
-            words = () if texts is True else tuple(words_of(texts))
+            words = () if texts is True else tuple(_words_of(texts))
             setting = setting._replace(value=first, unknown=None, words=words)
         settings.append(setting._replace(doubtful=any(name not in branch for branch in found)))
     return settings

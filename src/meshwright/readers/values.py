@@ -55,8 +55,6 @@ class Unknown(NamedTuple):
     variable: str = ""
     unset: bool = False
     """Whether it is a variable that nobody has set, which bash expands to nothing."""
-    about: str = ""
-    """`nodes` or `gpus_per_node`, if that fact about the machine would settle it."""
     one_word: bool = False
     """Whether it is sure to be one word, as a host's name is."""
     options: tuple[str, ...] = ()

@@ -85,6 +85,10 @@ class Resolved:
         recipe = validate(tree, Findings(self.secrets.redact))
         return replace(self, recipe=recipe, tree=tree, late=late)
 
+    def without_a_run(self) -> "Resolved":
+        """Return the recipe with the references that only a run can fill in left as written."""
+        return self.filled({name: f"${{{name}}}" for name in self.late})
+
 
 @dataclass(frozen=True)
 class ParsedRecipe:

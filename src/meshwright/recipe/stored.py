@@ -76,14 +76,13 @@ def as_written(resolved: Resolved) -> dict[str, Any]:
     }
 
 
-def stored_source(
-    written: Mapping[str, Any], path: Path, overrides: Sequence[str] = ()
-) -> ParsedRecipe:
-    """Rebuild a recipe as it was submitted, even if its files have since changed.
+def stored_recipe(record: Mapping[str, Any], overrides: Sequence[str] = ()) -> Resolved:
+    """Rebuild the recipe in a run's record as it was submitted, even if its files have changed.
 
     Secrets were not stored, so each is read again from its file, or else from the environment. One
     that is in neither stays a placeholder.
     """
+    written, path = record["written"], Path(record["path"])
     inherited, read = dict(os.environ), cache(read_layer)
 
     def restored(text: str, quote: Any = str) -> str:
@@ -110,7 +109,8 @@ def stored_source(
     command_line = merged([*outer, command_line_layer(tree, overrides, {})])
     environ = inherited | {name: restored(value) for name, value in written["read"].items()}
     args = tuple(map(restored, written["args"]))
-    return ParsedRecipe(path, [tree], command_line, inherited, environ, args, written["role"])
+    source = ParsedRecipe(path, [tree], command_line, inherited, environ, args, written["role"])
+    return source.resolve()
 
 
 def _matches_around_secrets(stored: str, text: str) -> bool:
@@ -122,5 +122,4 @@ def _matches_around_secrets(stored: str, text: str) -> bool:
 def recipe_with_assets(record: Mapping[str, Any], overrides: Sequence[str] = ()) -> Resolved:
     """Return the recipe in a run's record, with the paths of the assets that were staged for it."""
     assets = {f"assets.{name}": str(asset["path"]) for name, asset in record["assets"].items()}
-    source = stored_source(record["written"], Path(record["path"]), overrides)
-    return source.resolve().filled(assets)
+    return stored_recipe(record, overrides).filled(assets)

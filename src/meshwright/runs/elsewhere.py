@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from meshwright.base.errors import InputError
 from meshwright.base.rundir import RunDir
@@ -39,6 +38,7 @@ def resume_elsewhere(
 ) -> SubmittedJob:
     """Resume a mirrored run. One whose submission never arrived is sent now, under the same id."""
     from meshwright.backends.interface import Outage
+    from meshwright.recipe.stored import stored_recipe
     from meshwright.remote.mirror import Original
     from meshwright.remote.requests import resume_remotely
 
@@ -46,19 +46,13 @@ def resume_elsewhere(
     if status.unreachable or (status.in_doubt and not run.recipe.exists()):
         raise Outage(f"nothing was submitted, since the run's state is unknown: {status.detail}")
     if status.state == "created" and not run.submissions() and original.recipe:
-        return start_elsewhere(_stored(original.recipe, overrides), run, notice)
+        return start_elsewhere(stored_recipe(original.recipe, overrides), run, notice)
     resolved = None
     with suppress(InputError):  # The far side says what is wrong, or has what we lack.
-        resolved = _stored(read_record(run), overrides)
+        resolved = stored_recipe(read_record(run), overrides)
     options = {"overrides": overrides, "new_code": new_code}
     body, first_attempt = resume_remotely(run, resolved, options, notice)
     return _job(status_from(run, body), first_attempt)
-
-
-def _stored(record: Mapping[str, Any], overrides: Sequence[str]) -> Resolved:
-    from meshwright.recipe.stored import stored_source
-
-    return stored_source(record["written"], Path(record["path"]), overrides).resolve()
 
 
 def _job(status: Status, first_attempt: int) -> SubmittedJob:

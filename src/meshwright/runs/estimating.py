@@ -269,5 +269,10 @@ def gpus_for(written: Pin, node: int) -> int:
     """Return how many GPUs a written layout gets by default: one node, or the fewest it needs."""
     if written.dp:
         return written.dp * written.replica_gpus
-    fewest = (written.pp or 1) * lcm((written.tp or 1) * (written.cp or 1), written.ep or 1)
+    fewest = fewest_gpus_for(written)
     return node if node % fewest == 0 else fewest
+
+
+def fewest_gpus_for(pin: Pin) -> int:
+    """Return the fewest GPUs that a pin's degrees divide, whatever its dp."""
+    return (pin.pp or 1) * lcm((pin.tp or 1) * (pin.cp or 1), pin.ep or 1)

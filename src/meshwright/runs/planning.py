@@ -110,9 +110,7 @@ def main_request(resolved: "Resolved") -> Request:
     )
     if not (name and engine.planned):
         return request
-    # There is no run, so references that only a run can fill in stay as they were written.
-    written = resolved.filled({key: f"${{{key}}}" for key in resolved.late})
-    role = jobs.role_settings(written, name)
+    role = jobs.role_settings(resolved.without_a_run(), name)
     return replace(
         request,
         engine=engine.name,

@@ -37,7 +37,8 @@ def completed_layouts(
         if layouts and any({actor.name, call.name} <= set(tie) for tie in space.same_degrees):
             x = layouts[actor.name]
             usual |= Pin(**{key: getattr(x, key) for key in DEGREE_KEYS})
-            usual |= Pin(zero=x.zero if call.kind == "train" else 3 * (x.zero == 3))
+            # A call without an optimizer has only its weights to shard.
+            usual |= Pin(zero=x.zero if call.kind == "train" or x.zero == 3 else 0)
         pinned = replace(job, pins={call.name: usual | job.pin(call)})
         layouts[call.name] = complete_layout(call, pinned, space, written, profile, switches)
     return layouts

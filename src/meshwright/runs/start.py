@@ -23,7 +23,7 @@ from meshwright.compile.preflight import command_environment
 from meshwright.recipe.findings import Findings
 from meshwright.recipe.interpolation import marks
 from meshwright.recipe.load import Resolved, read_recipe
-from meshwright.recipe.stored import stored_source
+from meshwright.recipe.stored import stored_recipe
 from meshwright.recipe.tree import texts
 from meshwright.runs.elsewhere import start_elsewhere, with_its_variables
 from meshwright.runs.record import read_record, write_record
@@ -184,7 +184,7 @@ def compile_again(
 
 def recorded_recipe(record: Mapping[str, Any], overrides: Sequence[str]) -> Resolved:
     """Return the recipe that a run's record holds, with `overrides` on top."""
-    resolved = stored_source(record["written"], Path(record["path"]), overrides).resolve()
+    resolved = stored_recipe(record, overrides)
     used = [text for key, text in texts(resolved.tree) if key[0] != "assets"]
     missing = {name for text in (*used, *resolved.source.args) for name in marks(text)}
     # A search path's own name and `${rank:NAME}` are late references too, but not secrets.

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
+from typing import Any
 
 from meshwright.readers.values import Unknown
 
@@ -13,11 +14,13 @@ _TOKEN = re.compile(
 _LEVELS = "||,&&,|,^,&,== !=,< > <= >=,<< >>,+ -,* / %,**"
 _PRECEDENCE = {sign: i for i, level in enumerate(_LEVELS.split(",")) for sign in level.split()}
 _ASSIGNMENT = re.compile(r"(<<|>>|[-+*/%&|^])?=")
-COMPARISONS: dict[str, Callable[[object, object], bool]] = {
-    sign: getattr(operator, name)
-    for sign, name in zip(
-        ["==", "!=", "<", ">", "<=", ">="], ["eq", "ne", "lt", "gt", "le", "ge"], strict=True
-    )
+COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "<=": operator.le,
+    ">=": operator.ge,
 }
 
 

@@ -58,8 +58,10 @@ class Assignments:
             return
         earlier = shell.last_unset
         value = self._expander.value(parts)
-        if not value:
-            (shell.emptied.discard if shell.last_unset is earlier else shell.emptied.add)(name)
+        if not value and shell.last_unset is earlier:
+            shell.emptied.discard(name)
+        elif not value:
+            shell.emptied.add(name)
         self._declare(name, before)
         index = 0 if subscript is None else shell.index(name, self._expander.value(subscript))
         if appends and (old := shell.variable(name)) and not isinstance(index, Unknown):
@@ -99,15 +101,18 @@ class Assignments:
             added, removed = ("", "x") if "n" in added else (added + "x", "")
         is_local = keyword in ("local", "declare", "typeset") and "g" not in added
         declaration = Declaration(added, removed, is_local)
-        for word in words if not {*added} & {*"fFp"} else []:
+        if any(letter in added for letter in "fFp"):  # These print, or concern functions.
+            words = []
+        for word in words:
             if found := assignment_in(word.text):
                 self.perform(word, declaration)
                 names = [found[1]]
             else:
                 fields = [] if word.text in options else self._expander.words([word])
                 names = [self._declare_field(field.value, declaration) for field in fields]
-            for name in filter(None, names if keyword == "readonly" or "r" in added else []):
-                self.mark(name, "r")
+            if keyword == "readonly" or "r" in added:
+                for name in filter(None, names):
+                    self.mark(name, "r")
         self._shell.state.status = 0
 
     def _declare_field(self, value: Value, declaration: "Declaration") -> str:

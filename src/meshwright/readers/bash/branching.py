@@ -72,8 +72,10 @@ class Branching(Variables):
         try:
             yield taken
         except Jump as jump:
-            passing = None if lands(jump) else jump
-            taken += [] if passing else [jump]
+            if lands(jump):
+                taken.append(jump)
+            else:
+                passing = jump
         arrivals, self.pending = self.pending[mark:], self.pending[:mark]
         for arrival in arrivals:
             if not lands(arrival[0]):

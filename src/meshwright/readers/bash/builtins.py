@@ -232,15 +232,20 @@ def _read(call: BuiltinCall) -> None:
         return
     shell.state.input = part(given, end + 1) if end >= 0 else ()
     shell.state.status = 0 if end >= 0 else 1
-    for escape in reversed(
-        [*re.finditer(r"\\(.)", text_of(line), re.DOTALL)] * ("r" not in options)
-    ):
-        line = part(line, 0, escape.start()) + part(line, escape.start() + 1 + (escape[1] == "\n"))
+    if "r" not in options:
+        line = _without_escapes(line)
     if "a" in options:
         shell.assign_array(options["a"], dict(enumerate(shell.expander.split(line))))
         return
     for name, value in zip(names, shell.expander.split_into(line, len(names)), strict=True):
         shell.assign(name, value)
+
+
+def _without_escapes(line: Value) -> Value:
+    for escape in reversed([*re.finditer(r"\\(\n)|\\.", text_of(line))]):
+        end = escape.end() if escape[1] else escape.start() + 1
+        line = part(line, 0, escape.start()) + part(line, end)
+    return line
 
 
 def _mapfile(call: BuiltinCall) -> None:

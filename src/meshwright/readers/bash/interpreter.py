@@ -57,7 +57,6 @@ class Shell(Branching):
         fallback = passage.span(offset, offset + 1)
         self.spend(len(text_of(value)) // 256)
         outline = outline_of(Passage(quoting(value, False), fallback))
-        self.programs.comments = self.programs.comments or outline.comments
         self.run(statements_of(outline))
 
     def run(self, statements: Sequence[Statement]) -> None:
@@ -86,9 +85,7 @@ class Shell(Branching):
             self.here, self.last_unset = (node.head.passage, node.head.start), None
             self._case(self.expander.value(node.head.words[0].parts), node.items)
         elif isinstance(node, syntax.WhileLoop):
-            self._while(
-                lambda: (negated if node.until else _same)(self._test(node.test)), node.body
-            )
+            self._while(partial(self._loop_test, node), node.body)
         elif isinstance(node, syntax.ForLoop):
             self._for(node)
         elif isinstance(node, syntax.FunctionDefinition):
@@ -118,6 +115,10 @@ class Shell(Branching):
         finally:
             self._testing -= 1
         return truth_of(self.state.status)
+
+    def _loop_test(self, node: syntax.WhileLoop) -> Truth:
+        truth = self._test(node.test)
+        return negated(truth) if node.until else truth
 
     def _choose(self, truth: Truth, then: Action, otherwise: Action) -> None:
         if isinstance(truth, Unknown):
@@ -182,7 +183,8 @@ class Shell(Branching):
     def _case_body(self, value: Value, items: list[syntax.CaseItem]) -> None:
         self.run(items[0].body)
         if items[1:] and items[0].terminator != ";;":
-            (self._case_body if items[0].terminator == ";&" else self._case)(value, items[1:])
+            follow = self._case_body if items[0].terminator == ";&" else self._case
+            follow(value, items[1:])
 
     def _iteration(self, body: list[Statement], step: Action = lambda: None) -> None:
         self.loops += 1
@@ -371,7 +373,3 @@ class Shell(Branching):
             self.depth -= 1
             if words is not None:
                 self.state.arguments = outer
-
-
-def _same(truth: Truth) -> Truth:
-    return truth

@@ -37,7 +37,7 @@ class Simple(NamedTuple):
     start: int
 
 
-_BLANK = re.compile(r"(?:[^\S\n]|\\\n)*(#[^\n]*)?")
+_BLANK = re.compile(r"(?:[^\S\n]|\\\n)*(?:#[^\n]*)?")
 _OPERATOR = re.compile(r"&&|\|[|&]?|;;&?|;&|&(?!>)|[;()\n]")
 _REDIRECTION = re.compile(r"(\d*|\{\w+\})(<<<|<<-?|&>>?|[<>]&|>>|>\||<>|[<>](?!\())")
 _KEYWORD = re.compile(
@@ -65,7 +65,6 @@ class Outline:
         """The offsets of each `|`, which the outline has as `&&`."""
         self.negated: set[int] = set()
         """The offsets of the pipelines that follow a `!`."""
-        self.comments: list[str] = []
         self.error: BashSyntaxError | None = None
         self.tree: object = None
         self._text, self._size = self.passage.text, 0
@@ -91,8 +90,6 @@ class Outline:
     def _skip(self, *, lines: bool = False) -> None:
         while blank := _BLANK.match(self._text, self.end):
             self.end = blank.end()
-            if blank[1]:
-                self.comments.append(blank[1])
             if not (lines and self._text.startswith("\n", self.end)):
                 return
             self.end += 1

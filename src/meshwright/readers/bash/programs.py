@@ -20,6 +20,7 @@ from meshwright.readers.bash.wrappers import (
 )
 from meshwright.readers.bash.written_files import FILE_UTILITIES
 from meshwright.readers.commands import Context, Environment, ProgramStart, Wrapper
+from meshwright.readers.files import SCRIPT_SUFFIXES
 from meshwright.readers.secrecy import concealed_words, masked
 from meshwright.readers.values import (
     UNKNOWN,
@@ -46,7 +47,6 @@ _SETS_UP_TOOLS = re.compile(
     r"(^|/)(\.?(ba|z)shrc|\.?(bash_)?profile|(de)?activate(\.sh)?|(conda|mamba|set_?env|setvars)\.sh)$"
     r"|^/etc/|/modules?/init/|/lmod/|\.(cargo|local/bin)/env$"
 )
-_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".job")
 _FILTERS = {"dirname", "basename", "sed", "expr", "bc", "seq", "tr", "cut", "awk", "grep", "rev"}
 _FILTERS |= {"xargs", "head", "tail", "wc", "sort", "uniq"}
 _ONE_WORD = {"hostname", "date", "nproc", "mktemp", "whoami", "uuidgen", "wc", "expr", "bc", "id"}
@@ -60,7 +60,6 @@ class Programs:
     def __init__(self, shell: "Shell") -> None:
         self._shell = shell
         self.commands: list[ProgramStart] = []
-        self.comments: list[str] = []
         self.allocation: Wrapper | None = None
         self.nodes: int | None = None
         self.gpus_per_node: int | None = None
@@ -96,7 +95,7 @@ class Programs:
             self._utility(name, [word.value for word in words[1:] if not vanishes(word.value)])
         elif name == "qsub" and words[1:]:
             self._script(words[-1], [])
-        elif name.endswith(_SCRIPT_SUFFIXES) or self._is_shell_script(words[0]):
+        elif name.endswith(SCRIPT_SUFFIXES) or self._is_shell_script(words[0]):
             self._script(words[0], words[1:])
         else:
             self._other(words)
@@ -132,7 +131,7 @@ class Programs:
             condition = shell.conditions[-1] if shell.conditions else None
             context = Context(
                 *(file, line, shell.written.folder, Environment(env), self._wrappers, condition),
-                *(state.files, state.folder, state.input),
+                *(state.files, state.folder),
             )
             self.commands.append(ProgramStart(words, context, self.allocation, kind))
         name = "python" if kind == "-c" else masked(words[0].text.rpartition("/")[2])
@@ -155,7 +154,7 @@ class Programs:
         ):
             count = self._known_count("SLURM_GPUS_ON_NODE") or self.gpus_per_node
             if not count:
-                cause = cause._replace(about="gpus_per_node", one_word=counts_gpus)
+                cause = cause._replace(one_word=counts_gpus)
             elif counts_gpus or "query-gpu=count " in line:
                 return literal(f"{count}\n" * (1 if counts_gpus else count))
             else:
@@ -164,7 +163,6 @@ class Programs:
             count = self._known_count("SLURM_JOB_NUM_NODES") or self.nodes
             if count:
                 return schedulers.hosts(count, cause)
-            cause = cause._replace(about="nodes")
         elif name == "python" and (
             found := re.fullmatch(r"print\(((?:[\d +*()-]|//)+)\)", texts[0])
         ):
@@ -213,7 +211,8 @@ class Programs:
             option = rest.pop(0)
             if found := re.match(r"-[A-VYZabd-ln-z]*([cm])", option.text):
                 kind = f"-{found[1]}"
-                rest[:0] = [option.after(found.end())] if found.end() < len(option.text) else []
+                if found.end() < len(option.text):
+                    rest.insert(0, option.after(found.end()))
             elif option.text in ("-W", "-X"):
                 del rest[:1]
         if not rest:
@@ -349,7 +348,8 @@ class Programs:
     def _read(self, text: Value, source: Source | None, name: Value) -> None:
         shell = self._shell
         here, opened = shell.here, len(self._open)
-        self._open += [source] if source else []
+        if source:
+            self._open.append(source)
         shell.scripts.append(name)
         try:
             shell.run_text(text)

@@ -95,9 +95,9 @@ def slurm_variables(
         setting = options.get(*names)
         return setting and count_of(setting)
 
-    def unknown(name: str, about: str = "", known: int | None = None) -> Value:
+    def unknown(name: str, known: int | None = None) -> Value:
         cause = f"${name} is set by Slurm when the job starts"
-        why = Unknown(cause, options.file, options.line, name, about=about, one_word=True)
+        why = Unknown(cause, options.file, options.line, name, one_word=True)
         return literal(str(known)) if known else unknown_value(why)
 
     size, tasks = count("--nodes"), count("--ntasks")
@@ -119,8 +119,8 @@ def slurm_variables(
             found[f"SLURM_{name.upper().replace('-', '_')}"] = setting.words[0].value
     variables = {name: value for name, value in found.items() if value}
     if not is_step:
-        variables.setdefault("SLURM_NNODES", unknown("SLURM_NNODES", "nodes", nodes))
-        gpus = unknown("SLURM_GPUS_ON_NODE", "gpus_per_node", gpus_per_node)
+        variables.setdefault("SLURM_NNODES", unknown("SLURM_NNODES", nodes))
+        gpus = unknown("SLURM_GPUS_ON_NODE", gpus_per_node)
         variables.setdefault("SLURM_GPUS_ON_NODE", gpus)
         variables["SLURM_JOB_NUM_NODES"] = variables["SLURM_NNODES"]
         names = ["JOB_ID", "JOBID", "JOB_NODELIST", "NODELIST", "JOB_NAME", "CPUS_ON_NODE"]
@@ -136,9 +136,7 @@ def pbs_node_file(options: Wrapper, nodes: int | None) -> Value:
     """Return the lines of $PBS_NODEFILE."""
     size, each = options.get("--nodes"), options.get("--ntasks-per-node", "--ppn")
     count = count_of(size).value if size else nodes
-    cause = Unknown(
-        "PBS chooses the nodes", options.file, options.line, about="" if count else "nodes"
-    )
+    cause = Unknown("PBS chooses the nodes", options.file, options.line)
     return (
         hosts(count, cause, (each and count_of(each).value) or 1) if count else unknown_value(cause)
     )

@@ -99,14 +99,15 @@ def _bc(arguments: list[str], text: str) -> str | None:
 
 def _seq(arguments: list[str], _: str) -> str | None:
     separator = "\n"
-    if arguments and arguments[0].startswith("-s"):
-        separator, *arguments = (
-            [arguments[0][2:], *arguments[1:]] if arguments[0][2:] else arguments[1:]
-        )
-    first, step, last = {1: [1, 1], 2: [*arguments[:1], 1], 3: arguments[:2]}[
-        len(arguments)
-    ] + arguments[-1:]  # type: ignore[operator]
-    numbers = range(int(first), int(last) + (1 if int(step) > 0 else -1), int(step))
+    if arguments[0] == "-s":
+        separator, arguments = arguments[1], arguments[2:]
+    elif arguments[0].startswith("-s"):
+        separator, arguments = arguments[0][2:], arguments[1:]
+    *others, last = map(int, arguments)
+    if len(others) > 2:
+        return None
+    first, step = [*others, 1, 1][:2]
+    numbers = range(first, last + (1 if step > 0 else -1), step)
     if len(numbers) > MAX_SEQUENCE:
         return None
     return separator.join(map(str, numbers)) + "\n" if numbers else ""

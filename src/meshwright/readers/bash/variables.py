@@ -30,15 +30,7 @@ _ONLY_AT_RUN_TIME = {
     *("RANDOM", "SRANDOM", "SECONDS", "EPOCHSECONDS", "BASHPID", "PPID", "UID", "EUID"),
     *("HOSTNAME", "LINENO", "PIPESTATUS", "$", "!"),
 }
-_ABOUT = {
-    **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), "nodes"),
-    "SLURM_GPUS_ON_NODE": "gpus_per_node",
-}
 _ELEMENT = re.compile(r"(\w+)\[(.*)\]", re.DOTALL)
-
-
-class LimitError(InputError):
-    """A script is past one of the reader's limits."""
 
 
 class Variables:
@@ -71,13 +63,13 @@ class Variables:
     def place(self) -> tuple[Path | None, int]:
         return self.here[0].place(self.here[1])
 
-    def unknown(self, cause: str, *, one_word: bool = False, about: str = "") -> Unknown:
-        return Unknown(cause, *self.place(), one_word=one_word, about=about)
+    def unknown(self, cause: str, *, one_word: bool = False) -> Unknown:
+        return Unknown(cause, *self.place(), one_word=one_word)
 
-    def refuse(self, problem: str) -> LimitError:
+    def refuse(self, problem: str) -> InputError:
         file, line = self.place()
         remedy = "Give the command that it ends in after `--`, or give the job as flags."
-        return LimitError(problem, file=file, line=line or None, remedy=remedy)
+        return InputError(problem, file=file, line=line or None, remedy=remedy)
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps
@@ -141,7 +133,7 @@ class Variables:
     def missing(self, name: str, file: Path | None, line: int) -> Value:
         """Return what stands for an unset variable."""
         verb = "given" if name.isdigit() else "set"
-        unknown = Unknown(f"${name} is not {verb}", file, line, name, True, _ABOUT.get(name, ""))
+        unknown = Unknown(f"${name} is not {verb}", file, line, name, unset=True)
         if self.missing_source and not name.isdigit():
             cause = f"${name} is not set, and {self.missing_source.cause}"
             return unknown_value(unknown._replace(cause=cause, unset=False))

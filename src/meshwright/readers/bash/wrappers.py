@@ -219,9 +219,7 @@ def _take_option(rest: list[Word], form: _Form, result: Unwrapped) -> None:
             following = text_of(rest[-1].value) if rest else "--"
             is_option = following.startswith("-") and not following[1:2].isdigit()
             is_valued = name in _TWO_VALUES or spelled in form.valued.split()
-            if (
-                form.starts == "python"
-            ):  # As in `--launcher pdsh`, where a program's name is a value.
+            if form.starts == "python":  # In `--launcher pdsh`, a program's name is a value.
                 is_valued = not following.endswith((".py", ".sh"))
             if not is_option and (is_valued or not _is_program(rest[-1])):
                 values.append(rest.pop())

@@ -112,11 +112,7 @@ class WrittenFiles:
                 source = self.find(Word(name))
                 content = source.value() if source else None
         if content is None:
-            unknown = unknown_in(name)
-            about = "nodes" if unknown and unknown.variable.endswith("NODEFILE") else ""
-            return unknown_value(
-                self._shell.unknown("a file is read where the job runs", about=about)
-            )
+            return unknown_value(self._shell.unknown("a file is read where the job runs"))
         return content
 
     def redirected(self, redirections: Sequence[Redirection]) -> AbstractContextManager[None]:

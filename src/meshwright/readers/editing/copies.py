@@ -50,7 +50,8 @@ def _inputs(reading: Reading) -> set[Path]:
     for command in reading.commands:
         for word in [*command.words, *(word for each in command.wrappers for word in each.words)]:
             path = absolute(text_of(word.value).rpartition("=")[2], command.folder)
-            paths.update([path] if reading.files.exists(path) else [])
+            if reading.files.exists(path):
+                paths.add(path)
     return paths
 
 

@@ -8,7 +8,7 @@ from meshwright.readers.editing.arguments import given_words
 from meshwright.readers.files import CONFIG_FORMATS
 from meshwright.readers.reading import Reading
 from meshwright.readers.settings import Setting
-from meshwright.readers.values import Value, Word, text_of
+from meshwright.readers.values import UNKNOWN, Value, Word, text_of
 
 Owner = tuple[str, int]
 """A kind, such as `command`, `wrapper` or `config`, and a number among those of that kind."""
@@ -55,6 +55,6 @@ def facts_of(reading: Reading, configs: Sequence[Config | None]) -> Facts:
     owners["end", 0] = {"stopped": reading.stopped is not None, "gaps": len(reading.gaps)}
     for index, (path, content) in enumerate(reading.written.items()):
         is_unread = path.endswith(tuple(CONFIG_FORMATS)) and text_of(content) not in texts
-        name = "" if "\ufffd" in path else path  # An unknown's identity holds its line.
+        name = "" if UNKNOWN in path else path  # An unknown's identity holds its line.
         owners["file", index] = {name: _text(content) if is_unread else ""}
     return {(owner, name): x for owner, named in owners.items() for name, x in named.items()}

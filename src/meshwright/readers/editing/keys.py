@@ -123,7 +123,8 @@ def _additions(
         lines = [f"{indent}{'  ' * i}{_key(name, format)}:" for i, name in enumerate(path)]
         last = len(text[: table.end].rstrip()) if children else len(text.rstrip())
         at = line_around(text, last, last)[1]
-        yield at, at, "\n" * (at > 0) + "\n".join(lines) + f" {_written(value, format)}"
+        added = "\n".join(lines) + f" {_written(value, format)}"
+        yield at, at, f"\n{added}" if at else added
     else:
         yield from _toml_additions(config, table, path, value)
 

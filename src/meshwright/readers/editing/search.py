@@ -151,7 +151,8 @@ class _Search:
                 return False
         for goal, attempt in attempts:
             made = described(goal.change, attempt[0], old.first_line(attempt[0]))
-            self._edits += [] if made in self._edits else [made]
+            if made not in self._edits:
+                self._edits.append(made)
         self._draft = new
         return True
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from math import lcm
 from typing import TYPE_CHECKING
 
 from meshwright.base.errors import InputError, nearest
@@ -17,6 +16,7 @@ from meshwright.engines.reading.tracing import ReadingTrace, read_traced
 from meshwright.engines.shared.syntax import PROGRAM
 from meshwright.engines.shared.table import training_call
 from meshwright.readers.settings import Setting
+from meshwright.runs.estimating import fewest_gpus_for
 from meshwright.runs.user_jobs import evidence, on_top
 from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.runs.user_jobs.hardware import JobHardware, find_hardware
@@ -124,9 +124,8 @@ class _Import:
 
     def fewest_gpus(self) -> int | None:
         """Return the GPUs to assume instead, if one node was assumed and does not suit the job."""
-        pin, gpus = self.job.pins[self.main], self.base.cluster.gpus
-        fewest = (pin.pp or 1) * lcm((pin.tp or 1) * (pin.cp or 1), pin.ep or 1)
-        fails = gpus % fewest or self.trace.broken
+        fewest = fewest_gpus_for(self.job.pins[self.main])
+        fails = self.base.cluster.gpus % fewest or self.trace.broken
         return fewest if self.hardware.basis == "assumed" and fails else None
 
     def user_job(self) -> UserJob:
@@ -202,10 +201,10 @@ class _Import:
 
     def _broken_rules(self, job: Job) -> list[InputError]:
         """Return what no engine could run. An RL engine pads or trims its batches by itself."""
-        calls = build_flow(job).calls
-        if any(call.kind == "generate" for call in calls):
+        flow = build_flow(job)
+        if any(call.kind == "generate" for call in flow.calls):
             return []
-        pin = job.pin(call := training_call(build_flow(job)))
+        pin = job.pin(call := training_call(flow))
         try:
             layout = pin.layout_on(pin.gpus or job.cluster.gpus)
         except InputError as error:

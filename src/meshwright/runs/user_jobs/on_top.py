@@ -56,7 +56,8 @@ def stand_ins(
             needs.append((slot, sheet.unknown[name], ""))
         elif name in trace.invalid and sheet.sources.get(name):
             is_stated = any(quantity.endswith(f".{slot}") for quantity in sheet.facts)
-            needs += [] if is_stated else [(slot, sheet.sources[name][0], trace.invalid[name])]
+            if not is_stated:
+                needs.append((slot, sheet.sources[name][0], trace.invalid[name]))
     found: dict[Slot | str, Fact] = {}
     for slot, source, remedy in needs:
         call = next((call for call in flow.calls if call.name == slot.owner), main)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshwright.base.errors import InputError
+from meshwright.readers.files import CONFIG_FORMATS, SCRIPT_SUFFIXES
 from meshwright.runs.user_jobs.flags import JobFlags
 from meshwright.runs.user_jobs.user_job import UserJob
 
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from meshwright.readers.reading import Reading
     from meshwright.runs.user_jobs.entries import FoundJob
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
-_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".pbs", ".job")
 _LOG_SUFFIXES = (".log", ".out", ".err", ".gz")
 _ONLY_IN_RECIPES = re.compile(rb"""(?m)(^|[{,]|\A\xef\xbb\xbf) ?["']?(roles|extends)["']? *:""")
 _RECIPE_KEYS = {
@@ -59,14 +58,14 @@ def _reader_of(path: Path) -> Callable[[Path, JobFlags], UserJob | None] | None:
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     suffix = path.suffix.lower()
-    if suffix in _SCRIPT_SUFFIXES or head.removeprefix(BOM_UTF8).startswith(b"#!"):
+    if suffix in SCRIPT_SUFFIXES or head.removeprefix(BOM_UTF8).startswith(b"#!"):
         return _read_script
     if suffix in _LOG_SUFFIXES:
         return _read_log
     if _ONLY_IN_RECIPES.search(head):
         return None
     keys = {key.decode() for key in re.findall(rb"""(?m)(?:^|[{,] ?)["']?(\w+)["']? *:""", head)}
-    if suffix in _CONFIG_SUFFIXES:
+    if suffix in CONFIG_FORMATS:
         return partial(_read_config, may_be_recipe=bool(keys & _RECIPE_KEYS))
     return None if _look_like_a_recipe(keys) else _read_script_or_log
 

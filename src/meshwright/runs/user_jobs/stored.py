@@ -60,9 +60,7 @@ def _job_of_command_role(
     if flags.engine and resolved.recipe.model:
         return None
     split = split_devices(resolved, Findings(), rehearsal=True)
-    resolved = resolved.filled(jobs.size_values(resolved, split))
-    # There is no run, so what only a run can fill in stays as it was written.
-    resolved = resolved.filled({key: f"${{{key}}}" for key in resolved.late})
+    resolved = resolved.filled(jobs.size_values(resolved, split)).without_a_run()
     recipe, role = resolved.recipe, resolved.recipe.roles[name]
     cluster = split.cluster(
         split.role(name), recipe.cluster.network_gbps, recipe.cluster.host_memory

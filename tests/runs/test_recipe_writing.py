@@ -104,6 +104,12 @@ def test_an_argument_that_is_not_utf_8_leaves_no_recipe():
     assert done.exit_code == 2 and not Path("recipe.yaml").exists()
 
 
+def test_a_site_is_drafted_into_a_folder(monkeypatch):
+    monkeypatch.setattr("meshwright.backends.survey.draft_site", lambda: "cluster: {}")
+    assert CliRunner().invoke(main, ["init", "--site", "."]).exit_code == 0
+    assert Path("site.yaml").read_text() == "cluster: {}"
+
+
 def test_what_starts_no_job_is_refused():
     with pytest.raises(InputError, match="no training job"):
         recipe_for("echo hello")

@@ -151,8 +151,10 @@ def test_a_variable_that_reaches_the_job_is_taken(line, tp):
 
 
 def test_a_variable_that_nothing_reads_is_refused():
-    with pytest.raises(InputError, match=r"does not use the variable TPP\n.*mean 'TP'"):
+    with pytest.raises(InputError, match=r"reads the variable TPP\n.*mean 'TP'"):
         script(MEGATRON, overrides=["TPP=2"])
+    with pytest.raises(InputError, match=r"CUDA_VISIBLE_DEVICES\n.*--gpus"):
+        script(MEGATRON, overrides=["CUDA_VISIBLE_DEVICES=0,1"])
     allocator = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     assert script(MEGATRON, overrides=[allocator]).job.expandable_segments
 
@@ -161,6 +163,10 @@ def test_a_variable_that_nothing_reads_is_refused():
 def test_only_a_script_takes_arguments(text):
     with pytest.raises(InputError, match="after -- are a script's arguments"):
         read_job(write("job.yaml", text), arguments=["--micro-batch-size", "8"])
+
+
+def test_a_few_gpus_without_nodes_are_on_one_node():
+    assert_read(script(f"#SBATCH --gpus=4\naccelerate launch {TRAINER}"), gpus=4)
 
 
 def test_a_job_is_read_again_with_changed_settings():

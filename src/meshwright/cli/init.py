@@ -76,15 +76,14 @@ def command(
     if site:
         from meshwright.backends.survey import draft_site
 
-        file = file or Path("site.yaml")
+        file = _in_folder(file, "site.yaml")
         file = file if file.suffix else file.with_suffix(".yaml")
         write_new(file, draft_site())
         click.echo(f"Wrote {file}. Check it, then: mw run RECIPE --site {file}")
         return
     from meshwright.compile.launching import starter_role
 
-    file = file or Path()
-    file = file / "recipe.yaml" if file.is_dir() else file
+    file = _in_folder(file, "recipe.yaml")
     if job:
         from meshwright.runs.user_jobs.flags import JobFlags
         from meshwright.runs.user_jobs.recipe_writing import role_for
@@ -97,3 +96,9 @@ def command(
     if role.note:
         notice(role.note)
     click.echo(f"Wrote {recipe} and {schema_file}. Next: mw run {recipe}")
+
+
+def _in_folder(file: Path | None, usual_name: str) -> Path:
+    """Return the file to write, which has its usual name if none or only a folder is given."""
+    file = file or Path()
+    return file / usual_name if file.is_dir() else file

@@ -32,6 +32,8 @@ _IN_ALL = {
 }
 _FAMILY = {"srun": "slurm", "sbatch": "slurm", "salloc": "slurm", "mpiexec": "mpirun"}
 _FILL_NODES = ("torchrun", "deepspeed", "accelerate", "msrun")
+_USUAL_NODE_GPUS = 8
+"""A job that asks for no more GPUs than this, and for no nodes, is taken to get one node."""
 _MASKS = ("CUDA", "HIP", "ROCR", "ASCEND_RT")
 
 
@@ -236,6 +238,9 @@ def gpus_per_node_of(wrapper: Wrapper) -> Setting | None:
     if per_task and (all_tasks := wrapper.get("--ntasks")):
         a, b = count_of(per_task).value, count_of(all_tasks).value
         total = per_task._replace(value=str(a * b)) if a and b else None
+    if total and not nodes and wrapper.name == "sbatch":
+        counted = count_of(total)
+        return counted if counted.value and counted.value <= _USUAL_NODE_GPUS else None
     if total and nodes and (a := count_of(total).value) and (b := count_of(nodes).value):
         return total._replace(value=a // b, words=())
     return None

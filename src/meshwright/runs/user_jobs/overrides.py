@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from meshwright.base.errors import InputError, nearest, unknown
+from meshwright.base.errors import InputError, unknown
+from meshwright.base.similar import closest
 from meshwright.engines.importers.entry import JobEntry
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.engines.reading.tracing import ReadingTrace
@@ -11,10 +12,10 @@ from meshwright.readers.reading import Reading
 from meshwright.readers.values import text_of
 
 _READ_BY_ENGINES = re.compile(
-    r"(CUDA|HIP|ROCR|ASCEND|PYTORCH|PET|SLURM|ACCELERATE|PARALLELISM|M)_\w+"
-    r"|NNODES|NPROC_PER_NODE"
+    r"(PYTORCH|PET|SLURM|ACCELERATE|PARALLELISM|M)_\w+"
+    r"|NNODES|NPROC_PER_NODE|CUDA_DEVICE_MAX_CONNECTIONS"
 )
-"""The variables that a launcher or an engine takes from its environment."""
+"""The variables of launchers and engines that can change an estimate."""
 
 
 def is_for_script(name: str, reading: Reading) -> bool:
@@ -32,8 +33,9 @@ def check_variables(entry: JobEntry, reading: Reading, variables: Mapping[str, s
         if name not in passed_on or text_of(passed_on[name]) != value:
             _refuse_if_replaced(name, reading)
         if name not in known and not _READ_BY_ENGINES.fullmatch(name):
-            remedy = nearest(name, sorted(known)) if known else "Give a flag, such as --tp."
-            message = f"the job does not use the variable {name}"
+            meant = closest(name, sorted(known))
+            remedy = f"Did you mean {meant!r}?" if meant else "Give a flag such as --gpus or --tp."
+            message = f"neither the script nor the estimate reads the variable {name}"
             raise InputError(message, file=reading.path, remedy=remedy)
 
 

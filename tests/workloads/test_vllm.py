@@ -73,6 +73,8 @@ def test_a_run_fails_with_the_last_lines_of_vllm_and_resumes_with_either_rollout
     settings = RL | {"steps": 3, "checkpoint_steps": 1, "save": False}
     places = {"actor_train": at(micro_batch=2), "actor_generate": at(1, micro_batch=4)}
     dying = settings | {"vllm_python": python_with(tmp_path, STANDIN)}
+    # The evaluation's two batches and step 1 have the same weights, which are loaded once.
+    dying |= {"eval_data": RL["prompts"], "eval_samples": 2, "eval_steps": 3}
     env = {"STANDIN_DIES_AT_LOAD": "3"}
     failed = run(tmp_path / "run", "rl", places, dying, batch=BATCH, env=env, status=1)
     assert max(failed.figures("log_prob_gap")) < 1e-5

@@ -158,6 +158,13 @@ def update_critic(
     return _learn(learner, scored, objective, lr)
 
 
+def preference_figures(gains: Tensor, beta: float) -> dict[str, Tensor]:
+    """Return DPO's figures for each pair, from its responses' log-ratios to the reference."""
+    chosen, rejected = gains.view(-1, 2).unbind(1)
+    margins = beta * (chosen - rejected)
+    return {"loss": -F.logsigmoid(margins), "margin": margins, "accuracy": margins > 0}
+
+
 def update_preferences(
     learner: Learner, batch: Sequences, reference_log_probs: Tensor, beta: float, lr: float
 ) -> Figures:
@@ -166,9 +173,7 @@ def update_preferences(
 
     def objective(minibatch: Tensor, rows: Tensor) -> dict[str, Tensor]:
         gains = net.token_scores(batch[rows]) - reference_log_probs[rows].to(net.device)
-        chosen, rejected = gains.sum(1).view(-1, 2).unbind(1)
-        margins = beta * (chosen - rejected)
-        figures = {"loss": -F.logsigmoid(margins), "margin": margins, "accuracy": margins > 0}
+        figures = preference_figures(gains.sum(1), beta)
         return {key: value.sum() / (len(minibatch) // 2) for key, value in figures.items()}
 
     return _learn(learner, torch.ones(len(batch), dtype=torch.bool), objective, lr)

@@ -1,6 +1,5 @@
 """The rl engine's results on held-out data: the reward of fresh responses, or DPO's loss."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.engines.builtin.digests import file_digest
@@ -27,6 +25,7 @@ from meshwright.workloads.rl.placed_models import PlacedModels
 from meshwright.workloads.rl.prompts import Prompts
 from meshwright.workloads.rl.scoring import MeshScorer, keep_samples, part_means, warn_of_failures
 from meshwright.workloads.text import TextCodec
+from meshwright.workloads.updates import preference_figures
 
 _MOST_HASHED_BYTES = 1 << 24
 _SAMPLING = {
@@ -171,13 +170,10 @@ class PreferenceEvaluator(_HeldOutRows):
             if reference and index not in self._references:
                 self._references[index] = self._log_probs(reference, rows)
             gains.append(self._log_probs(actor, rows) - self._references[index])
-        chosen, rejected = torch.cat(gains).view(-1, 2).unbind(1)
-        margins = self._settings.beta * (chosen - rejected)
-        losses = (-F.logsigmoid(margins)).tolist()
-        others = {"accuracy": float((margins > 0).double().mean()), "margin": float(margins.mean())}
-        return HeldOutResult(
-            "eval_loss", math.fsum(losses) / len(losses), len(losses), losses, others
-        )
+        figures = preference_figures(torch.cat(gains), self._settings.beta)
+        losses = figures.pop("loss").tolist()
+        others = {name: fmean(values.tolist()) for name, values in figures.items()}
+        return HeldOutResult("eval_loss", fmean(losses), len(losses), losses, others)
 
     def _log_probs(self, call: Call, rows: list[int]) -> Tensor:
         """Return the log-probability of each response under a call's model, on every rank."""

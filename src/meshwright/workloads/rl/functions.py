@@ -34,11 +34,6 @@ def load_object(reference: str) -> Any:
     return _load_all([PythonReference.parse(reference)])[0]
 
 
-def load_function(reference: str) -> Callable[..., Any]:
-    """Return the function at `FILE.py:NAME` or `MODULE:NAME`. It can import from its folder."""
-    return _function(reference, load_object(reference))
-
-
 def _function(label: object, found: Any) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{label} is {found!r:.40}, not a function")

@@ -35,6 +35,8 @@ class PlacedModels:
             for call in flow.calls
             if call.kind == "generate" and call.rollout == "vllm"
         }
+        self._up_to_date: set[str] = set()
+        """The vLLM calls that have received their weights since these were last trained."""
         self._moves: dict[str, Resharding] = {}
         for call in self._copies:
             trainer = flow.call(call.weights_from or "")
@@ -102,9 +104,11 @@ class PlacedModels:
         trainer = call.weights_from or call.name
         copies = [copy for copy in self._copies if copy.weights_from == trainer]
         users = {trainer, *(copy.name for copy in copies)}
-        if call.name != next(name for name in self._plan.order if name in users):
-            return {}
-        return self._update(trainer, copies)
+        is_first = call.name == next(name for name in self._plan.order if name in users)
+        seconds = self._update(trainer, copies) if is_first else {}
+        if call.kind == "train":
+            self._up_to_date -= users
+        return seconds
 
     def refresh(self, call: Call) -> None:
         """Give a call its trainer's present weights, between two steps. Every rank calls this."""
@@ -117,8 +121,9 @@ class PlacedModels:
         for copy in copies:
             target, move = self.nets.get(copy.name), self._moves.get(copy.name)
             if rollout := self._vllm.get(copy.name):
-                if source or rollout.mesh.member:
+                if copy.name not in self._up_to_date and (source or rollout.mesh.member):
                     seconds[copy.name] = rollout.receive(source)
+                self._up_to_date.add(copy.name)
             elif move is None and target and source:
                 target.share_weights_of(source)
             elif move and (net := target or source):

@@ -8,7 +8,6 @@ import json
 import os
 import signal
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from meshwright.agent.heartbeat import kept_fresh
 from meshwright.base import shared_fs
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.files import write_atomic
@@ -25,7 +25,7 @@ from meshwright.runs.state import Status, read_status, read_statuses, tell_of_si
 
 Notice = Callable[[str], None]
 Emit = Callable[[dict[str, Any]], None]
-_HEARTBEAT_S, _SILENT_S = 5, 30
+_SILENT_S = 30
 
 
 def _answer(status: Status) -> dict[str, Any]:
@@ -68,24 +68,20 @@ def _is_starting(run: RunDir) -> bool:
     return shared_fs.age_s(_marker(run)) < _SILENT_S
 
 
+def _refuse_while_starting(run: RunDir) -> None:
+    if _is_starting(run):
+        raise MeshwrightError(f"{run.id} is still being prepared", remedy="Try again in a minute.")
+
+
 @contextmanager
 def _starting(run: RunDir) -> Iterator[None]:
     """Show that a run is being prepared. The server may not yet know that its client is gone."""
-    marker, ended = _marker(run), threading.Event()
-
-    def beat() -> None:
-        while not ended.wait(_HEARTBEAT_S):
-            with suppress(OSError):
-                os.utime(marker)
-
-    if _is_starting(run):
-        raise MeshwrightError(f"{run.id} is still being prepared", remedy="Try again in a minute.")
-    write_atomic(marker, "")
-    threading.Thread(target=beat, daemon=True).start()
+    _refuse_while_starting(run)
+    write_atomic(marker := _marker(run), "")
     try:
-        yield
+        with kept_fresh(marker):
+            yield
     finally:
-        ended.set()
         marker.unlink(missing_ok=True)
 
 
@@ -120,10 +116,7 @@ def _dry_run(emit: Emit, recipe: dict[str, Any], out: str) -> dict[str, Any]:
 def _cancel(_: Emit, run: str, wait_s: float) -> dict[str, Any]:
     from meshwright.runs.control import cancel
 
-    if _is_starting(place := RunDir(Path(run))):
-        raise MeshwrightError(
-            f"{place.id} is still being prepared", remedy="Try again in a minute."
-        )
+    _refuse_while_starting(place := RunDir(Path(run)))
     return _answer(cancel(place, wait_s=wait_s))
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from measure.sample_logs import START, STEP_LINES, maxtext, megatron, summary
 
-from meshwright.agent.non_finite import mentions_non_finite
+from meshwright.agent.role_output import mentions_non_finite
 from meshwright.measure.loss_log import LossLog, loss_readers
 
 WITH_LOSS = [name for name in STEP_LINES if name not in ("deepspeed", "deepspeed of 2021")]

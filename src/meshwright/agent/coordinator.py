@@ -15,9 +15,9 @@ from meshwright.agent.gathering import communication_error
 from meshwright.agent.groups import AgentGroup
 from meshwright.agent.guard import wait_for
 from meshwright.agent.journal import JournalEntry, in_shared_time
-from meshwright.agent.node import REPORTS_PER_STALL
 from meshwright.agent.processes import describe_status
 from meshwright.agent.results import Failure, Result
+from meshwright.agent.role_output import REPORTS_PER_STALL
 from meshwright.agent.unsaved import UnsavedWork
 from meshwright.base import shared_fs
 from meshwright.base.launch import Launch, LaunchRole

@@ -24,6 +24,7 @@ ORPHAN_GRACE_S = 1.0
 """How long a process has to exit once its command has ended, or its supervisor was killed."""
 STACKS_MARK = "[meshwright] stalled:"
 """Starts the stacks that are appended to the log of a rank that has stalled."""
+_LEASE_GRACE_S = 10
 _EXTENSION_S = 1.0
 """A stop that waits for a save is put off by this much at a time, so that a hang is soon seen."""
 
@@ -267,7 +268,7 @@ def _dump_stacks(output: int) -> None:
     time.sleep(0.3)
 
 
-def run_guarded(command: ProcessSpec, grace_s: float = 10) -> int:
+def run_guarded(command: ProcessSpec) -> int:
     """Run a command as this process's only job, and return its status as a shell would."""
     signals = Signals()
     processes.adopt_orphans("lease")
@@ -278,7 +279,7 @@ def run_guarded(command: ProcessSpec, grace_s: float = 10) -> int:
             if number in processes.USER_SIGNALS:
                 guarded.forward(number)
             elif number not in (signal.SIGINT, signal.SIGQUIT) or not _owns_terminal():
-                guarded.stop(number, grace_s)
+                guarded.stop(number, _LEASE_GRACE_S)
         guarded.update()
     if guarded.lost:
         processes.kill_descendants()

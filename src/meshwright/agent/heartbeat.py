@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from meshwright.base.rundir import SubmissionDir
 
@@ -24,19 +25,21 @@ class Heartbeat:
             with suppress(OSError):
                 os.utime(self._place.claim)
 
-    @contextmanager
-    def in_background(self) -> Iterator[None]:
-        """Beat from a thread, for a job that has no loop of its own."""
-        import threading
 
-        done = threading.Event()
+@contextmanager
+def kept_fresh(path: Path) -> Iterator[None]:
+    """Touch a file from a thread during the block, for work that has no loop of its own."""
+    import threading
 
-        def keep_beating() -> None:
-            while not done.wait(HEARTBEAT_S):
-                self.keep()
+    done = threading.Event()
 
-        threading.Thread(target=keep_beating, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+    def beat() -> None:
+        while not done.wait(HEARTBEAT_S):
+            with suppress(OSError):
+                os.utime(path)
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from meshwright.agent import agent_command, ledger
+from meshwright.agent import guarded_command, ledger
 from meshwright.agent.environment import LEASE, mask_for, rank_mask, without_masks
 from meshwright.agent.ledger import DeviceRequest, Ticket
 from meshwright.base.errors import InputError, MeshwrightError, unknown
@@ -45,9 +44,8 @@ class Lease:
         """Call `subprocess.run` on our devices. Nothing that it starts outlives it, or us."""
         env = self.environment(os.environ if options.get("env") is None else options["env"])
         kept = [*self.locks, *options.get("pass_fds", ())]
-        guard = agent_command(sys.executable, "guard", str(os.getpid()), " ".join(map(str, kept)))
         options.update(env=env, pass_fds=kept)
-        return subprocess.run([*guard, *argv], **options)
+        return subprocess.run(guarded_command(argv, kept), **options)
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,8 @@ class LogTimesWriter:
         """Note that the log has just grown by `size` bytes."""
         now = time.monotonic()
         self._size += size
-        spacing_s = _SPACING_SHARE * (now - self._started)
-        if self._samples and now - self._noted < min(
-            max(spacing_s, _LEAST_SPACING_S), _MOST_SPACING_S
-        ):
+        spacing_s = max(_SPACING_SHARE * (now - self._started), _LEAST_SPACING_S)
+        if self._samples and now - self._noted < min(spacing_s, _MOST_SPACING_S):
             self._samples[-1] = now, self._size
             return
         self._samples.append((now, self._size))

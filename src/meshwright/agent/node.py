@@ -1,7 +1,6 @@
 """The agent of one node: it starts ranks when told to, keeps their logs, and reports their ends."""
 
 import os
-import re
 import select
 import signal
 import socket
@@ -23,8 +22,7 @@ from meshwright.agent.heartbeat import Heartbeat
 from meshwright.agent.inspector import MAX_CONNECTIONS
 from meshwright.agent.journal import JournalEntry, JournalReader, JournalWriter, in_shared_time
 from meshwright.agent.launchers import LauncherWatch
-from meshwright.agent.non_finite import mentions_non_finite
-from meshwright.agent.pace import Pace
+from meshwright.agent.role_output import RoleOutput
 from meshwright.agent.saving import END_TIME_VARIABLE
 from meshwright.agent.sourcing import source_scripts
 from meshwright.agent.terminal import take_terminal
@@ -37,22 +35,6 @@ from meshwright.base.secrets import Redactor
 # Reading each line as it comes would cost a switch of process per line.
 _BATCH_S, _BATCH_BYTES = 0.004, 1 << 16
 _SAVING_REPORT_S = 5
-REPORTS_PER_STALL = 8
-"""A role's progress is reported at most this often in each of its stall time-outs."""
-
-
-@dataclass(eq=False)
-class _RoleOutput:
-    """What one role's output on this node has shown of its readiness and its progress."""
-
-    role: LaunchRole
-    ready: re.Pattern[str] | None
-    progress: re.Pattern[str] | None
-    pace: Pace
-    stepping: bool = False
-    progress_time: float = 0
-    reported_time: float = 0
-    report_due: float = 0
 
 
 @dataclass(eq=False)
@@ -83,13 +65,11 @@ class NodeAgent:
         self._waiting = {role.name: role for role in launch.roles if node in launch.nodes_of(role)}
         self._running: list[_Process] = []
         self._probes: dict[str, GuardedProcess] = {}
-        self._outputs: dict[str, _RoleOutput] = {}
+        self._outputs: dict[str, RoleOutput] = {}
         self._reserved: dict[str, list[socket.socket]] = {}
         self._endpoints: dict[str, RoleAddress] = {}
         self._handlers: dict[int, Callable[[], object]] = {}
         self._poller = select.epoll()
-        self._non_finite: set[tuple[str, int]] = set()
-        """The roles and ranks that have printed a NaN or an infinity."""
         self._launcher_watch = LauncherWatch()
         self._gatherer = Gatherer(launch, attempt, node, self._report_lost_peer)
         self._arrivals = ArrivalSampler(launch, attempt, node, self._gatherer.inspector)
@@ -277,10 +257,7 @@ class NodeAgent:
         leads = role.name in self._reserved
         for held in self._reserved.pop(role.name, ()):
             held.close()
-        ready = role.ready.value if role.ready and role.ready.kind == "log" else ""
-        pace = Pace(role.least_pause_s, _compile(role.progress))
-        output = _RoleOutput(role, _compile(ready), _compile(role.progress), pace)
-        self._outputs[role.name] = output
+        output = self._outputs[role.name] = RoleOutput(role, self._events, launch.log.stop_on_nan)
         pids = {}
         for rank in launch.ranks(role, self._node):
             placement = environment.placement_variables(
@@ -293,7 +270,7 @@ class NodeAgent:
             # Engines print their steps on the first rank or on the last.
             is_dated = rank.rank in (0, launch.world_size(role) - 1)
             times = attempt.log_times(role.name, rank.rank) if is_dated else None
-            capture = Capture(log, redactor, partial(self._read_lines, output, rank.rank), times)
+            capture = Capture(log, redactor, partial(output.read_lines, rank.rank), times)
             argv = [resolve_from(word, env) for word in role.argv]
             guarded = GuardedProcess(
                 ProcessSpec(argv, env | watching, launch.cwd, capture.stdout, capture.stderr)
@@ -307,7 +284,7 @@ class NodeAgent:
             pids[rank.rank] = guarded.pid
         self._events.write("started", role=role.name, guards=pids)
         self._launcher_watch.add(role.name, list(pids.values()))
-        if leads and role.ready and not ready:
+        if leads and role.ready and role.ready.kind != "log":
             self._probe(role.name, role.ready.kind, resolve_from(role.ready.value, env))
 
     def _probe(self, role: str, kind: str, value: str) -> None:
@@ -325,42 +302,15 @@ class NodeAgent:
 
         self._watch(probe.fileno(), take_report)
 
-    def _pump(self, capture: Capture, output: _RoleOutput) -> None:
+    def _pump(self, capture: Capture, output: RoleOutput) -> None:
         if moved := capture.pump():
             self._moved_bytes += moved
-            if not output.stepping:
-                output.progress_time = time.monotonic()
-
-    def _read_lines(self, output: _RoleOutput, rank: int, data: bytes) -> None:
-        output.pace.feed(data)
-        key = output.role.name, rank
-        looking = self._launch.log.stop_on_nan and key not in self._non_finite
-        if looking and mentions_non_finite(data):
-            self._non_finite.add(key)
-            self._events.write("non_finite", role=output.role.name, rank=rank)
-        if not (output.ready or output.progress):
-            return
-        lines = data.decode(errors="replace").replace("\r", "\n")
-        if output.ready and output.ready.search(lines):
-            output.ready = None
-            self._events.write("ready", role=output.role.name)
-        if output.progress and output.progress.search(lines):
-            output.stepping, output.progress_time = True, time.monotonic()
+            output.note_output()
 
     def _report_progress(self) -> None:
-        now = time.monotonic()
         for name, output in self._outputs.items():
-            if self._gatherer.inspector.is_debugging:
-                output.progress_time = output.pace.active_time = now
-            if change := output.pace.look(now):
+            if output.report(is_debugging=self._gatherer.inspector.is_debugging):
                 self._gatherer.forget_activity(name)
-                quiet_s = now - output.pace.active_time
-                self._events.write(change, role=name, quiet_s=quiet_s, limit_s=output.pace.limit_s)
-            news = output.progress_time > output.reported_time and now >= output.report_due
-            if news and output.role.stall_s:
-                output.reported_time = output.progress_time
-                output.report_due = now + output.role.stall_s / REPORTS_PER_STALL
-                self._events.write("progress", role=name, stepping=output.stepping)
 
     def _take_reports(self, process: _Process) -> None:
         guarded = process.guarded
@@ -421,7 +371,7 @@ class NodeAgent:
         process.capture.close()
         self._running.remove(process)
         guarded, rank = process.guarded, process.rank
-        if (rank.role.name, rank.rank) in self._non_finite:
+        if rank.rank in self._outputs[rank.role.name].non_finite:
             with suppress(OSError):
                 size = self._attempt.log(rank.role.name, rank.rank).stat().st_size
                 self._events.write("non_finite", role=rank.role.name, rank=rank.rank, bytes=size)
@@ -440,10 +390,6 @@ class NodeAgent:
         lines = [] if quiet else process.capture.last_lines()
         rank = process.rank
         self._events.write(kind, role=rank.role.name, rank=rank.rank, last_lines=lines, **fields)
-
-
-def _compile(pattern: str) -> re.Pattern[str] | None:
-    return re.compile(pattern, re.MULTILINE) if pattern else None
 
 
 def run_launched(folder: str, private: str, *index_sources: str) -> int:

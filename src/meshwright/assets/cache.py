@@ -11,7 +11,6 @@ import hashlib
 import json
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+from meshwright.agent.heartbeat import kept_fresh
 from meshwright.agent.processes import is_alive, process_name
 from meshwright.assets.folders import remove_tree, seal
 from meshwright.assets.integrity import find_damage, record_files
@@ -27,7 +27,6 @@ from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.files import cache_root, read_document, write_document
 
 ENTRY, REF, CLAIM = "asset/1", "asset-ref/1", "asset-user/1"
-HEARTBEAT_S = 5
 SILENT_S = 90
 """Stop waiting for another machine's build after this long without a heartbeat."""
 ABANDONED_S = 24 * 3600
@@ -139,6 +138,7 @@ class AssetCache:
                 revision = fill(partial / "data") or about["revision"]
             except BaseException:
                 if resumable and any((partial / "data").iterdir()):
+                    # No process has the id 0, so the next build takes these files for a dead one's.
                     partial.rename(partial.with_name(f"{key}.{time.time_ns()}.{process_name(0)}"))
                 raise
             files, size = seal(partial / "data")
@@ -152,18 +152,10 @@ class AssetCache:
         partial = self.root / "partial" / f"{key}.{time.time_ns()}.{_this_process()}"
         partial.mkdir(parents=True)
         (partial / "alive").touch()
-        done = threading.Event()
-
-        def beat() -> None:
-            while not done.wait(HEARTBEAT_S):
-                with suppress(OSError):
-                    os.utime(partial / "alive")
-
-        threading.Thread(target=beat, daemon=True).start()
         try:
-            yield partial
+            with kept_fresh(partial / "alive"):
+                yield partial
         finally:
-            done.set()
             remove_tree(partial)
 
     def _has_earlier_builder(self, key: str, partial: Path) -> bool:

@@ -13,8 +13,8 @@ from meshwright.assets.snapshot import (
     CodeSnapshot,
     freeze,
     link_named_paths,
-    listed,
 )
+from meshwright.base.units import format_names
 from meshwright.recipe.load import Resolved
 
 
@@ -61,7 +61,7 @@ def update_code(
                 _move_file(new.path, code.path, name)
         new.manifest.replace(code.manifest)
     if written:
-        notice(f"The job wrote {listed(written)} in {code.path}, and its versions stay.")
+        notice(f"The job wrote {format_names(written)} in {code.path}, and its versions stay.")
     return names
 
 

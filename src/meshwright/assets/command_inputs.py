@@ -10,7 +10,7 @@ from string import Template
 
 from meshwright.assets.folders import fingerprint
 from meshwright.base.files import cache_root
-from meshwright.base.launch import resolve_late
+from meshwright.base.launch import show_late
 from meshwright.base.rundir import runs_root
 from meshwright.base.units import KIB
 
@@ -36,7 +36,7 @@ def local_inputs(
     """
     environ = {**inherited, **env}
     words = [*argv, *(value for name, value in env.items() if not _SCRATCH_VARIABLE.search(name))]
-    texts = [resolve_late(word, lambda name: f"${{{name}}}") for word in words]
+    texts = [show_late(word) for word in words]
     names = [name for text in texts for name in (text, *_names_in(text, shell=True))]
     pending, found = list(_paths(names, folder, environ)), dict[str, str]()
     while pending:

@@ -1,23 +1,22 @@
 """Running a command before the job, with a time limit and without leaving processes behind."""
 
 import os
-import select
 import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from pathlib import Path
 
-from meshwright.agent import agent_command
+from meshwright.agent import guarded_command
+from meshwright.agent.capture import end_of_whole_lines
+from meshwright.agent.guard import wait_for
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.secrets import Redactor
 from meshwright.base.units import KIB, format_seconds
 
 LAST_LINES = 12
 _LONGEST_LINE = 64 * KIB
-_MAX_POLL_S = 3600
 
 
 class CommandTimeout(MeshwrightError):
@@ -43,9 +42,8 @@ def run_command(
             if show:
                 show(line)
 
-    guarded = agent_command(sys.executable, "guard", str(os.getpid()), "", *argv)
     with subprocess.Popen(
-        guarded,
+        guarded_command(argv),
         env=env,
         cwd=cwd,
         stdin=subprocess.DEVNULL,
@@ -72,15 +70,15 @@ def run_command(
 
 def _pump(output: int, deadline: float, take: Callable[[bytes], None]) -> bool:
     """Pass whole lines to `take` until the pipe closes. Return False if the deadline came first."""
-    poller, rest = select.poll(), b""
-    poller.register(output, select.POLLIN)
+    rest = b""
     while (left_s := deadline - time.monotonic()) > 0:
-        if poller.poll(min(left_s, _MAX_POLL_S) * 1000):
+        if wait_for([output], left_s):
             if not (data := os.read(output, 64 * KIB)):
                 break
             rest += data
-            end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-            end = end or (len(rest) if len(rest) > _LONGEST_LINE else 0)
+            end = end_of_whole_lines(rest)
+            if not end and len(rest) > _LONGEST_LINE:
+                end = len(rest)
             take(rest[:end])
             rest = rest[end:]
     take(rest)

@@ -57,24 +57,14 @@ def install(words: Sequence[str | Path], into: Path, run: Callable[[list[str]], 
             ignore = shutil.ignore_patterns(".venv*", "build", "__pycache__")
             word = shutil.copytree(word, scratch / str(index) / word.name, ignore=ignore)
         args.append(str(word))
-        if (is_value or args[-1].startswith("-")) and not _names_requirements_file(
-            before, args[-1]
-        ):
+        is_option = is_value or args[-1].startswith("-")
+        if is_option and not _names_requirements_file(before, args[-1]):
             options.append(args[-1])
     run([*pip, "--quiet", "--dry-run", "--report", str(scratch / "report.json"), *args])
     needed = json.loads((scratch / "report.json").read_bytes())["install"]
     if needed:
-        run(
-            [
-                *pip,
-                "--quiet",
-                "--no-deps",
-                "--target",
-                str(into),
-                *options,
-                *map(_pinned_url, needed),
-            ]
-        )
+        options += ["--target", str(into)]
+        run([*pip, "--quiet", "--no-deps", *options, *map(_pinned_url, needed)])
     else:
         (into / "README").write_text("The environment had all of these packages already.\n")
     remove_tree(scratch)

@@ -29,7 +29,7 @@ from meshwright.base.errors import InputError
 from meshwright.base.files import read_document, write_atomic
 from meshwright.base.launch import Launch, LaunchRole
 from meshwright.base.rundir import RunDir
-from meshwright.base.units import MIB
+from meshwright.base.units import MIB, format_names
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.secrecy import spoken
 from meshwright.recipe.tree import Origin
@@ -168,16 +168,11 @@ def freeze(
     text = json.dumps({"format": _MANIFEST, "files": checksums}) + "\n"
     write_atomic(snapshot.manifest, text, into.stat().st_mode & 0o666)
     if private:
-        notice(f"The frozen code leaves out what is private: {listed(private)}.")
+        notice(f"The frozen code leaves out what is private: {format_names(private)}.")
     if shared := [name for name in checkout.linked if not Path(name).name.startswith(".")]:
-        notice(f"Each point has its own working folder, but all share, by link, {listed(shared)}.")
+        names = format_names(shared)
+        notice(f"Each point has its own working folder, but all share, by link, {names}.")
     return snapshot
-
-
-def listed(names: Collection[str], most: int = 8) -> str:
-    """Return the first few of some paths, and how many more there are."""
-    shown = ", ".join(sorted(names)[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def _make_folders(checkout: CodeFiles, resolved: Resolved, into: Path, group: int) -> None:

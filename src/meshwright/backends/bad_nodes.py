@@ -17,10 +17,10 @@ from meshwright.backends.queues import choose_queue
 from meshwright.base.errors import InputError
 from meshwright.base.files import load_document, user_state, write_document
 from meshwright.base.launch import Launch
+from meshwright.base.units import format_names
 
 FORMAT = "bad-node/1"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
-_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,6 @@ class BadNodeList:
         return entries
 
 
-def names_text(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
-
-
 def without_bad_nodes(launch: Launch, first: Sequence[str] = ()) -> tuple[Launch, list[str]]:
     """Return a launch that excludes `first` and its site's bad nodes, and what to tell the user.
 
@@ -118,17 +113,17 @@ def without_bad_nodes(launch: Launch, first: Sequence[str] = ()) -> tuple[Launch
     except Outage as error:
         return launch, [f"the list of bad nodes is not applied: {error.message}"]
     if usable is None:
-        said = f"this job cannot be kept off the bad nodes {names_text(names)} when it is queued"
+        said = f"this job cannot be kept off the bad nodes {format_names(names)} when it is queued"
         return launch, [f"{said}; it does without one only if it has `cluster.spares`"]
     down = [name for name in first if name not in usable]
     names = [name for name in names if name in usable]
     room = max(len(usable) - launch.nodes_requested, 0)
     notices = []
     if excluded := [*down, *names[:room]]:
-        notices.append(f"leaving out the bad nodes {names_text(excluded)}; `mw nodes` says why")
+        notices.append(f"leaving out the bad nodes {format_names(excluded)}; `mw nodes` says why")
     if kept := names[room:]:
         notices.append(
-            f"the job may run on the bad nodes {names_text(kept)}: without them its queue would "
+            f"the job may run on the bad nodes {format_names(kept)}: without them its queue would "
             f"have fewer than the {launch.nodes_requested} nodes that it needs"
         )
     return replace(launch, target=replace(launch.target, exclude=tuple(excluded))), notices

@@ -51,15 +51,17 @@ def diagnose(result: Result, attempt: Attempt) -> Result:
             return replace(result, failure=cause, later_failures=(failure, *result.later_failures))
     # Only the scheduler may report these two kinds, since each has its own budget of requeues.
     kind = "error" if found.kind in ("time_limit", "preempted") else found.kind
-    named = replace(
+    return replace(result, failure=replace(_explained(failure, found), kind=kind))
+
+
+def _explained(failure: Failure, found: Diagnosis) -> Failure:
+    return replace(
         failure,
-        kind=kind,
         evidence=found.evidence,
         advice=found.advice,
         step=found.step,
         at_fault=found.at_fault,
     )
-    return replace(result, failure=named)
 
 
 def _cause_in_waits(first: Failure, found: Diagnosis, attempt: Attempt) -> Failure | None:
@@ -148,16 +150,6 @@ def _cause_in_peers(first: Failure, attempt: Attempt) -> Failure | None:
         found = classify(lines)
         if found and not _is_fallout(found) and any(found.evidence in x for x in lines[-10:]):
             message = f"{role} rank {rank} failed, and then {first.message}"
-            return Failure(
-                found.kind,
-                message,
-                role,
-                rank,
-                last_lines=tuple(lines),
-                log=str(log),
-                evidence=found.evidence,
-                advice=found.advice,
-                step=found.step,
-                at_fault=found.at_fault,
-            )
+            cause = Failure(found.kind, message, role, rank, last_lines=tuple(lines), log=str(log))
+            return _explained(cause, found)
     return None

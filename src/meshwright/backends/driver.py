@@ -23,7 +23,7 @@ from meshwright.agent.heartbeat import Heartbeat
 from meshwright.agent.results import Failure, Result, load_result, save_result
 from meshwright.backends import find_backend
 from meshwright.backends.end_notice import EndNotice
-from meshwright.backends.hang_watch import HangWatch, say
+from meshwright.backends.hang_watch import HangWatch
 from meshwright.backends.interface import JobTracker, Scheduler
 from meshwright.backends.local import process_job_id, receive_secrets
 from meshwright.backends.loss_watch import LossWatch
@@ -39,6 +39,7 @@ from meshwright.base.launch import NODE_CHECK, Launch, load_launch, save_launch
 from meshwright.base.private import read_secrets, remove_private
 from meshwright.base.rundir import Attempt, SubmissionDir
 from meshwright.base.secrets import Redactor
+from meshwright.base.streams import say
 
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "cancelled": 3}
 _RESUBMISSIONS_AFTER_CHECKS = 3
@@ -305,10 +306,10 @@ def main(folder: str) -> int:
     job_id = tracker.own_job_id()
     try:
         if not claim(place, job_id, process_job_id(os.getpid())):
-            print("meshwright: another job is running this submission")
+            say("another job is running this submission")
             return 0
     except OSError as error:
-        print(f"meshwright: the run directory could not be written: {error.strerror}", flush=True)
+        say(f"the run directory could not be written: {error.strerror}")
         return EXIT_STATUS["failed"]
     outcome = OutcomeWriter(place)
     result: Result | None = Result("cancelled")

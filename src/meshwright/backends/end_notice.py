@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from meshwright.agent.results import Failure
-from meshwright.backends.hang_watch import say
 from meshwright.backends.local import receive_secrets
 from meshwright.backends.outcome import load_outcome
 from meshwright.backends.records import load_record
@@ -19,6 +18,7 @@ from meshwright.base.files import document_text
 from meshwright.base.launch import Launch, load_launch
 from meshwright.base.private import read_secrets
 from meshwright.base.rundir import SubmissionDir
+from meshwright.base.streams import say
 
 
 class EndNotice:

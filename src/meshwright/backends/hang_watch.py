@@ -1,7 +1,6 @@
 """Deciding when a silent role has hung, from the agents' reports of its pace and its activity."""
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from meshwright.agent.journal import JournalEntry
@@ -9,6 +8,7 @@ from meshwright.agent.results import Failure, Hang, save_hangs
 from meshwright.base.blame import Blame
 from meshwright.base.launch import Launch, LaunchRole
 from meshwright.base.rundir import Attempt
+from meshwright.base.streams import say
 from meshwright.base.units import format_seconds
 
 STOP_PAUSES, EXCUSED_PAUSES = 10, 120
@@ -154,9 +154,3 @@ class HangWatch:
         if not any(hang.role == role and hang.ended is None for hang in self._hangs):
             self._hangs.append(Hang(role, time.time() - quiet_s))
             save_hangs(self._hangs, self._attempt)
-
-
-def say(text: str) -> None:
-    """Print to the job's log, from which `mw run` shows it."""
-    with suppress(OSError):
-        print(f"meshwright: {text}", flush=True)

@@ -97,11 +97,9 @@ def _run_command(
             last_line = output.read().decode(errors="replace").strip().splitlines()[-1:]
     except (OSError, ValueError) as error:
         return f"could not be run: {error}"
-    return (
-        ": ".join([f"exited with status {process.returncode}", *last_line])
-        if process.returncode
-        else ""
-    )
+    if not process.returncode:
+        return ""
+    return ": ".join([f"exited with status {process.returncode}", *last_line])
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

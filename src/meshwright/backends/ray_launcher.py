@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshwright.agent import agent_command
+from meshwright.agent import agent_command, guarded_command
 from meshwright.agent.environment import ALL_MASKS, LEASE
 from meshwright.backends.batch import portable
 from meshwright.backends.ray_services import TOKEN, ray_start, ray_variables
@@ -22,6 +22,7 @@ from meshwright.base.launch import Launch, load_launch
 from meshwright.base.private import read_secrets
 from meshwright.base.rundir import Attempt
 from meshwright.base.secrets import secrets_in
+from meshwright.base.streams import say
 from meshwright.base.vendors import VENDORS
 
 _START_S = 300
@@ -46,9 +47,8 @@ class NodeActor:
             own[name] = ",".join(sorted(own[name].split(","), key=lambda id: (len(id), id)))
         env = given | own if own_cluster else own | given
         env["MESHWRIGHT_HOST"] = host or ray.util.get_node_ip_address()
-        guard = agent_command(sys.executable, "guard", str(os.getpid()), "")
         done = subprocess.run(
-            [*guard, *agent_command(sys.executable, *arguments)],
+            guarded_command(agent_command(sys.executable, *arguments)),
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -152,7 +152,7 @@ def _place_actors(ray: Any, launch: Launch, strategy: str) -> list[Any]:
     bundle = _bundle(launch)
     group = ray.util.placement_group([bundle] * launch.nodes, strategy=strategy)
     if not group.wait(10):
-        print("meshwright: waiting for other work to free Ray's nodes", flush=True)
+        say("waiting for other work to free Ray's nodes")
         while not group.wait(60):
             pass
     actor = ray.remote(NodeActor)
@@ -184,7 +184,7 @@ def main(folder: str, private: str, *spread: str) -> int:
     try:
         return run_agents(load_launch(attempt.launch), attempt, private, spread)
     except (MeshwrightError, ConnectionError) as error:
-        print(f"meshwright: {error}", flush=True)
+        say(str(error))
         return 1
 
 

@@ -9,13 +9,13 @@ from functools import cached_property
 
 from meshwright.agent.results import Failure, Result, load_result
 from meshwright.backends import find_backend
-from meshwright.backends.bad_nodes import BadNodeList, listed_sites, names_text
-from meshwright.backends.hang_watch import say
+from meshwright.backends.bad_nodes import BadNodeList, listed_sites
 from meshwright.backends.interface import Outage, Scheduler
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import NODE_CHECK, Launch
 from meshwright.base.rundir import Attempt, SubmissionDir
-from meshwright.base.units import format_duration
+from meshwright.base.streams import say
+from meshwright.base.units import format_duration, format_names
 
 _NOT_A_FAULT = ("time_limit", "preempted", "nan_loss")
 Execute = Callable[[Launch, Attempt], Result]
@@ -74,7 +74,7 @@ class Recovery:
             return self._launch
         listed = self._list.nodes() if self._list else {}
         if used := [name for name in self._hosts if name in listed or name in self._bad]:
-            self._warn(f"the job runs on the bad nodes {names_text(used)}, for want of others")
+            self._warn(f"the job runs on the bad nodes {format_names(used)}, for want of others")
         return self._on(self._hosts)
 
     def check_before_attempt(self) -> Result | None:
@@ -104,10 +104,10 @@ class Recovery:
             self._warn(f"node check: {note}")
         bad = {found.names.get(node, f"node {node}"): why for node, why in found.bad.items()}
         if not bad:
-            say(f"node check: no fault found on {names_text(list(found.names.values()))}")
+            say(f"node check: no fault found on {format_names(found.names.values())}")
             return None
         name, reason = next(iter(bad.items()))
-        message = f"{names_text(list(bad))} failed the node check: {reason}"
+        message = f"{format_names(bad)} failed the node check: {reason}"
         if launch.nodes > 1 and 2 * len(found.bad) > launch.nodes:
             advice = "Most nodes fail alike, so look at the job's image, modules and `cluster`."
             return Result("failed", Failure("error", message, advice=advice))

@@ -14,6 +14,7 @@ from meshwright.base.errors import InputError
 from meshwright.base.files import read_document, write_document
 from meshwright.base.launch import Launch
 from meshwright.base.rundir import SubmissionDir
+from meshwright.base.streams import say
 
 _FORMAT = "devices/1"
 _ARRIVAL_PATIENCE_S = 3
@@ -71,13 +72,13 @@ def reserved_devices(
         if waiting != last_message:
             last_message = waiting
             write_document(place.devices, _FORMAT, {"waiting": waiting})
-            print(f"meshwright: {waiting}", flush=True)
+            say(waiting)
 
     lender = Lender("this machine", ids, launch.vendor, rank_mask(launch.vendor))
     with lender.lend(count, holder=f"run {place.run.id}", on_wait=on_wait) as held:
         write_document(place.devices, _FORMAT, {"ids": held.ids})
         if last_message:
-            print(f"meshwright: starting on the devices {','.join(held.ids)}", flush=True)
+            say(f"starting on the devices {','.join(held.ids)}")
         if launch.target.backend in _ALLOCATING:
             os.environ[LEASE] = held.env[LEASE]
             os.environ[SLOTS] = " ".join(str(ids.index(each)) for each in held.ids)

@@ -94,19 +94,10 @@ def _localised_number(text: str, decimal_mark: str, whole: bool) -> float:
 
 
 def read_sheet(
-    text: str,
-    path: Path,
-    is_column: Callable[[str], bool],
-    *,
-    verbatim: bool = False,
-    max_rows: float = math.inf,
+    text: str, path: Path, is_column: Callable[[str], bool], *, max_rows: int
 ) -> Sheet | None:
-    """Parse the text of `path`. Return None if no early line has a title that `is_column` knows.
-
-    The header is the line with the most such titles. Cells are stripped, and rows that start with
-    "# " are comments, unless the cells are text to be kept `verbatim`.
-    """
-    opened = open_sheet(io.StringIO(text), path, is_column, verbatim=verbatim)
+    """Like `open_sheet`, with all the rows in the sheet."""
+    opened = open_sheet(io.StringIO(text), path, is_column)
     if opened is None:
         return None
     sheet, rows = opened
@@ -120,7 +111,11 @@ def read_sheet(
 def open_sheet(
     lines: TextIO, path: Path, is_column: Callable[[str], bool], *, verbatim: bool = False
 ) -> tuple[Sheet, Iterator[tuple[int, list[str]]]] | None:
-    """As `read_sheet`, for a file of any size: the sheet is empty, and its rows come one by one."""
+    """Return an empty sheet and its rows, or None if no early line has a title of `is_column`.
+
+    The header is the line with the most such titles. Cells are stripped, and rows that start with
+    "# " are comments, unless the cells are text to be kept `verbatim`.
+    """
     known, header_line, delimiter = _find_header(islice(lines, _HEADER_WITHIN_LINES), is_column)
     if not known:
         return None

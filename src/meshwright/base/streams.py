@@ -1,7 +1,14 @@
-"""The standard streams of a process that was started with some of them closed."""
+"""The standard streams, which may be closed or broken."""
 
 import os
 import sys
+from contextlib import suppress
+
+
+def say(text: str) -> None:
+    """Print to the job's log, from which `mw run` shows it. A full disk does not end the job."""
+    with suppress(OSError):
+        print(f"meshwright: {text}", flush=True)
 
 
 def open_standard_streams() -> None:

@@ -1,6 +1,7 @@
-"""Sizes and durations, as people read and write them."""
+"""Sizes, durations and lists, as people read and write them."""
 
 import re
+from collections.abc import Collection
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 DAY_S = 86400
@@ -27,6 +28,12 @@ def format_duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.1f}".removesuffix(".0") + f" {unit}"
     return f"{seconds:.3g} s"
+
+
+def format_names(names: Collection[str], most: int = 8) -> str:
+    """Return the first few names in sorted order, and how many more there are."""
+    shown = ", ".join(sorted(names)[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 _COUNT_POWERS = {"t": 12, "b": 9, "g": 9, "m": 6, "k": 3, "": 0}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from meshwright.agent.heartbeat import Heartbeat
+from meshwright.agent.heartbeat import kept_fresh
 from meshwright.agent.results import Failure, Result, save_result
 from meshwright.backends import find_backend
 from meshwright.backends.interface import JobTracker
@@ -54,7 +54,7 @@ def main(folder: str) -> int:
     os.environ.update(read_secrets(private))
     result = Result("succeeded", started=started)
     try:
-        with Heartbeat(place).in_background():
+        with kept_fresh(place.claim):
             choose = _chooser(run, search)
             while (index := choose()) is not None:
                 search.trials.append(run_trial(run, search, index))

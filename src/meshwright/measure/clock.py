@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.base.units import format_seconds
+from meshwright.base.units import DAY_S, format_seconds
 from meshwright.measure.columns import Columns, Floats, changes
 
-DAY_S = 86400
 _HALF_HOUR_S = 1800
 """Daylight saving and time zones move a clock by a multiple of this."""
 _MAX_JUMPS = 2

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.measure.clock import DAY_S
+from meshwright.base.units import DAY_S
 from meshwright.measure.columns import Columns, Floats, changes
 from meshwright.measure.pauses import steps_spanned
 from meshwright.measure.records import Records

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.measure.clock import DAY_S, clock_times
+from meshwright.base.units import DAY_S
+from meshwright.measure.clock import clock_times
 from meshwright.measure.columns import Columns, Floats, changes, timed_rows
 from meshwright.measure.dialect import Dialect, Line
 from meshwright.measure.divergence import Divergence, find_divergence

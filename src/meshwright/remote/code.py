@@ -17,9 +17,9 @@ from meshwright.assets.folders import matches, walk, with_parents
 from meshwright.assets.privacy import Privacy, holds_private_key
 from meshwright.assets.provenance import files_with_secrets, read_provenance
 from meshwright.assets.sent_code import LEDGER, PROVENANCE, provenance_text
-from meshwright.assets.snapshot import SEARCHED_BYTES, listed, outside_the_code
+from meshwright.assets.snapshot import SEARCHED_BYTES, outside_the_code
 from meshwright.base.files import user_state, write_atomic
-from meshwright.base.units import format_bytes
+from meshwright.base.units import format_bytes, format_names
 from meshwright.recipe.load import Resolved
 from meshwright.recipe.tree import Origin, texts
 from meshwright.remote.far_python import digest
@@ -81,9 +81,9 @@ def send_code(
         ledger = f"{code_root}/.meshwright-sent/{digest(str(path))}.json"
         sent += push(far, path.parent, far_path(code_root, path.parent), inside, ledger=ledger)
     if sent := [name for name in sent if name != PROVENANCE]:
-        notice(f"sent to {far.name}: {listed(sent, 3)}")
+        notice(f"sent to {far.name}: {format_names(sent, 3)}")
     if private := {*checkout.private, *screen.withheld}:
-        notice(f"What is private stays on this machine: {listed(private)}.")
+        notice(f"What is private stays on this machine: {format_names(private)}.")
     return root
 
 

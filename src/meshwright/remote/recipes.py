@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -94,15 +95,14 @@ def packed(source: ParsedRecipe, root: Path, code_root: str) -> dict[str, Any]:
             value: Any = {name: pack(item) for name, item in node.items()}
         else:
             value = list(map(pack, node)) if isinstance(node, Seq) else node
-        file = files.get(place) or files.setdefault(place, far_file(place))
-        return [value, file, line, isinstance(node, Scalar) and node.plain]
+        return [value, far_file(place), line, isinstance(node, Scalar) and node.plain]
 
+    @cache
     def far_file(place: Path | str) -> str:
         if isinstance(place, str):
             return place
         return f"{far_path(code_root, place.parent)}/{place.name}"
 
-    files: dict[Path | str, str] = {}
     # The next submission overwrites the far checkout, so every job needs its own copy.
     frozen = to_node({"code": {"snapshot": True}}, DEFAULTS)
     arrived = {"cluster": {"ssh": ""}, "code": {"root": escape(far_path(code_root, root))}}

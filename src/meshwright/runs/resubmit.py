@@ -11,14 +11,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from meshwright.backends.bad_nodes import names_text, without_bad_nodes
-from meshwright.backends.hang_watch import say
+from meshwright.backends.bad_nodes import without_bad_nodes
 from meshwright.backends.interface import Refused
 from meshwright.backends.records import load_record
 from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import load_launch
 from meshwright.base.private import read_secrets
 from meshwright.base.rundir import SubmissionDir
+from meshwright.base.streams import say
+from meshwright.base.units import format_names
 from meshwright.runs.control import cancel
 from meshwright.runs.submit import hand_over, render
 
@@ -31,7 +32,7 @@ def resubmit(place: SubmissionDir, bad: Sequence[str]) -> None:
     launch = load_launch(run.launch)
     queued, notices = without_bad_nodes(launch, bad)
     if launch.target.backend == "slurm" and (kept := set(bad) - set(queued.target.exclude)):
-        raise MeshwrightError(notices[-1] if notices else f"{names_text([*kept])} would be used")
+        raise MeshwrightError(notices[-1] if notices else f"{format_names(kept)} would be used")
     queued = replace(queued, target=replace(queued.target, allocation="new"))
     submission = render(queued, run, place.number + 1)
     os.environ.pop("TMPDIR", None)  # Sites make one for each job, and remove it at that job's end.

@@ -40,6 +40,7 @@ from meshwright.base.errors import MeshwrightError
 from meshwright.base.launch import load_launch
 from meshwright.base.private import read_secrets
 from meshwright.base.rundir import SubmissionDir
+from meshwright.base.streams import say
 from meshwright.base.units import format_seconds
 
 _TERMINATION_LOG = Path("/dev/termination-log")
@@ -180,7 +181,7 @@ class Pod:
             if token and (pod.leaving or pod.is_lost or pod.token != token):
                 what = "was told to stop" if pod.leaving else "was lost"
                 if not shared_fs.exists(self._place.cancel):
-                    print(f"meshwright: pod {index} {what}, so the attempt ends", flush=True)
+                    say(f"pod {index} {what}, so the attempt ends")
                 self._members = []
                 self._signal(self._driver, signal.SIGTERM)
                 return

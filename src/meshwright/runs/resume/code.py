@@ -9,10 +9,11 @@ from meshwright.assets.code_changes import changed_files, update_code
 from meshwright.assets.code_copies import copy_for
 from meshwright.assets.code_files import CodeFiles, select_code, select_working_folder
 from meshwright.assets.provenance import record_code
-from meshwright.assets.snapshot import CodeSnapshot, listed
+from meshwright.assets.snapshot import CodeSnapshot
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.base.launch import Launch
 from meshwright.base.rundir import RunDir
+from meshwright.base.units import format_names
 from meshwright.recipe.load import Resolved
 from meshwright.runs.relocation import relocated
 from meshwright.runs.submit import Notice
@@ -49,7 +50,9 @@ class ResumedCode:
         if self.update:
             names = update_code(self._own, self.update, resolved, keep, notice)
             if not self.found.live:
-                notice(f"New code: {listed(names)}." if names else "The code has not changed.")
+                notice(
+                    f"New code: {format_names(names)}." if names else "The code has not changed."
+                )
         if self.update and self.changes_record:
             keep([run.code_diff])
             run.code_diff.unlink(missing_ok=True)
@@ -97,7 +100,7 @@ def check_code(
     if changed and not update:
         notice(
             f"warning: this runs the code as it was frozen, without the later changes to "
-            f"{listed(changed)} in {code.root}. To run those, use `mw resume RUN --new-code`."
+            f"{format_names(changed)} in {code.root}. To run those, use `mw resume RUN --new-code`."
         )
     if any(code.root / name == resolved.source.path.resolve() for name in changed):
         notice("A resume does not read the recipe's file again; give its changes as KEY=VALUE.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from meshwright import find_device
+from meshwright import find_device, read_job
 from meshwright.base.errors import InputError
 from meshwright.engines.builtin.data_rows import RowReader
 from meshwright.experiments.calibration.run_table import read_run_table
@@ -96,3 +96,78 @@ def test_settings_indented_with_no_break_spaces_are_refused():
 def test_a_device_file_names_the_slip_in_its_yaml():
     with pytest.raises(InputError, match="plain space after each key"):
         find_device(str(saved("card.yaml", "base: h100\nmemory_gib:94\nwatts: 400\n")))
+
+
+def test_an_unknown_word_is_placed_in_the_file_that_has_it(mw):
+    saved("site.yaml", "cluster:\n  account: lab\n  backend: slurn\n")
+    saved("job.yaml", "cluster: {nodes: 1}\nroles: {main: {run: [env], gpus: 0}}\n")
+    assert "site.yaml:3" in mw("run", "job.yaml", "--site", "site.yaml", "--dry-run").stderr
+    with pytest.raises(InputError, match=r"plan.yaml:2: unknown flow 'stf'"):
+        read_job(saved("plan.yaml", "model: llama-3-8b\nflow: stf\ncluster: {device: h100}\n"))
+
+
+TRAINER = "train.py --model_name_or_path Qwen/Qwen3-4B --per_device_train_batch_size 2"
+ACCELERATE = f"accelerate launch --config_file part.yaml {TRAINER}"
+DEEPSPEED = f"deepspeed --num_gpus 8 {TRAINER} --deepspeed part.json"
+HOSTS = f"deepspeed --hostfile part.txt {TRAINER}"
+FSDP = "distributed_type: FSDP\nnum_processes: 8\nfsdp_config:\n"
+FACTORY = "model_name_or_path: Qwen/Qwen3-4B\nstage: sft\ntemplate: qwen3\ncutoff_len: 2048\n"
+VERL = "actor_rollout_ref:\n  model:\n    path: Qwen/Qwen3-4B\nalgorithm:\n"
+
+
+def job_with(command, part):
+    """Return the job of a script that names the file `part`, or without one, of that config."""
+    path = saved(next((word for word in command.split() if "part." in word), "job.yaml"), part)
+    return read_job(saved("job.sh", command) if command else path, env={})
+
+
+@pytest.mark.parametrize(
+    ("command", "part", "facts"),
+    [
+        (ACCELERATE, "num_processes: 8\nmixed_precision: FP16\n", {"dtype": "fp16"}),
+        (ACCELERATE, FSDP + '  fsdp_activation_checkpointing: "false"', {"recompute": "none"}),
+        (HOSTS, "a slots=8\n  b slots=8 \n\n  # c slots=8\n", {"gpus": 16}),
+        ("", FACTORY + "finetuning_type: LoRA\nlora_rank: 16\n", {"lora_rank": 16}),
+        ("", VERL + "  adv_estimator: GAE\n", {"flow": "ppo"}),
+        ("", VERL + "  adv_estimator: grpo\nimage:\n  'my_image:1'\n", {"flow": "grpo"}),
+    ],
+)
+def test_a_job_is_read_as_it_was_meant(command, part, facts):
+    assert job_with(command, part).read.items() >= facts.items()
+
+
+@pytest.mark.parametrize(
+    ("command", "part", "message"),
+    [
+        (ACCELERATE, "distributed_type: DEEPSPED\n", r"(?s)part.yaml:1: .*mean 'DEEPSPEED'"),
+        (ACCELERATE, FSDP + "  fsdp_sharding_strategy: SHARD_GRAD\n", "mean 'SHARD_GRAD_OP'"),
+        (ACCELERATE, FSDP + "\xa0\xa0fsdp_offload_params: true\n", r"yaml:4: .* no-break space"),
+        (DEEPSPEED, '{"bf16":\n {"enabled": True}}', r"(?s)part.json:2: .*Write true"),
+        (HOSTS, "a slots=8\nb slots = 8\n", "part.txt:2: DeepSpeed cannot read this line"),
+        ("", VERL + "  adv_estimator:grpo\n", r"job.yaml:5: .* below algorithm for text"),
+        ("", VERL + "  adv_estimator:\xa0grpo\n", r"job.yaml:5: .* below algorithm for text"),
+        ("", FACTORY.replace("stage: ", "stage:\xa0"), "holds a no-break space"),
+        (
+            f"torchrun {TRAINER} \\\n --bf16 \u2013deepspeed a.json",
+            "",
+            r"(?s):2: .*Type --deepspeed",
+        ),
+        (f"cat >a <<END\n1\nEND \ntorchrun {TRAINER}", "", "job.sh:3: .*END has spaces beside it"),
+        ("torchrun train.py \\ \n --model_name_or_path a", "", "does the line before lack"),
+    ],
+)
+def test_a_slip_in_a_job_is_named(command, part, message):
+    with pytest.raises(InputError, match=message):
+        job_with(command, part)
+
+
+@pytest.mark.parametrize(
+    ("part", "note"),
+    [
+        (VERL + "  adv_estimator: masked_gae\n", "priced as GRPO, without a critic"),
+        (FACTORY + "finetuning_type: svd\n", "priced as training every parameter"),
+        (FACTORY + "optim: adafactor\n", "priced as AdamW"),
+    ],
+)
+def test_a_word_that_has_no_price_of_its_own_is_listed_as_assumed(part, note):
+    assert note in " ".join(job_with("", part).assumed.values())

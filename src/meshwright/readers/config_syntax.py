@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from meshwright.base.yaml_errors import key_fault, section_fault, syntax_remedy
 from meshwright.readers.values import UNKNOWN
 
 MAX_ENTRIES = 10_000
@@ -12,9 +13,9 @@ Key = tuple[str, ...]
 
 
 class ConfigSyntaxError(Exception):
-    def __init__(self, problem: str, offset: int) -> None:
+    def __init__(self, problem: str, offset: int, remedy: str = "") -> None:
         super().__init__(problem)
-        self.problem, self.offset = problem, offset
+        self.problem, self.offset, self.remedy = problem, offset, remedy
 
 
 class ConfigEntry(NamedTuple):
@@ -152,6 +153,10 @@ class _Scanner:
 
             return tomllib.loads(f"value = {written}")["value"]
         except ValueError:
+            if written.lower() in ("true", "false"):
+                # DeepSpeed would take `False` for text, and so for true.
+                remedy = f"Write {written.lower()}."
+                raise ConfigSyntaxError(f"{written} has a capital", self._at, remedy) from None
             if UNKNOWN in written or (self._format == "json" and written[0].isalpha()):
                 return written
             raise ConfigSyntaxError("this value is malformed", self._at) from None
@@ -179,6 +184,19 @@ def yaml_scalar(text: str) -> Any:
     return float(text.replace("_", "")) if _FLOAT.fullmatch(text) else text
 
 
+def _refuse_slips(key: Any, value: Any) -> None:
+    """Refuse a key or a section that is valid YAML, but not what its writer meant."""
+    if key.id != "scalar" or key.style:
+        return
+    if fault := key_fault(key.value):
+        raise ConfigSyntaxError(fault[0], key.start_mark.index, fault[1])
+    is_text_below = (
+        value.id == "scalar" and not value.style and value.start_mark.line > key.end_mark.line
+    )
+    if is_text_below and (fault := section_fault(key.value, value.value)):
+        raise ConfigSyntaxError(fault[0], value.start_mark.index, fault[1])
+
+
 class _Yaml:
     def __init__(self, text: str) -> None:
         self._text, self._count = text, 0
@@ -202,7 +220,8 @@ class _Yaml:
         except YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or "it holds a character that is not allowed"
-            raise ConfigSyntaxError(problem, mark.index if mark else 0) from None
+            remedy = syntax_remedy(error, text)
+            raise ConfigSyntaxError(problem, mark.index if mark else 0, remedy) from None
         if root is None:
             return [ConfigEntry((), 0, 0, 0, table="block")]
         if root.id != "mapping":
@@ -214,6 +233,7 @@ class _Yaml:
         members: dict[str, tuple[Any, Any]] = {}
         for key, value in node.value:
             self._spend(key)
+            _refuse_slips(key, value)
             if key.value != "<<":
                 members[str(key.value)] = key, value
                 continue

@@ -23,7 +23,9 @@ class Config:
         except ConfigSyntaxError as error:
             file, line = self.passage.place(min(error.offset, max(len(self.passage.text) - 1, 0)))
             message = f"not valid {format.upper()}: {masked(error.problem)}"
-            raise InputError(message, file=file or path, line=line or None) from None
+            raise InputError(
+                message, file=file or path, line=line or None, remedy=error.remedy
+            ) from None
         self.entries = {".".join(entry.key): entry for entry in entries}
         self.settings = {
             name: self._setting(name, entry)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshwright.assets.provenance import record_code, wants_snapshot
 from meshwright.assets.staged import Staged
+from meshwright.backends import find_backend
 from meshwright.backends.bad_nodes import without_bad_nodes
 from meshwright.base.errors import InputError
 from meshwright.base.files import write_atomic
@@ -20,7 +21,7 @@ from meshwright.base.secrets import is_secret
 from meshwright.compile.compiler import Compiled, compile_recipe, run_name, run_values
 from meshwright.compile.jobs import size_values
 from meshwright.compile.preflight import command_environment
-from meshwright.recipe.findings import Findings
+from meshwright.recipe.findings import Findings, placed
 from meshwright.recipe.interpolation import marks
 from meshwright.recipe.load import Resolved, read_recipe
 from meshwright.recipe.stored import stored_recipe
@@ -206,6 +207,10 @@ def refuse_missing_secrets(missing: Iterable[str]) -> None:
 def _check_queue(resolved: Resolved, launch: Launch, findings: Findings) -> None:
     if launch.roles:
         with findings.at(resolved.origin("cluster")):
+            try:
+                find_backend(launch.target.backend)
+            except InputError as error:
+                raise placed(error, resolved.origin("cluster", "backend")) from None
             render(launch, RunDir.fresh(launch.name))
 
 

@@ -14,6 +14,18 @@ _FSDP_STAGES = {
     **dict.fromkeys(("shard_grad_op", "hybrid_shard_zero2", "2", "5", "false"), 2),
     **dict.fromkeys(("no_shard", "3"), 0),
 }
+_SHARDING_STRATEGIES = [word.upper() for word in _FSDP_STAGES if "shard" in word]
+_WORDS = {
+    "accelerate.distributed_type": (
+        *("NO", "DEEPSPEED", "FSDP", "XLA", "TPU", "MEGATRON_LM"),
+        *(f"MULTI_{kind}" for kind in ("GPU", "CPU", "NPU", "MLU", "XPU", "HPU", "MUSA", "SDAA")),
+        "MULTI_NEURON",
+    ),
+    "accelerate.mixed_precision": ("no", "fp16", "bf16", "fp8"),
+    "accelerate.fsdp_sharding_strategy": _SHARDING_STRATEGIES,
+    "fsdp_config.sharding_strategy": _SHARDING_STRATEGIES,
+}
+"""The words that accelerate takes for these settings."""
 _VARIABLES = re.compile(
     r"ACCELERATE_(USE_FSDP|USE_DEEPSPEED|MIXED_PRECISION|DEEPSPEED_CONFIG_FILE)"
     r"|(PARALLELISM_CONFIG_\w+_SIZE)"
@@ -35,6 +47,8 @@ def gather_files(sheet: SettingSheet) -> None:
         if sheet.text(section) and (config := sheet.named_config(section)):
             sheet.load_config(config, f"{section}.")
             sheet.drop(section)
+    for name, choices in _WORDS.items():
+        sheet.check_word(name, choices)
 
 
 def _gather_accelerate(sheet: SettingSheet) -> None:
@@ -76,7 +90,7 @@ def _gather_trls_launch(sheet: SettingSheet) -> None:
 
 
 def translate_sharding(sheet: SettingSheet, cluster: Cluster) -> None:
-    kind = sheet.text("accelerate.distributed_type").upper()
+    kind = sheet.text("accelerate.distributed_type")
     if "accelerate.config_file" in sheet:
         kind = _guess_from_missing_file(sheet, "accelerate.config_file")
     own_fsdp = sheet.get("fsdp") or "fsdp" in sheet.unknown or "fsdp_version" in sheet

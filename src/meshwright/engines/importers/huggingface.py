@@ -79,6 +79,10 @@ class TrainerImporter(Importer):
         super().gather(sheet)
         _restate_parser_forms(sheet)
         accelerate_files.gather_files(sheet)
+        for name, value in list(sheet.values.items()):
+            # FSDP's files often have "true" in quotes, which these engines take for a switch.
+            if isinstance(value, str) and value.lower() in ("true", "false"):
+                sheet.values[name] = value.lower() == "true"
 
     def gpu_settings(self, sheet: SettingSheet) -> tuple[str, ...]:
         return _ACCELERATE_COUNTS
@@ -99,6 +103,9 @@ class TrainerImporter(Importer):
         for name in _SAVE_MEMORY:
             if sheet.get(name):
                 sheet.ignore(name, "is not priced, so the job may need less memory.")
+        optimizer = sheet.first("optim", "optimizer")
+        if sheet.get(optimizer) and not re.search("(?i)adam|muon", sheet.text(optimizer)):
+            sheet.ignore(optimizer, "is priced as AdamW.")
         # Some forks state the total, and so the number of ranks.
         sheet.state("step_batch", lambda total: total, "global_batch_size")
         if "step_batch" in sheet.facts and "gradient_accumulation_steps" in sheet:
@@ -363,6 +370,8 @@ class LlamaFactoryImporter(TrainerImporter):
         sheet.state("layout.cp", lambda size: size, "sequence_parallel_size")
         if sheet.get("use_asft_loss"):
             sheet.ignore("use_asft_loss", "adds a reference, whose pass and memory are not priced.")
+        kinds = ("lora", "full", "freeze", "oft")
+        sheet.check_word("finetuning_type", kinds, "training every parameter")
         if sheet.get("finetuning_type") in ("freeze", "oft"):
             sheet.ignore("finetuning_type", "is priced as training every parameter.")
         if sheet.get("quantization_bit", 4) != 4:

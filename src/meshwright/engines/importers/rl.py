@@ -21,6 +21,10 @@ from meshwright.spec.job import Job
 from meshwright.spec.model import Model
 
 _VERL_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer")
+_VERL_ESTIMATORS = (
+    *("gae", "grpo", "remax", "rloo", "opo", "gpg", "grpo_passk"),
+    *("reinforce_plus_plus", "reinforce_plus_plus_baseline"),
+)
 _NEMO_CONFIGS = [f"{a}_math_1B{b}.yaml" for a in ("grpo", "ppo") for b in ("", "_megatron")]
 """The examples whose settings NeMo RL's table has as its defaults."""
 _GPU_COUNTS = ("nodes", "gpus_per_node", "num-gpus", "num-gpus-per-node")
@@ -71,6 +75,8 @@ class VerlImporter(RLImporter):
             _load_forks_defaults(sheet, name if name in _VERL_CONFIGS else _VERL_CONFIGS[0])
         resolve_references(sheet)
         restate_agent_forks(sheet)
+        if not sheet.get("critic.enable"):
+            sheet.check_word("algorithm.adv_estimator", _VERL_ESTIMATORS, "GRPO, without a critic")
 
     def finish(self, sheet: SettingSheet, job: Job) -> Job:
         switch = next(filter(sheet.get, (KL_IN_REWARD, KL_IN_LOSS)), "")

@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from meshwright.base.errors import InputError
+from meshwright.base.errors import InputError, nearest
 from meshwright.engines.importers.entry import JobEntry
 from meshwright.engines.reading.arguments import typed_value
 from meshwright.engines.reading.facts import JOB_KEYS, PIN_KEYS
 from meshwright.engines.shared.syntax import Values, flattened, shown
+from meshwright.readers.commands import ProgramStart
 from meshwright.readers.configs import Config
 from meshwright.readers.settings import Setting
 from meshwright.spec.declaration import JobError
@@ -22,6 +23,7 @@ _TAKES_A_VALUE = re.compile(
     r"|checkpoint|estimator|coef|beta|generations|deepspeed|fsdp|processes|machines|freq|layout|load"
     r"|channels|dim|recipe|dtype|modules|optimizer|strategy|static|requests|pattern|impl)$|num[-_]"
 )
+_TYPESET_FLAG = re.compile(r"[\u2013\u2014]-?([a-z][\w.-]*)(?==|\Z)")
 _WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d{0,8})(_\d{1,9}){0,5}")
 
 
@@ -157,8 +159,9 @@ class SettingSheet:
         self.load_arguments()
 
     def load_arguments(self) -> None:
-        if self.entry.command:
-            self.load(self.entry.command, self.entry.command.settings)
+        if command := self.entry.command:
+            _refuse_typeset_dashes(command)
+            self.load(command, command.settings)
         self.load(None, self.entry.printed)
         for name in (self.key(setting.key) for setting in self.overrides):
             if any(each.setting not in self.overrides for each in self.sources.get(name, ())):
@@ -199,6 +202,21 @@ class SettingSheet:
         if name in self.unknown:
             return self.unknown[name].setting.text
         return str(self.get(name, ""))
+
+    def check_word(self, name: str, choices: Sequence[str], otherwise: str = "") -> None:
+        """Bring a setting's word to the case of `choices`, and refuse any other word.
+
+        Where forks add their own words, `otherwise` says what such a word is priced as.
+        """
+        word = self.get(name)
+        if not (word and isinstance(word, str)) or word in choices:
+            return
+        if same := [choice for choice in choices if choice.lower() == word.strip().lower()]:
+            self.put(name, same[0], name)
+        elif otherwise:
+            self.ignore(name, f"is not known, and is priced as {otherwise}.")
+        else:
+            raise self._unusable([name], nearest(word, choices))
 
     def first(self, *names: str) -> str:
         """Return the first of the names that has a value, or else the first of all."""
@@ -292,6 +310,14 @@ class SettingSheet:
         self.used.add(name)
         places = "".join(f" ({source.place})" for source in self.sources.get(name, ())[:1])
         self.assumed[name] = f"{self.written(name)}{places} {why}"
+
+
+def _refuse_typeset_dashes(command: ProgramStart) -> None:
+    """Refuse a flag whose hyphens a blog or a word processor has turned into a dash."""
+    for word in command.arguments:
+        if found := _TYPESET_FLAG.match(word.text):
+            message = f"{found[0]} begins with a dash, where a flag has hyphens"
+            raise InputError(message, file=word.file, line=word.line, remedy=f"Type --{found[1]}.")
 
 
 def _typed(value: Any) -> Any:

@@ -276,7 +276,16 @@ class Outline:
                     redirection.document.append(())
             else:
                 redirection.document.append((Text(body, True),))
+            if not found:
+                self._refuse_padded_marker(marker)
             self.end = after
+
+    def _refuse_padded_marker(self, marker: str) -> None:
+        """Name the line that was meant to end a here-document, which takes the rest instead."""
+        padded = re.compile(rf"^[^\S\n]*{re.escape(marker)}[^\S\n]*$", re.MULTILINE)
+        if found := padded.search(self._text, self.end):
+            problem = f"{marker} has spaces beside it, so it does not end its here-document"
+            raise BashSyntaxError(problem, found.start())
 
 
 def outline_of(passage: Passage) -> Outline:

@@ -15,6 +15,7 @@ from meshwright.engines.importers.entry import (
     unsupported_engine,
 )
 from meshwright.readers.reading import Reading
+from meshwright.runs.user_jobs.evidence import cut_off_arguments
 
 MOST_JOBS_COMPARED = 16
 _MOST_LISTED = 10
@@ -91,9 +92,10 @@ def _unread_program(entry: JobEntry) -> InputError:
     if opaque:
         message = f"the arguments of {entry.program} are not known: {opaque[0]}"
         return entry.error(message, "Give the whole command, as `mw estimate -- COMMAND`.")
+    remedy = f"{_ENGINES} Name one with --engine, or describe the job with --model and other flags."
     return entry.error(
         f"no training job was found: {entry.program} has the settings of no known engine",
-        f"{_ENGINES} Name one with --engine, or describe the job with --model and other flags.",
+        next(cut_off_arguments(entry), remedy),
     )
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from typing import Literal, NamedTuple
 
+from meshwright.base.errors import InputError
 from meshwright.base.files import read_text
 from meshwright.base.units import MIB
 from meshwright.engines.importers.importer import Importer
@@ -141,4 +142,15 @@ def _hostfile(command: ProgramStart) -> list[int]:
     named = _hosts(command)
     if not (named and os.path.isfile(path := command.folder / named.text)):  # noqa: PTH113
         return []
-    return [int(n) for n in re.findall(r"(?m)^[^#\s]+\s+slots=(\d{1,4})\b", read_text(path, MIB))]
+    slots = []
+    for number, line in enumerate(map(str.strip, read_text(path, MIB).split("\n")), 1):
+        if found := re.match(r"[^#\s]\S*\s+slots=(\d{1,4})\b", line):
+            slots.append(int(found[1]))
+        elif line and not line.startswith("#"):
+            raise InputError(
+                "DeepSpeed cannot read this line of its hostfile",
+                file=path,
+                line=number,
+                remedy="Write a host as `NAME slots=8`.",
+            )
+    return slots

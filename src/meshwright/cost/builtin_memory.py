@@ -11,7 +11,7 @@ import numpy as np
 
 from meshwright.cost.activations import FORWARD_STREAMS
 from meshwright.cost.call_setup import FP32_BYTES, FULL, SELECTIVE, CallSetup
-from meshwright.cost.columns import Num, Parts, larger, largest, pick, summed
+from meshwright.cost.columns import Num, Parts, larger, largest, pick, pick_parts, some, summed
 from meshwright.cost.frameworks import PREFILL_TOKENS
 from meshwright.cost.weights import RankWeights, sharded
 
@@ -24,8 +24,14 @@ GATED_TENSORS = 4
 def runs_builtin(setup: CallSetup) -> Num:
     """Return whether a built-in engine runs this layout. Others keep the general formulas."""
     x = setup.layout
+    if not some(setup.traits.builtin):
+        return False
     plain = (x.pp * x.cp * x.ep == 1) & (x.zero != 1) & (x.recompute != SELECTIVE)
-    return setup.traits.builtin * plain
+    return setup.traits.builtin * plain * (1 - setup.work.offload_activations)
+
+
+def is_sharded(setup: CallSetup) -> Num:
+    return 1.0 * ((setup.layout.zero > 0) & (setup.layout.dp > 1))
 
 
 def distinct_prompts(setup: CallSetup, rows: Num) -> Num:
@@ -73,14 +79,7 @@ class StepMoments:
         both = larger(self._at_start(), self._at_loss())
         training = reduce(larger, [both, self._in_last_norm(), *blocks, self._at_end()])
         scoring = larger(both, self._in_forward())
-        trains = self.setup.work.trains
-        return {
-            name: pick(trains, training.get(name, 0.0), scoring.get(name, 0.0)) for name in training
-        }
-
-    @cached_property
-    def _is_sharded(self) -> Num:
-        return 1.0 * ((self.setup.layout.zero > 0) & (self.setup.layout.dp > 1))
+        return pick_parts(self.setup.work.trains, training, scoring)
 
     @cached_property
     def _trains_all(self) -> Num:
@@ -92,13 +91,13 @@ class StepMoments:
         setup = self.setup
         casts = self._trains_all * (setup.work.itemsize < FP32_BYTES)
         # A frozen base is sharded only at ZeRO 3, or to offload it.
-        shards = self._is_sharded * np.maximum(self._trains_all, setup.layout.zero == 3)
+        shards = is_sharded(setup) * np.maximum(self._trains_all, setup.layout.zero == 3)
         return setup.work.itemsize * (casts + shards + setup.optimizer_on_host > 0)
 
     @cached_property
     def _sent_itemsize(self) -> Num:
         """Bytes per weight in an all-gather's own buffer, from which the weights are copied out."""
-        return self._gathered_itemsize * self._is_sharded
+        return self._gathered_itemsize * is_sharded(self.setup)
 
     @cached_property
     def _reduced_itemsize(self) -> Num:
@@ -179,11 +178,9 @@ class StepMoments:
         return self.gradient_bytes * pick(self.setup.micro_batches > 1, 1.0, share)
 
     def _at_start(self) -> Parts:
-        """The ends' all-gather buffer lives on until the first block has arrived."""
+        """The ends' all-gather buffer lives on until the first block is copied out of its own."""
         held = self.held
-        buffers = (
-            held.ends * self._gathered_itemsize + (held.ends + held.block) * self._sent_itemsize
-        )
+        buffers = (held.ends + held.block) * (self._gathered_itemsize + self._sent_itemsize)
         return {"gradients": self._gradients(0), "buffers": buffers, "activations": 0.0}
 
     def _in_forward(self) -> Parts:

@@ -119,10 +119,10 @@ class CallWork(CallOptions, CallSizes):
     itemsize: Num
     """Bytes per element of weights and activations."""
     borrowed: Num
+    """Whether the weights are a temporary copy, resharded from a training call."""
     is_lora_base: Num
     wants_whole_logits: Num
     """Whether the job switches `fused_loss` off, rather than leaving it to the framework."""
-    """Whether the weights are a temporary copy, resharded from a training call."""
     responses: Lengths
     samples_per_prompt: Num
     in_flight: Num

@@ -63,10 +63,13 @@ def total(parts: Mapping[str, Num]) -> Num:
     return summed(parts.values()) if parts else 0.0
 
 
+def pick_parts(condition: Condition, yes: Parts, no: Parts) -> Parts:
+    return {name: pick(condition, yes.get(name, 0.0), no.get(name, 0.0)) for name in yes | no}
+
+
 def larger(a: Parts, b: Parts) -> Parts:
     """Return whichever has the larger total, row by row."""
-    first = total(a) >= total(b)
-    return {name: pick(first, a.get(name, 0.0), b.get(name, 0.0)) for name in a | b}
+    return pick_parts(total(a) >= total(b), a, b)
 
 
 def stack(rows: Sequence[Nested]) -> Nested:

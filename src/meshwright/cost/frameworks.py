@@ -104,7 +104,7 @@ class Traits:
     loss_chunks: Num = 0
     """The chunks of a fused loss; zero if their number follows from the sizes."""
     loss_chunk_tokens: Num = 0
-    """Fuses its loss unless the job says otherwise, in chunks of this size, and in place."""
+    """Fuses its loss unless the job says otherwise, in chunks of this many tokens."""
     head_gradient_bytes: Num = 8
     """Bytes per weight for the head's gradient in a fused loss. Liger's also casts each chunk's."""
     regathers: Num = True
@@ -249,7 +249,6 @@ FRAMEWORKS = {
         repeats_kv=False,
         scores_responses=True,
         loss_chunk_tokens=LOSS_CHUNK_TOKENS,
-        head_gradient_bytes=6,
         shares_reference=True,
         refills=False,
         graphs=False,

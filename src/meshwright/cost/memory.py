@@ -7,9 +7,19 @@ import numpy as np
 
 from meshwright.base.units import GIB
 from meshwright.cost.activations import Activations, activations, tower_bytes
-from meshwright.cost.builtin_memory import StepMoments, runs_builtin
+from meshwright.cost.builtin_memory import StepMoments, is_sharded, runs_builtin
 from meshwright.cost.call_setup import FP32_BYTES, CallSetup, Hardware
-from meshwright.cost.columns import Num, Parts, larger, largest, pick, some, summed, total
+from meshwright.cost.columns import (
+    Num,
+    Parts,
+    larger,
+    largest,
+    pick,
+    pick_parts,
+    some,
+    summed,
+    total,
+)
 from meshwright.cost.stages import Stage
 from meshwright.cost.states import ModelStates, model_states, staged_bytes
 from meshwright.cost.weights import RankWeights, rank_weights, sharded
@@ -52,18 +62,27 @@ def usable(hardware: Hardware) -> Num:
 
 def training_memory(setup: CallSetup) -> PeakMemory:
     """Return the peak memory of a training or inference call."""
-    kept = activations(setup)
-    stages = [_stage_memory(setup, stage, kept) for stage in setup.stages]
-    peak, host = (reduce(larger, each) for each in zip(*stages, strict=True))
+    builtin = runs_builtin(setup)
+    if not some(builtin):
+        peak, host = _general_memory(setup)
+    elif np.all(builtin):
+        peak, host = _builtin_memory(setup)
+    else:
+        both = zip(_builtin_memory(setup), _general_memory(setup), strict=True)
+        peak, host = (pick_parts(builtin, *each) for each in both)
     # FSDP frees its gradients after a step; the others keep theirs in one buffer.
     trained = peak["weights"] + peak["optimizer"] + pick(setup.fsdp, 0.0, peak["gradients"])
     static = pick(setup.work.trains, trained, resident(setup, peak))
     return PeakMemory(peak, static, host | idle_on_host(setup, peak, host))
 
 
+def _idles_on_host(setup: CallSetup) -> Num:
+    return setup.work.offload * (1 - setup.work.trains) * (setup.hardware.cpu == 0)
+
+
 def idle_on_host(setup: CallSetup, parts: Parts, host: Parts) -> Parts:
     """Return the host's weights, with those of a frozen model that waits there between calls."""
-    waits = setup.work.offload * (1 - setup.work.trains) * (setup.hardware.cpu == 0)
+    waits = _idles_on_host(setup)
     return {"weights": host.get("weights", 0.0) + waits * parts["weights"]} if some(waits) else {}
 
 
@@ -78,6 +97,27 @@ def with_overheads(setup: CallSetup, parts: Parts, transient_bytes: Num) -> Part
     share = k.fragmentation * pick(setup.traits.expandable_segments, EXPANDABLE_FRAGMENTATION, 1.0)
     gaps = k.slack_bytes + share * transient_bytes
     return parts | {"buffers": parts["buffers"] + k.workspace_bytes, "fragmentation": gaps}
+
+
+def _builtin_memory(setup: CallSetup) -> tuple[Parts, Parts]:
+    """Return a built-in engine's bytes on the device at their peak, and those on the host."""
+    held = rank_weights(setup, setup.stages[0])
+    placed = model_states(setup, held)
+    peak = StepMoments(setup, held, placed.device["gradients"]).peak()
+    device, host = placed.device | peak, placed.host
+    # FSDP fetches an offloaded frozen model block by block, so its shards never leave the host.
+    if some(streamed := _idles_on_host(setup) * is_sharded(setup)):
+        host = host | {"weights": host.get("weights", 0.0) + streamed * device["weights"]}
+        device["weights"] = (1 - streamed) * device["weights"]
+    return with_overheads(setup, device, total(peak) - peak["gradients"]), host
+
+
+def _general_memory(setup: CallSetup) -> tuple[Parts, Parts]:
+    """Return the bytes of the fullest stage on the device, and of the fullest on the host."""
+    kept = activations(setup)
+    stages = [_stage_memory(setup, stage, kept) for stage in setup.stages]
+    device, host = (reduce(larger, each) for each in zip(*stages, strict=True))
+    return device, host
 
 
 def _in_flight(setup: CallSetup, stage: Stage) -> Num:
@@ -147,10 +187,6 @@ def _stage_memory(setup: CallSetup, stage: Stage, kept: Activations) -> tuple[Pa
     if some(placed.step_bytes):
         peak = larger(peak, _update(setup, placed, held))
     transient = stored + np.maximum(logits, working) + buffers
-    if some(builtin := runs_builtin(setup)):
-        own = StepMoments(setup, held, gradients).peak()
-        peak = {name: pick(builtin, own.get(name, 0.0), peak.get(name, 0.0)) for name in own | peak}
-        transient = pick(builtin, total(own) - own["gradients"], transient)
     return with_overheads(setup, states | peak, transient), host
 
 
@@ -172,9 +208,6 @@ def _loss_bytes(setup: CallSetup) -> Num:
     per_logit = pick(own, own, setup.traits.logit_bytes) * pick(
         work.trains, 1.0, SCORING_LOGIT_SHARE
     )
-    # In place, a logit is held in fp32 and, if that is narrower, in the type of the products.
-    in_place = FP32_BYTES + work.itemsize * (work.itemsize < FP32_BYTES)
-    per_logit = pick(setup.traits.loss_chunk_tokens, in_place, per_logit)
     whole = tokens * outputs * per_logit * (setup.constants.logits * (1 + work.mtp_layers))
     # An eager last norm keeps its input in fp32 and, for the weights' gradients, two outputs.
     outputs_kept = 2 * (work.lora_rank == 0)

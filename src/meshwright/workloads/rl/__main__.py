@@ -78,6 +78,8 @@ class RLLoop:
             if call.name in ran:
                 self._run(call, step, started, report)
             self._models.leave(call)
+            # The weights that it has just freed are no part of the next call's peak.
+            self._context.memory.take_peak_bytes()
         self._exchange.finish(ran)
         self._prompts.used += self._prompts.count
         return report

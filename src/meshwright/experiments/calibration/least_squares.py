@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from meshwright.cost.columns import Floats
-from meshwright.cost.layouts import Ints
+from meshwright.cost.layouts import Ints, Mask
 from meshwright.experiments.calibration.observations import Observation, Predictions, RunColumns
 from meshwright.spec.cost_constants import MEMORY_CONSTANTS, PRIORS
 
@@ -14,6 +14,8 @@ STEP = 1e-4
 """The finite-difference step, in a factor's logarithm."""
 LONGEST_MOVE = 0.5
 MOST_ITERATIONS = 30
+_ALL_NUDGED_EVERY = 8
+"""Many constants bear on none of a user's runs. They are tried again after so many iterations."""
 OUTLIER = 1.5
 """Residuals beyond so many standard deviations count for less and less."""
 OOM_WEIGHT = 3.0
@@ -86,18 +88,14 @@ def _fit(
     moves = np.array([names.index(name) for _, name in unknowns])
     precision = np.array([problem.spread(name, levels[scope]) ** -2 for scope, name in unknowns])
     by_name = np.eye(len(names))[moves].T
-    # Row 0 is the current point; each further row nudges one constant.
-    nudges = STEP * np.eye(len(names) + 1, len(names), k=-1)
-    base, logs = problem.columns.constants, np.zeros(len(unknowns))
+    logs, matter = np.zeros(len(unknowns)), np.ones(len(names), np.bool_)
     for iteration in range(MOST_ITERATIONS):
         per_row = by_name @ (logs[:, np.newaxis] * applies)
-        varied = {
-            name: getattr(base, name) * np.exp(per_row[i] + nudges[:, i, np.newaxis])
-            for i, name in enumerate(names)
-        }
-        values = np.nan_to_num(residuals(problem.columns.predict(replace(base, **varied))))
-        errors = values[:, 0]
-        slopes = (values[:, 1:] - errors[:, np.newaxis]) / STEP
+        nudged = matter | (iteration % _ALL_NUDGED_EVERY == 0 or not matter.any())
+        errors, slopes = _linearised(
+            problem, residuals, dict(zip(names, per_row, strict=True)), nudged
+        )
+        matter = np.asarray(slopes.any(axis=(0, 2)))
         # Far from the answer every run looks like an outlier, so judge them against each other.
         off = np.abs(errors[(errors != 0) & (weights > 0)])
         scale = max(OUTLIER * problem.noise, float(np.median(off)) if len(off) else 0)
@@ -118,6 +116,26 @@ def _fit(
         if abs(log) > 1e-3:
             factors.setdefault(scope, {})[name] = float(f"{np.exp(log):.4g}")
     return factors
+
+
+def _linearised(
+    problem: FitProblem, residuals: Residuals, logs: Mapping[str, Floats], nudged: Mask
+) -> tuple[Floats, Floats]:
+    """Return the residuals under factors with these logarithms, and their slope in each factor.
+
+    The slope counts as zero for a constant that is not `nudged`.
+    """
+    base = problem.columns.constants
+    # Row 0 is the current point; each further row nudges one constant.
+    nudges = np.exp(STEP * np.vstack([0 * nudged, np.eye(len(logs))[nudged]]))
+    varied = {
+        name: getattr(base, name) * np.exp(log) * (nudges[:, i, np.newaxis] if nudged[i] else 1)
+        for i, (name, log) in enumerate(logs.items())
+    }
+    values = np.nan_to_num(residuals(problem.columns.predict(replace(base, **varied))))
+    slopes = np.zeros((len(values), len(logs), values.shape[-1]))
+    slopes[:, nudged] = (values[:, 1:] - values[:, :1]) / STEP
+    return values[:, 0], slopes
 
 
 def _blocks(scopes: Sequence[Mapping[str, str]], applies: Floats) -> list[tuple[list[int], Ints]]:

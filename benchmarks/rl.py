@@ -1,7 +1,8 @@
 """A GRPO iteration of the rl engine beside TRL's GRPOTrainer, and the time of PKPO.
 
 Both get the same model, prompts, batch and exact lengths, in fp32, and one process with one
-thread. TRL runs without its default recomputation, which would only slow it here.
+thread. TRL runs without its default recomputation, which would only slow it here. Each is timed by
+the CPU time of its process, so that other work on the machine matters less.
 
     python benchmarks/rl.py --trl-python PATH_OF_A_PYTHON_WITH_TRL
 """
@@ -22,6 +23,10 @@ from training import output_of, run_recipe
 from meshwright.spec.plan_file import load_plan
 
 WARM_UP = 1
+ON_CPU_TIME = (
+    "import runpy, time; time.perf_counter = time.process_time; "
+    "runpy.run_module('meshwright.workloads.rl', run_name='__main__')"
+)
 
 
 def prompts(args):
@@ -37,6 +42,10 @@ def time_ours(args, folder, *overrides, ranks=1):
     settings = {"prompts": "prompts.jsonl", "reward": "task.py:reward", "ignore_eos": True}
     settings |= {"steps": args.steps + WARM_UP, "save": False, "chat_template": args.chat}
     sequences = args.prompts * args.samples
+    pins = {
+        "actor_generate": {"dp": ranks, "micro_batch": sequences // ranks},
+        "actor_train": {"dp": ranks, "micro_batch": args.micro_batch or sequences // ranks},
+    }
     recipe = {
         "model": args.model,
         "cluster": {"device": "cpu"},
@@ -46,15 +55,11 @@ def time_ours(args, folder, *overrides, ranks=1):
             "prompt_len": args.prompt_words + 40,
             "response_len": args.response_len,
         },
-        "roles": {
-            "rl": {
-                "engine": "rl",
-                "gpus": ranks,
-                "layout": {"dp": ranks, "micro_batch": sequences // ranks},
-                "settings": settings,
-            }
-        },
+        "plan": {"pins": {call: pin | {"recompute": "none"} for call, pin in pins.items()}},
+        "roles": {"rl": {"engine": "rl", "gpus": ranks, "settings": settings}},
     }
+    if not args.predict:
+        recipe["roles"]["rl"]["run"] = [sys.executable, "-c", ON_CPU_TIME]
     steps = run_recipe(recipe, folder, *overrides)
     return median(step["step_s"] for step in steps[WARM_UP:]), steps[-1]["tokens"]
 
@@ -85,15 +90,18 @@ def be_trl(args):
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
+            ends.append(time.process_time())
 
+    sequences = args.prompts * args.samples
+    micro_batch = args.micro_batch or sequences
     config = GRPOConfig(
         output_dir="trl",
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
-        per_device_train_batch_size=args.prompts * args.samples,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=sequences // micro_batch,
         num_generations=args.samples,
         max_completion_length=args.response_len,
         generation_kwargs={"min_new_tokens": args.response_len},
@@ -138,6 +146,7 @@ def main():
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--prompt-words", type=int, default=8)
     parser.add_argument("--response-len", type=int, default=16)
+    parser.add_argument("--micro-batch", type=int, help="sequences in a training pass, if not all")
     parser.add_argument("--chat", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument(

@@ -1,7 +1,7 @@
-"""Linear layers on a CPU, through oneDNN.
+"""Linear layers on a CPU, each through the library that is faster for its shape.
 
-torch sends fp32 products to MKL, which leaves half the speed of an AMD processor unused. oneDNN,
-which torch also ships and already uses for bf16, chooses its kernels by instruction set.
+torch sends fp32 products to MKL, which does not use AVX-512 on an AMD processor and is slow on the
+few rows of a decoding step. oneDNN, which torch also ships, chooses its kernels by instruction set.
 """
 
 from typing import Any
@@ -13,12 +13,25 @@ from torch import Tensor, nn
 _AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # Below this many weights, oneDNN's longer dispatch outweighs its kernels.
 _MIN_WEIGHTS = 2**14
+# With AVX2 alone, MKL is a quarter faster on many rows, and oneDNN 1.6 times as fast on eight.
+_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_FEW_ROWS = 32
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return result
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.T`."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return result
+    if not _AVX2:
+        return _onednn(left, right)
+    rows = left.reshape(-1, left.shape[-1])
+    if len(rows) > _FEW_ROWS or not right.is_contiguous():
+        return left @ right.T
+    # oneDNN repacks its second operand in each call, so that should be the small one.
+    return _onednn(right, rows).T.contiguous().view(*left.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -160,11 +161,17 @@ def test_a_cancelled_trainer_resumes_on_one_rank_from_its_next_step(project):
     assert list(project.losses(2)) == [last + 1, last + 2]
 
 
+def forwards_signals(pid):
+    """Return whether `mw` has set its handlers, which it does just after it starts the job."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(caught, 16) >> (signal.SIGQUIT - 1) & 1
+
+
 @pytest.mark.parametrize("how", ["ctrl-c", "cancel"])
 def test_a_job_can_be_stopped_during_a_set_up_line(project, how):
     line = "SET_UP_IN=$PWD sh -c 'touch begun; sleep 300'"
     with project.write({"run": ["true"]}, cluster={"setup": [line]}).start() as mw:
-        wait_until((project.folder / "begun").exists)
+        wait_until(lambda: (project.folder / "begun").exists() and forwards_signals(mw.pid))
         mw.send_signal(signal.SIGINT) if how == "ctrl-c" else project.mw("cancel", check=True)
         assert json.loads(mw.communicate()[0])["state"] == "cancelled"
     assert not marked_processes(f"SET_UP_IN={project.folder}")

@@ -92,7 +92,7 @@ def test_the_list_never_takes_the_nodes_that_a_job_needs(project):
     project.write(role("true"), cluster=TWO | {"options": ["--exclude=n[4]"]})
     done = project.mw("run", "job.yaml", "--dry-run", check=True)
     assert "#SBATCH --exclude=n[4],n3\n" in done.stdout
-    assert "may run on the bad nodes n2, n1: without them" in done.stderr
+    assert "may run on the bad nodes n1, n2: without them" in done.stderr
 
 
 def test_pbs_uses_a_spare_too(pbs, tmp_path):

@@ -62,6 +62,8 @@ def test_a_reported_time_is_believed_only_as_far_as_the_judge_saw_it():
     assert verified_seconds([CallTiming(2, 3, 14)] * 5, reference) == 8
     # One slow turn is the machine's doing, and all of them the candidate's.
     assert verified_seconds([CallTiming(2, 3, 6)] * 4 + [CallTiming(2, 300, 600)], reference) == 2
+    # On a busy host, a device's clock may show more than the judge's.
+    assert verified_seconds([CallTiming(2, 1, 1)] * 5, [CallTiming(20, 1, 1)] * 5) == 2
     with pytest.raises(EvaluationFailed, match="but took"):
         verified_seconds([CallTiming(0.1, 11, 14)] * 5, reference)
 

@@ -27,7 +27,7 @@ def test_the_predicted_frontier_is_where_the_planner_finds_memory_tight(home):
     size = f"run {RECIPE} --dry-run cluster.nodes=32 vars.billions="
     assert "memory is tight" not in refusal(f"{size}{sizes[0]}", status=0)
     assert "memory is tight" in refusal(f"{size}{sizes[0] + 1}", status=0)
-    assert "nothing fits" in refusal(f"{size}{round(sizes[0] * 1.3)}", status=1)
+    assert "nothing fits" in refusal(f"{size}{results[0]['tight'] + 1}", status=1)
 
 
 def test_what_polaris_is_asked_for(home, monkeypatch):

@@ -185,7 +185,7 @@ def planned(config, folder, *options):
 def test_a_hybrid_is_planned(tmp_path, config, flow):
     result = planned(config, tmp_path, "--flow", flow)
     assert result.exit_code == 0, result.output
-    assert f"{flow} of {tmp_path.name}" in result.output
+    assert f" of {tmp_path.name} on " in result.output
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ CASES = [
         "qwen2.5-7b", 4, 3072, 3, {"lora_rank": 64}, tp=2, zero=3, micro_batch=2, recompute="none"
     ),
     train("qwen3-32b", 16, 16384, 1, tp=4, zero=3, micro_batch=1, recompute="full"),
-    train("gemma-2-9b", 8, 6144, 2, zero=2, micro_batch=1, recompute="full"),
+    train("llama-2-13b", 16, 3072, 2, zero=2, micro_batch=1, recompute="full"),
     train("mistral-7b", 2, 12288, 1, OFFLOAD, tp=2, zero=0, micro_batch=1, recompute="full"),
     train("llama-3.2-1b", 1, 2048, 2, zero=0, micro_batch=4, recompute="none"),
     train("gpt-3-6.7b", 8, 2048, 1, zero=3, micro_batch=2, recompute="none"),

@@ -33,11 +33,13 @@ def saved(original, tmp_path):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """Return what the folder holds, but for the tokenized data, which is only a cache."""
+    return sorted(path.name for path in folder.iterdir() if path.name != "data")
 
 
 def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    files = (path for name in names(folder) for path in (folder / name).rglob("*"))
+    return {path.relative_to(folder): path.read_bytes() for path in files if path.is_file()}
 
 
 def zero_a_third(path):

@@ -93,7 +93,7 @@ def test_every_family_is_refused_or_agrees_with_transformers(family, mesh, tmp_p
 
 
 def test_greedy_generation_is_that_of_transformers(mesh, tmp_path, monkeypatch):
-    monkeypatch.setattr(generation, "_PREFILL_TOKENS", 4)
+    monkeypatch.setattr(generation, "PREFILL_TOKENS", 4)
     net = make_net(mesh, TINY | {"vocab": 16})
     theirs = as_transformers(net, tmp_path / "model")
     prompts = [[n % 16, 3, n // 2][: 1 + n % 3] for n in range(12) for _ in range(1 + n % 2)]

@@ -85,7 +85,7 @@ def test_a_fault_on_one_rank_gives_no_traceback_on_the_others(tmp_path):
     ranks = iterate(tmp_path / "run", at(dp=2), "grpo", {"prompts": "bad.py:prompts"}, begin=start)
     for process in ranks.processes:
         process.join()
-    assert "error: row 2 of bad.py:prompts: the row has no 'prompt'" in ranks.output(0)
+    assert "error: bad.py:prompts: row 2: the row has no 'prompt'" in ranks.output(0)
     assert ranks.output(1).startswith("stopping, as another rank has ended")
 
 

@@ -66,7 +66,7 @@ def test_a_run_resumes_on_other_ranks_and_layouts(alone, tmp_path):
     assert losses == pytest.approx(alone.figures("loss"), abs=1e-5)
     assert_same_weights(part.weights(), alone.weights())
     kept = sorted(path.name for path in (folder / "checkpoints").iterdir())
-    assert kept == ["model", "step-000000004", "step-000000006"]
+    assert kept == ["data", "model", "step-000000004", "step-000000006"]
 
     other = train(folder, at(), model=TINY, status=2)
     assert "model.family was qwen3, and now is llama" in other.output()
@@ -148,7 +148,7 @@ def test_the_memory_cap_gives_a_real_oom(tmp_path):
 def test_a_diverging_run_fails_and_saves_nothing(tmp_path):
     ranks = train(tmp_path / "run", at(micro_batch=8), SETTINGS | {"lr": 1e30}, status=1)
     assert "non-finite loss" in ranks.output()
-    assert not (ranks.folder / "checkpoints").exists()
+    assert [path.name for path in (ranks.folder / "checkpoints").iterdir()] == ["data"]
 
 
 def test_weights_that_overflow_in_the_last_update_are_not_saved(tmp_path):

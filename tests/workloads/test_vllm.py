@@ -162,7 +162,7 @@ def notes_of(folder, settings, own_environment=False, **job):
         ({"vllm_python": "./python"}, {}, "./python is no Python that has vLLM"),
         ({"vllm_python": "nowhere/python"}, {}, "settings.vllm_python"),
         ({"vllm_python": "x", "rollout": "generate"}, {}, "no effect without `rollout: vllm`"),
-        ({"rollout": "sglang"}, {}, "'generate' or 'vllm'"),
+        ({"rollout": "sglang"}, {}, "'vllm' or 'generate'"),
         ({}, {"rollout": "generate"}, "rollout is vllm, but plan.rollout is generate"),
         ({}, {"kv_cache_dtype": "fp8", "device": "h100"}, "cannot apply kv_cache_dtype fp8"),
         ({"rollout": "generate"}, {"prefix_caching": False}, "cannot apply prefix_caching"),

@@ -59,7 +59,7 @@ def prefill_bytes(setup: CallSetup) -> Num:
     """Return the activations of generation, which prefills a few distinct prompts at a time."""
     prompt = np.maximum(setup.work.seq_len - setup.work.response_len, 1)
     at_once = np.maximum(PREFILL_TOKENS // prompt, 1)
-    prompts = np.minimum(distinct_prompts(setup, setup.most_running), at_once)
+    prompts: Num = np.minimum(distinct_prompts(setup, setup.most_running), at_once)
     return prompts * prompt * forward_bytes(setup)
 
 

@@ -264,13 +264,13 @@ class CallSetup:
     @cached_property
     def fuses_loss(self) -> Num:
         by_default = self.traits.loss_chunk_tokens * (1 - self.work.wants_whole_logits)
-        return self.work.fused_loss + by_default > 0
+        return 1.0 * (self.work.fused_loss + by_default > 0)
 
     def loss_chunks(self, tokens: Num) -> Num:
         """Return the number of chunks in which a fused loss takes so many tokens."""
         # Liger's rule: a chunk's logits are as large as the hidden states of all tokens.
         widening = self.model.head.outputs_per_token / self.model.hidden
-        by_size = np.maximum(np.minimum(widening, tokens / LEAST_CHUNK_TOKENS), 1)
+        by_size: Num = np.maximum(np.minimum(widening, tokens / LEAST_CHUNK_TOKENS), 1)
         if some(size := self.traits.loss_chunk_tokens):
             by_size = pick(size, np.maximum(tokens / np.maximum(size, 1), 1), by_size)
         return pick(self.traits.loss_chunks, self.traits.loss_chunks, by_size)

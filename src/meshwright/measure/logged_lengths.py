@@ -14,6 +14,7 @@ from meshwright.measure.metrics import Summary, summarise
 from meshwright.spec.lengths import quantiles_text
 
 _LARGEST_LIST_BYTES = 2**24
+_MOST_ROWS = 2_000_000
 _LONGEST = 10**9
 _JSON_ARRAY = re.compile(r"""\s*\[\s*"?[\d.]+"?\s*(,|]\s*\Z)""")
 _TITLE = re.compile(r"(?i)((response|completion|output)[ _]?)?(len|lengths?|tokens)")
@@ -53,7 +54,7 @@ def _listed_lengths(text: str, path: Path) -> list[float]:
             if type(item) not in (int, float) or not 0 <= item < _LONGEST:
                 raise InputError(f"item {number}, {item!r:.40}, is no length", file=path)
         return list(items)
-    sheet = read_sheet(text, path, _is_title)
+    sheet = read_sheet(text, path, _is_title, max_rows=_MOST_ROWS)
     if sheet is None:
         lines = enumerate((line.strip().strip('",') for line in text.split("\n")), 1)
         rows = [(number, [line]) for number, line in lines if line and line[:2] != "# "]

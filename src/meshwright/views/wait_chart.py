@@ -103,7 +103,7 @@ def _chain(groups: Sequence[WaitingGroup]) -> Markup:
 
 def _rank_map(groups: Sequence[WaitingGroup], blame: Blame) -> Markup:
     """Return squares for the ranks in order, each coloured as its rank nearest to the fault."""
-    known = [each.ranks for each in (*groups, *blame.stacks)]
+    known = [group.ranks for group in groups] + [stack.ranks for stack in blame.stacks]
     count = 1 + max(max(ranks, default=0) for ranks in known)
     if count < 2:
         return Markup()

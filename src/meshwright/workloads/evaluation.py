@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypedDict
+from typing import Any, Literal, Protocol, TypedDict, cast
 
 import numpy as np
 import torch
@@ -86,14 +86,13 @@ class EvaluationHistory:
     def __init__(self, world: World, folder: Path) -> None:
         self._world, self._path = world, folder / "evaluation.json"
         self.best_folder = folder / "best"
-        self._stored: _History = world.gather(self._read() if world.rank == 0 else _new("", False))[
-            0
-        ]
+        own = self._read() if world.rank == 0 else _new("", False)
+        self._stored: _History = world.gather(own)[0]
 
     def _read(self) -> _History:
         if self._path.exists():
             with suppress(DamagedFile):
-                return read_document(self._path, _FORMAT, _History)
+                return cast(_History, read_document(self._path, _FORMAT, _History))
             self._world.say(f"warning: {self._path} is damaged, so the best result is forgotten")
         return _new("", False)
 

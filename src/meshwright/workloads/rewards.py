@@ -77,7 +77,7 @@ class RewardFunction:
 
     @cached_property
     def _parts(self) -> list[_Part]:
-        died = {"error": f"{', '.join(map(str, self._references))} died while loading"}
+        died: Reply = {"error": f"{', '.join(map(str, self._references))} died while loading"}
         reply = self._workers[0].load() or died
         if "error" in reply:
             self._workers[0].close()

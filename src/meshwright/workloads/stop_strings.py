@@ -20,7 +20,7 @@ class StopWatcher:
 
     def __init__(self, strings: Sequence[str], tokenizer: Any, prompts: Sequence[Ids]) -> None:
         self._strings, self._longest = strings, max(map(len, strings))
-        self._tokenizer = getattr(tokenizer, "backend_tokenizer", None)
+        self._tokenizer: Any = getattr(tokenizer, "backend_tokenizer", None)
         if self._tokenizer is None:
             raise InputError(
                 "stop strings need a tokenizer that has a tokenizer.json",

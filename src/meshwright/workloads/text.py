@@ -86,6 +86,8 @@ class TextCodec:
 
     def digest(self) -> str:
         """Return a digest of all that decides which tokens a row becomes."""
+        if self.known_tokenizer is None:
+            return json_digest([self._model.vocab])
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else self.tokenizer.get_vocab()
         template = (self._chat_template, self.tokenizer.chat_template, repr(self._arguments))

@@ -59,6 +59,7 @@ def install(index=0, count=8, *, values=True, total_bytes=H100_BYTES):
     mode = DeviceMode(labels, memory, with_values if values else Shapes())
     for name, stub in (_stubs(index, count, memory) | _random_stubs()).items():
         setattr(torch.cuda, name, stub)
+    torch.accelerator.current_stream = torch.cuda.current_stream
     _resize_storages(labels, memory)
     _replace_nccl(mode)
     _keep_fused_operators()

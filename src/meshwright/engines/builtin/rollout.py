@@ -25,15 +25,15 @@ VLLM_OPTIONS = ("cuda_graphs", "prefix_caching", "max_num_batched_tokens")
 _ASK_VERSION = "import importlib.metadata as m; print(m.version('vllm'))"
 _ASK_S = 60
 _INSTALL = (
-    "Install meshwright with its `vllm` extra, or name the Python of an environment that has vLLM "
-    "in settings.vllm_python. Without `rollout`, the built-in loop generates."
+    "Install vLLM in an environment of its own, and name that Python in settings.vllm_python. "
+    "Without `rollout`, the built-in loop generates."
 )
 
 
 class RolloutSettings(RecipeSection):
     """What generates, and what ends a response. docs/rl.md explains these settings."""
 
-    rollout: Literal["generate", "vllm"] | None = None
+    rollout: Literal["vllm", "generate"] | None = None
     vllm_python: str = ""
     stop: Many[Annotated[str, Field(min_length=1)]] = ()
 

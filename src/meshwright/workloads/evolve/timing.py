@@ -59,7 +59,8 @@ def verified_seconds(candidate: Sequence[CallTiming], reference: Sequence[CallTi
     """
     seconds = claimed_s = usual_seconds(candidate)
     for window in ("run_s", "turn_s"):
-        overheads = [getattr(each, window) - each.claimed_s for each in reference]
+        # A device's clock also counts the host's waits for a core, which the judge's leaves out.
+        overheads = [max(getattr(each, window) - each.claimed_s, 0) for each in reference]
         unclaimed_s = min(getattr(each, window) - each.claimed_s for each in candidate)
         if unclaimed_s > _FORGERY * median(overheads) + claimed_s and unclaimed_s > max(overheads):
             raise EvaluationFailed(

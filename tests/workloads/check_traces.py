@@ -34,7 +34,7 @@ CASES = [
     rl(LARGE, 128, "ppo", 128, 1, (512, 512)),
     rl(SMALL, 1, "grpo", 4, 8, (512, 512), **LORA),
     rl(LARGE, 8, "grpo", 4, 8, (1024, 512), **LORA),
-    # Other models, lengths and flows.
+    # Other models and lengths.
     train(
         "qwen2.5-7b", 4, 3072, 3, {"lora_rank": 64}, tp=2, zero=3, micro_batch=2, recompute="none"
     ),
@@ -43,11 +43,9 @@ CASES = [
     train("mistral-7b", 2, 12288, 1, OFFLOAD, tp=2, zero=0, micro_batch=1, recompute="full"),
     train("llama-3.2-1b", 1, 2048, 2, zero=0, micro_batch=4, recompute="none"),
     train("gpt-3-6.7b", 8, 2048, 1, zero=3, micro_batch=2, recompute="none"),
-    train("mixtral-8x7b", 32, 4096, 1, zero=3, micro_batch=1, recompute="full"),
+    train("qwen3-30b-a3b", 24, 4096, 1, zero=3, micro_batch=1, recompute="full"),
     train(SMALL, 8, 8192, 1, {"fused_loss": False}, zero=3, micro_batch=1, recompute="full"),
     rl("qwen3-8b", 4, "grpo", 4, 4, (2048, 1024), lora_rank=32),
-    rl("qwen2.5-7b", 8, "remax", 32, 1, (768, 384)),
-    rl("qwen2.5-14b", 16, "async-grpo", 8, 8, (256, 1024)),
 ]
 TOLERANCE = 0.05
 

@@ -18,6 +18,9 @@ CASES = {
         WIDE, 1, 4096, 1, {"offload_optimizer": True}, zero=0, micro_batch=1, recompute="none"
     ),
     "lora": train(WIDE, 2, 4096, 1, {"lora_rank": 16}, zero=3, micro_batch=2, recompute="none"),
+    "fewer experts than ranks": train(
+        WIDE | {"experts": 4, "vocab": 4096}, 8, 4096, 1, zero=3, micro_batch=1, recompute="full"
+    ),
     "ppo": rl(WIDE, 4, "ppo", 8, 4, (1024, 32), PPO_PINS, offload=True),
 }
 

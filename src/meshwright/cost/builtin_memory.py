@@ -4,7 +4,7 @@ A step is a list of moments, and its peak is the fullest. `make check-traces` co
 the engines themselves.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
@@ -32,6 +32,25 @@ def runs_builtin(setup: CallSetup) -> Num:
 
 def is_sharded(setup: CallSetup) -> Num:
     return 1.0 * ((setup.layout.zero > 0) & (setup.layout.dp > 1))
+
+
+def with_padded_experts(setup: CallSetup, held: RankWeights) -> RankWeights:
+    """FSDP gives each rank whole experts, and pads their number to a multiple of the ranks."""
+    if not setup.has_experts:
+        return held
+    routings = [shard.routing for shard in setup.shards if shard.routing]
+    experts = np.maximum(largest([each.experts for each in routings]), 1)
+    trains_all = setup.work.trains * (setup.work.lora_rank == 0)
+    shards = is_sharded(setup) * np.maximum(trains_all, setup.layout.zero == 3)
+    ranks = pick(shards, setup.layout.dp, 1)
+    padding = np.ceil(experts / ranks) * ranks / experts - 1
+    return replace(
+        held,
+        routed=held.routed * (1 + padding),
+        stored_routed=held.stored_routed * (1 + padding),
+        trained_routed=held.trained_routed * (1 + padding * trains_all),
+        block=held.block + padding * largest([each.weights for each in routings]),
+    )
 
 
 def distinct_prompts(setup: CallSetup, rows: Num) -> Num:

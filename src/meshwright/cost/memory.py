@@ -7,7 +7,7 @@ import numpy as np
 
 from meshwright.base.units import GIB
 from meshwright.cost.activations import Activations, activations, tower_bytes
-from meshwright.cost.builtin_memory import StepMoments, is_sharded, runs_builtin
+from meshwright.cost.builtin_memory import StepMoments, is_sharded, runs_builtin, with_padded_experts
 from meshwright.cost.call_setup import FP32_BYTES, CallSetup, Hardware
 from meshwright.cost.columns import (
     Num,
@@ -101,7 +101,7 @@ def with_overheads(setup: CallSetup, parts: Parts, transient_bytes: Num) -> Part
 
 def _builtin_memory(setup: CallSetup) -> tuple[Parts, Parts]:
     """Return a built-in engine's bytes on the device at their peak, and those on the host."""
-    held = rank_weights(setup, setup.stages[0])
+    held = with_padded_experts(setup, rank_weights(setup, setup.stages[0]))
     placed = model_states(setup, held)
     peak = StepMoments(setup, held, placed.device["gradients"]).peak()
     device, host = placed.device | peak, placed.host

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
 from meshwright.base.errors import InputError
 from meshwright.engines.builtin.checkpoint_folders import replace_export
@@ -53,7 +54,8 @@ def open_model(call: Call, *, trained: bool) -> Any:
     if not source:
         config = transformers.AutoConfig.for_model(**config_from_model(call.model) | labels)
         with torch.device("meta"):
-            return _auto_class(call).from_config(config, attn_implementation=attention)
+            model = _auto_class(call).from_config(config, attn_implementation=attention)
+        return _with_fused_gelu(model)
     with loading("weights", source):
         model, report = _auto_class(call).from_pretrained(
             source,
@@ -77,6 +79,14 @@ def open_model(call: Call, *, trained: bool) -> Any:
             if "score.weight" in missing
             else "",
         )
+    return _with_fused_gelu(model)
+
+
+def _with_fused_gelu(model: Any) -> Any:
+    """Give GPT-2's GELU one kernel. As separate operations, it saves three more wide tensors."""
+    for path, part in list(model.named_modules()):
+        if isinstance(part, NewGELUActivation):
+            model.set_submodule(path, nn.GELU(approximate="tanh"))
     return model
 
 

@@ -76,6 +76,7 @@ def _stubs(index, count, memory):
     properties = SimpleNamespace(
         name="NVIDIA H100 80GB HBM3", total_memory=memory.total_bytes, major=9, minor=0
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120
     answers = {
         **dict.fromkeys(("_lazy_init", "init", "synchronize", "set_device", "set_stream")),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
@@ -173,10 +174,13 @@ def _replace_nccl(mode):
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-    """Take a fused kernel where CUDA has one, and else the one that stores every score."""
+    """Take a fused kernel where CUDA has one, and else the one that stores every score.
+
+    CUDA's fused kernels do dropout in no more memory. The host's has none, so it is left out.
+    """
     # Flash attention takes 16-bit types and no mask. The efficient kernel takes no grouped queries.
     flash = query.itemsize == 2 and attn_mask is None
-    if query.is_cuda and not dropout_p and (flash or query.shape[1] == key.shape[1]):
+    if query.is_cuda and (flash or query.shape[1] == key.shape[1]):
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -torch.inf)
         fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

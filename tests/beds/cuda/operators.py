@@ -62,7 +62,11 @@ class DeviceMode(TorchDispatchMode):
         for each in on_device:
             self._labels.unmask(ctypes.c_void_p(each._cdata))
         try:
-            result = self._compute(func, args, kwargs, inputs, target)
+            if func is aten.histc.default and not args[0].is_floating_point():
+                # Only CUDA's kernel takes integers.
+                result = func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+            else:
+                result = self._compute(func, args, kwargs, inputs, target)
             if func.namespace == "c10d":
                 _wait(result)
             given = set(map(id, inputs))

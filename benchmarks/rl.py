@@ -140,7 +140,9 @@ def time_pkpo():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--trl-python", help="without it, only our side is timed")
+    parser.add_argument(
+        "--trl-python", type=os.path.abspath, help="without it, only our side is timed"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=2)
     parser.add_argument("--samples", type=int, default=8)

@@ -7,6 +7,7 @@ import pytest
 
 from meshwright import find_device, read_job
 from meshwright.base.errors import InputError
+from meshwright.base.rundir import RunDir
 from meshwright.engines.builtin.data_rows import RowReader
 from meshwright.experiments.calibration.run_table import read_run_table
 from meshwright.measure.logged_lengths import logged_lengths
@@ -98,6 +99,12 @@ def test_a_device_file_names_the_slip_in_its_yaml():
         find_device(str(saved("card.yaml", "base: h100\nmemory_gib:94\nwatts: 400\n")))
 
 
+@pytest.mark.parametrize("name", ["Caf\u00e9", "Cafe\u0301"])
+def test_an_accent_may_be_a_character_of_its_own(name):
+    assert find_device(str(saved("card.yaml", f"base: h100\nname: {name}\n"))).name == "Caf\u00e9"
+    assert RunDir.fresh(f"{name}s").id.startswith("Cafes-")
+
+
 def test_an_unknown_word_is_placed_in_the_file_that_has_it(mw):
     saved("site.yaml", "cluster:\n  account: lab\n  backend: slurn\n")
     saved("job.yaml", "cluster: {nodes: 1}\nroles: {main: {run: [env], gpus: 0}}\n")
@@ -143,6 +150,7 @@ def test_a_job_is_read_as_it_was_meant(command, part, facts):
         (ACCELERATE, FSDP + "  fsdp_sharding_strategy: SHARD_GRAD\n", "mean 'SHARD_GRAD_OP'"),
         (ACCELERATE, FSDP + "\xa0\xa0fsdp_offload_params: true\n", r"yaml:4: .* no-break space"),
         (DEEPSPEED, '{"bf16":\n {"enabled": True}}', r"(?s)part.json:2: .*Write true"),
+        (HOSTS, "# a slots=8\n", "part.txt: DeepSpeed refuses a hostfile without hosts"),
         (HOSTS, "a slots=8\nb slots = 8\n", "part.txt:2: DeepSpeed cannot read this line"),
         ("", VERL + "  adv_estimator:grpo\n", r"job.yaml:5: .* below algorithm for text"),
         ("", VERL + "  adv_estimator:\xa0grpo\n", r"job.yaml:5: .* below algorithm for text"),

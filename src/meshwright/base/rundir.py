@@ -6,6 +6,7 @@ Run directories live on network file systems, so each file has one writer and no
 import os
 import re
 import time
+import unicodedata
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -165,7 +166,8 @@ class RunDir(_Folder):
     @classmethod
     def fresh(cls, name: str, root: Path | None = None) -> "RunDir":
         """Return a run with a new id. Nothing exists on disk before `create`."""
-        slug = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:60] or "run"
+        plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name))
+        slug = re.sub(r"[^A-Za-z0-9_.]+", "-", plain).strip("-.")[:60] or "run"
         stamp = time.strftime("%Y%m%d-%H%M%S")
         return cls((root or runs_root()).absolute() / f"{slug}-{stamp}-{os.urandom(3).hex()}")
 

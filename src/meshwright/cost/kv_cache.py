@@ -7,7 +7,7 @@ import numpy as np
 
 from meshwright.cost.activations import FORWARD_STREAMS
 from meshwright.cost.builtin_memory import prefill_bytes
-from meshwright.cost.call_setup import CallSetup
+from meshwright.cost.call_setup import FP32_BYTES, CallSetup
 from meshwright.cost.columns import Num, Parts, largest, pick, some, total
 from meshwright.cost.memory import CONTEXT_BYTES, PROCESS_BYTES, with_overheads
 from meshwright.cost.states import model_states
@@ -115,13 +115,19 @@ class CacheSize:
         tokens = setup.most_running * (work.seq_len - work.response_len)
         tokens = pick(setup.traits.refills, np.minimum(tokens, work.max_num_batched_tokens), tokens)
         working = tokens * (work.itemsize * (widest + FORWARD_STREAMS * model.hidden))
-        if some(setup.traits.builtin):
-            working = pick(setup.traits.builtin, prefill_bytes(setup), working)
+        weights = largest([each["weights"] for each in states])
+        buffers = 2 * states[0]["buffers"] + self.process_bytes
+        if some(builtin := setup.traits.builtin):
+            working = pick(builtin, prefill_bytes(setup), working)
+            # On a CPU, fp32 weights are packed once more for oneDNN.
+            buffers = (
+                buffers + builtin * setup.hardware.cpu * (work.itemsize == FP32_BYTES) * weights
+            )
         parts = {
-            "weights": largest([each["weights"] for each in states]),
+            "weights": weights,
             "activations": working,
             "logits": setup.most_running * model.head.outputs_per_token * SAMPLER_BYTES,
-            "buffers": 2 * states[0]["buffers"] + self.process_bytes,
+            "buffers": buffers,
         }
         return with_overheads(setup, parts, parts["activations"] + parts["logits"])
 

@@ -7,7 +7,12 @@ import numpy as np
 
 from meshwright.base.units import GIB
 from meshwright.cost.activations import Activations, activations, tower_bytes
-from meshwright.cost.builtin_memory import StepMoments, is_sharded, runs_builtin, with_padded_experts
+from meshwright.cost.builtin_memory import (
+    StepMoments,
+    is_sharded,
+    runs_builtin,
+    with_padded_experts,
+)
 from meshwright.cost.call_setup import FP32_BYTES, CallSetup, Hardware
 from meshwright.cost.columns import (
     Num,

@@ -1,6 +1,7 @@
 """Making a device from its description, which the catalogue and users write with the same keys."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -140,6 +141,7 @@ def _checked(key: str, value: Any) -> Any:
             raise _refusal(key, shown, nearest(text, VENDORS))
         return text.lower()
     if key in _NAMES:
+        text = unicodedata.normalize("NFC", text)
         if not re.fullmatch(r"\w[\w .+/()-]{0,79}", text):
             raise _refusal(key, shown, "A name holds up to 80 letters, digits, spaces and -_.+/().")
         return text

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from meshwright.cost.frameworks import PREFILL_TOKENS
 from meshwright.workloads.attention import KVCache, Prefill, without_cudnn
+from meshwright.workloads.linear import packed_weights
 from meshwright.workloads.parallel_model import ParallelModel
 from meshwright.workloads.sequences import Ids, Packed, Sequences
 from meshwright.workloads.stop_strings import StopWatcher
@@ -94,12 +95,12 @@ def generate(
     responses: list[list[int]] = []
     scores: list[float] = []
     size = net.mesh.layout.micro_batch
-    for first in range(0, len(prompts), size):
-        rows = slice(first, first + size)
-        with without_cudnn():
+    with without_cudnn(), packed_weights(net.model, max(1, min(size, len(prompts)))):
+        for first in range(0, len(prompts), size):
+            rows = slice(first, first + size)
             tokens, log_probs = _generate_batch(net, prompts[rows], seeds[rows], sampling)
-        responses += tokens
-        scores += log_probs
+            responses += tokens
+            scores += log_probs
     return as_batch(prompts, responses, scores, width)
 
 

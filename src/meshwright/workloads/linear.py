@@ -4,6 +4,8 @@ torch sends fp32 products to MKL, which does not use AVX-512 on an AMD processor
 few rows of a decoding step. oneDNN, which torch also ships, chooses its kernels by instruction set.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +15,8 @@ from torch import Tensor, nn
 _AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # Below this many weights, oneDNN's longer dispatch outweighs its kernels.
 _MIN_WEIGHTS = 2**14
-# With AVX2 alone, MKL is a quarter faster on many rows, and oneDNN 1.6 times as fast on eight.
+# With AVX2 alone, MKL is a quarter faster, unless the weights are packed beforehand.
 _AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-_FEW_ROWS = 32
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -25,13 +26,9 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.T`."""
-    if not _AVX2:
-        return _onednn(left, right)
-    rows = left.reshape(-1, left.shape[-1])
-    if len(rows) > _FEW_ROWS or not right.is_contiguous():
-        return left @ right.T
-    # oneDNN repacks its second operand in each call, so that should be the small one.
-    return _onednn(right, rows).T.contiguous().view(*left.shape[:-1], -1)
+    if (packed := getattr(right, "packed", None)) is not None:
+        return _onednn(left, packed)
+    return left @ right.T if _AVX2 else _onednn(left, right)
 
 
 class _Linear(torch.autograd.Function):
@@ -72,3 +69,21 @@ def use_in(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is nn.Linear:
             layer.forward = lambda input, own=layer: linear(input, own.weight, own.bias)  # type: ignore[method-assign,misc]
+
+
+@contextmanager
+def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
+    """Multiply by copies of the weights in oneDNN's own layout, made for about so many rows.
+
+    Otherwise oneDNN repacks a weight in each call, which is 40% of a decoding step. The weights
+    must not change meanwhile.
+    """
+    layers = (layer for layer in model.modules() if type(layer) is nn.Linear)
+    weights: set[Any] = {layer.weight for layer in layers if _suits(layer.weight, layer.weight)}
+    try:
+        for weight in weights:
+            weight.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+        yield
+    finally:
+        for weight in weights:
+            weight.packed = None

@@ -142,15 +142,14 @@ def _hostfile(command: ProgramStart) -> list[int]:
     named = _hosts(command)
     if not (named and os.path.isfile(path := command.folder / named.text)):  # noqa: PTH113
         return []
-    slots = []
+    slots: list[int] = []
+    remedy = "Write a host as `NAME slots=8`."
     for number, line in enumerate(map(str.strip, read_text(path, MIB).split("\n")), 1):
         if found := re.match(r"[^#\s]\S*\s+slots=(\d{1,4})\b", line):
             slots.append(int(found[1]))
         elif line and not line.startswith("#"):
-            raise InputError(
-                "DeepSpeed cannot read this line of its hostfile",
-                file=path,
-                line=number,
-                remedy="Write a host as `NAME slots=8`.",
-            )
+            message = "DeepSpeed cannot read this line of its hostfile"
+            raise InputError(message, file=path, line=number, remedy=remedy)
+    if not slots:
+        raise InputError("DeepSpeed refuses a hostfile without hosts", file=path, remedy=remedy)
     return slots

@@ -82,7 +82,8 @@ def flow_from(name: str, flows: Mapping[str | None, str]) -> table.SettingRow:
     def read(c: PlannedCall) -> str:
         if c.setting(name) not in flows:
             message = f"{name}: {c.setting(name)} is a method that cannot be planned"
-            raise SettingError(("settings", name), message, remedy="SFT and DPO can.")
+            known = ", ".join(filter(None, flows))
+            raise SettingError(("settings", name), message, remedy=f"These can: {known}.")
         return flows[c.setting(name)]
 
     return reads("job.flow", read)

@@ -42,6 +42,7 @@ def commands(options):
         "memory": ["memory.py"],
         "memory-options": ["memory_options.py"],
         "models": ["models.py", *(["--configs", data / "configs"] if data else [])],
+        "scaling": ["scaling.py"],
         "recipes": ["recipes.py"],
         "readers": ["readers.py"],
         "advice": ["advice.py", *(["--jobs", data / "jobs"] if data else [])],
@@ -62,14 +63,7 @@ def commands(options):
         ],
         "rl": ["rl.py", *trl],
         "rl-same-kernels": ["rl.py", *trl, "--same-kernels"],
-        "rl-long-responses": [
-            "rl.py",
-            *trl,
-            "--no-chat",
-            "--prompts=1",
-            "--prompt-words=4",
-            "--response-len=64",
-        ],
+        "rl-long-responses": ["rl.py", *trl, "--prompts=1", "--response-len=256", "--steps=2"],
         "rl-prediction": ["rl.py", "--predict"],
         "evolve-pool": ["evolve.py", "pool", problems[0]] if problems else "--kernelbench",
         "evolve-kernelbench": ["evolve.py", "kernelbench", *problems]

@@ -56,7 +56,7 @@ COMMANDS = {
     "report, log": "report train.log",
     "report, page": "report train.log --html page.html --steps-csv steps.csv",
     "report, many logs": "report {logs} --html page.html",
-    "gate": "gate train.log --baseline train.log --loss",
+    "gate": "gate train.log --baseline train.log --loss --last-step {n}0000",
     "nodes": "nodes add --cluster lab {nodes}",
     "lease": "lease --gpus {ids} -- true",
     "cache": "cache",

@@ -69,9 +69,10 @@ def recipes(n):
         "batch": {"global_batch": 8, "seq_len": 1024},
         "roles": {"train": {"engine": "deepspeed", "gpus": 8, "run": ["true"]}},
     }
+    step = '[meshwright] {"step": %.0f, "step_s": 0.5}'
     return {
         "wide.yaml": wide,
-        "chatty.yaml": {"roles": {"work": {"run": ["seq", str(50_000 * n)]}}},
+        "chatty.yaml": {"roles": {"work": {"run": ["seq", "-f", step, str(10_000 * n)]}}},
         "grid.yaml": plain | {"sweep": {"grid": {"vars.n": {"from": 1, "to": 50 * n}}}},
         "few.yaml": plain | {"sweep": {"grid": {"vars.n": {"from": 1, "to": 3 * n}}}},
         "fit.yaml": trainer

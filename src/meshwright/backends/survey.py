@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from meshwright.backends import batch
+from meshwright.backends.interface import Outage
 from meshwright.backends.pbs import qstat_json
 from meshwright.base.errors import InputError, MeshwrightError
 from meshwright.spec.devices import find_device
@@ -18,13 +19,15 @@ _HEAD = "# Drafted from {}. Check it, and add any account, modules and limits th
 
 def draft_site() -> str:
     """Return the text of a site file for the scheduler that this machine submits to."""
-    if shutil.which("sinfo"):
-        return _render("sinfo", *_slurm())
-    if shutil.which("qstat"):
-        return _render("qstat", *_pbs())
-    raise MeshwrightError(
-        "found neither sinfo nor qstat", remedy="Run this on a login node of Slurm or PBS."
-    )
+    remedy = "Run this on a login node of Slurm or PBS."
+    try:
+        if shutil.which("sinfo"):
+            return _render("sinfo", *_slurm())
+        if shutil.which("qstat"):
+            return _render("qstat", *_pbs())
+    except Outage as error:
+        raise MeshwrightError(f"no scheduler answers: {error.message}", remedy=remedy) from None
+    raise MeshwrightError("found neither sinfo nor qstat", remedy=remedy)
 
 
 def _slurm() -> tuple[dict[str, Any], list[dict[str, Any]]]:

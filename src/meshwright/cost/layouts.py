@@ -72,11 +72,14 @@ class Layouts(LayoutKeys[Ints, Ints]):
         return len(self.dp)
 
     def take(self, rows: Ints | Mask) -> "Layouts":
-        return Layouts(**{key: getattr(self, key)[rows] for key in LAYOUT_KEYS})
+        rows = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows
+        return Layouts(**{key: getattr(self, key).take(rows) for key in LAYOUT_KEYS})
 
     def distinct(self) -> tuple["Layouts", Ints]:
         """Return each layout once, and where each of these rows stands among those."""
         columns = np.stack([getattr(self, key) for key in LAYOUT_KEYS])
+        varies = (columns != columns[:, :1]).any(axis=1)
+        columns = columns[varies] if varies.any() else columns[:1]
         order = np.lexsort(columns)
         is_first = np.diff(columns[:, order], prepend=-1).any(axis=0)
         position = np.empty(len(self), np.int64)

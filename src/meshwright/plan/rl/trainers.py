@@ -45,6 +45,11 @@ class CallRows:
     active_bytes: Floats
     host_bytes: Floats
 
+    @cached_property
+    def best_first(self) -> Ints:
+        """The rows by slot, and within one the fastest first, and then the smallest."""
+        return np.lexsort((self.active_bytes, self.seconds, self.slot))
+
 
 @dataclass(frozen=True)
 class TrainerChoices:
@@ -248,10 +253,10 @@ class TrainerGroup:
         static = kept.sum(axis=0)
         best = np.full((len(priced), count), -1)
         for own, rows in zip(best, priced, strict=True):
-            fitting = np.flatnonzero(rows.active_bytes + static[rows.slot] <= ceiling)
-            order = fitting[np.lexsort((rows.active_bytes[fitting], rows.seconds[fitting]))]
-            slots, first = np.unique(rows.slot[order], return_index=True)
-            own[slots] = order[first]
+            fits = rows.active_bytes + static[rows.slot] <= ceiling
+            order = rows.best_first[fits[rows.best_first]]
+            first = order[np.diff(rows.slot[order], prepend=-1) > 0]
+            own[rows.slot[first]] = first
         slots = np.flatnonzero((best >= 0).all(axis=0))
 
         def of_best(name: str, slots: Ints) -> Floats:

@@ -48,6 +48,17 @@ class Rows:
         columns = (self.align, self.time_us, self.static_bytes, self.active_bytes)
         return Rows(self.layouts.take(rows), *(column[rows] for column in columns))
 
+    def on(self, gpus: int) -> "Rows":
+        """Return the rows that use so many GPUs."""
+        order, sizes = self._by_gpus
+        return self.take(order[slice(*np.searchsorted(sizes, [gpus, gpus + 1]))])
+
+    @cached_property
+    def _by_gpus(self) -> tuple[Ints, Ints]:
+        gpus = self.layouts.gpus
+        order = np.argsort(gpus, kind="stable")
+        return order, gpus[order]
+
     def placed(self, row: int, first_gpu: int) -> Placement:
         costs = (self.time_us, self.static_bytes, self.active_bytes)
         return Placement(first_gpu, self.layouts.row(row), *(int(cost[row]) for cost in costs))

@@ -151,28 +151,27 @@ class ServerGroup:
         if taken >= ceiling or self.alone_seconds(ceiling)[size] == np.inf:
             return None
         resized = taken and self.calls[0].kind == "generate"
-        by_degrees = []
-        for rows in self.rows(ceiling - taken, self._priced_with(size)) if resized else every:
-            fits = (rows.peak_bytes <= ceiling - taken) & (rows.layouts.gpus == size)
-            fits &= rows.static_bytes * len(self.calls) <= most_static
-            by_degrees.append(_fastest_by_degrees(rows.take(fits), len(self.calls) > 1))
+        candidates = self.rows(ceiling - taken, self._priced_with(size)) if resized else every
+        fitting = []
+        for rows in candidates:
+            rows = rows.on(size)
+            fits = rows.peak_bytes <= ceiling - taken
+            fitting.append(rows.take(fits & (rows.static_bytes * len(self.calls) <= most_static)))
+        by_degrees = [_fastest_by_degrees(rows, len(self.calls) > 1) for rows in fitting]
         shared = [key for key in by_degrees[0] if all(key in each for each in by_degrees)]
         if not shared:
             return None
-        best = min(shared, key=lambda key: sum(each[key].time_us[0] for each in by_degrees))
-        placed = {
-            call.name: each[best].placed(0, 0)
-            for call, each in zip(self.calls, by_degrees, strict=True)
-        }
+        by_call = list(zip(self.calls, fitting, by_degrees, strict=True))
+        best = min(shared, key=lambda key: sum(rows.time_us[at[key]] for _, rows, at in by_call))
+        placed = {call.name: rows.placed(at[best], 0) for call, rows, at in by_call}
         return ServerChoice(sum(each.time_us for each in placed.values()) / 1e6, placed)
 
 
-def _fastest_by_degrees(rows: Rows, every: bool) -> dict[tuple[int, ...], Rows]:
+def _fastest_by_degrees(rows: Rows, every: bool) -> dict[tuple[int, ...], int]:
     """Return the fastest row of `every` combination of degrees, or else only of the best one."""
     order = np.lexsort((rows.peak_bytes, rows.time_us))[: None if every else 1]
     keys = zip(*(getattr(rows.layouts, key)[order].tolist() for key in DEGREE_KEYS), strict=True)
-    first = dict(reversed(list(zip(keys, order.tolist(), strict=True))))
-    return {key: rows.take(np.array([row])) for key, row in first.items()}
+    return dict(reversed(list(zip(keys, order.tolist(), strict=True))))
 
 
 class Servers:

@@ -24,8 +24,8 @@ from meshwright.experiments.calibration.rl_fitting import (
     published_scopes,
     users_scopes,
 )
-from meshwright.experiments.calibration.rl_runs import PHASE_COLUMNS
 from meshwright.experiments.calibration.run_table import read_run_table
+from meshwright.measure.phases import MAIN_PHASES
 
 SCORED = ("step_s", "generate_s", "logprob_s", "train_s", "sync_s")
 FAMILIES = ("nemo_rl", "verl_practice")
@@ -105,9 +105,9 @@ def spread(groups: Sequence[Sequence[float]]) -> float:
 def write_predictions(runs: Sequence[TimedRun], path: Path) -> None:
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(("id", "fits", "step_s", *PHASE_COLUMNS))
+        writer.writerow(("id", "fits", "step_s", *MAIN_PHASES))
         for each in runs:
-            phases = (each.step.phases[name] for name in PHASE_COLUMNS)
+            phases = (each.step.phases[name] for name in MAIN_PHASES)
             writer.writerow((each.run.id, int(each.step.fits), each.step.step_s, *phases))
 
 

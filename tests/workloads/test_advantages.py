@@ -115,6 +115,6 @@ def test_gae_is_the_discounted_sum_of_errors(values, reward, gamma, gae_lambda):
 def test_advantages_and_reward_workers_need_no_torch():
     modules = "meshwright.workloads.advantages, meshwright.workloads.rewards"
     code = (
-        f"import sys, {modules}, meshwright.workloads.rl.functions; print('torch' in sys.modules)"
+        f"import sys, {modules}, meshwright.workloads.reward_program; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

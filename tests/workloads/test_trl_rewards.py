@@ -8,7 +8,7 @@ import pytest
 
 from meshwright.engines.builtin.reward_arguments import FOR_TRL
 from meshwright.workloads.rewards import RewardFunction
-from meshwright.workloads.rl.functions import load_object
+from meshwright.workloads.user_code import load_object
 
 SCRIPT = Path(__file__).parents[2] / "examples/trl_sums.py"
 FUNCTIONS = """

@@ -129,7 +129,7 @@ def _estimate_job(user_job: "UserJob", how: dict[str, Any], as_json: bool) -> No
 
 def _table(path: Path, flags: dict[str, Any], as_json: bool) -> None:
     from meshwright.experiments.calibration import run_table
-    from meshwright.experiments.calibration.rl_runs import PHASE_COLUMNS
+    from meshwright.measure.phases import MAIN_PHASES
 
     profile = flags.pop("profile")
     refuse_flags("--runs", "Give it as a column.", **flags)
@@ -148,6 +148,6 @@ def _table(path: Path, flags: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json({"runs": rows})
     else:
-        columns = (*run_table.PREDICTION_COLUMNS, *(PHASE_COLUMNS if table.rl_runs else ()))
+        columns = (*run_table.PREDICTION_COLUMNS, *(MAIN_PHASES if table.rl_runs else ()))
         cells = ([row.get(name, "") for name in columns] for row in rows)
         click.echo(csv_text(columns, cells), nl=False)

@@ -16,7 +16,7 @@ from meshwright.cost.layouts import Ints, Layouts, Mask, as_columns, as_numbers
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Call
 from meshwright.spec.job import Pin
-from meshwright.spec.layout import DEGREE_KEYS, enumerate_settings
+from meshwright.spec.layout import DEGREE_KEYS, divisors, enumerate_settings
 from meshwright.spec.rules import Rule
 
 MIN_CP_TOKENS = 1024
@@ -61,11 +61,11 @@ class LayoutSearch:
             return followed
         model, pin = self.call.model, self.pin
         node = min(self.cluster.gpus_per_node, self.cluster.gpus)
-        tps = [tp for tp in _divisors(model.heads, node) if node % tp == 0 or tp & tp - 1 == 0]
+        tps = [tp for tp in divisors(model.heads, node) if node % tp == 0 or tp & tp - 1 == 0]
         if self.call.kind == "generate":
             tps += [
                 tp
-                for tp in _divisors(model.heads, self.cluster.gpus)
+                for tp in divisors(model.heads, self.cluster.gpus)
                 if tp > node and tp % node == 0
             ]
         long = self.call.kind == "train" or (
@@ -82,7 +82,7 @@ class LayoutSearch:
         keep = np.full(len(dp), True) if pin.dp is None else dp == pin.dp
         if self.call.kind == "train" and (divides := keep & (self._step_batch % dp == 0)).any():
             keep = divides
-        eps = np.array(_pinned_or(pin.ep, _divisors(max(model.experts, 1), self.cluster.gpus)))
+        eps = np.array(_pinned_or(pin.ep, divisors(max(model.experts, 1), self.cluster.gpus)))
         spread = ((dp * tp * cp)[:, None] % eps == 0) | (pin.ep is not None)
         at, ep = np.nonzero(spread & keep[:, None])
         return Layouts.with_defaults(dp=dp[at], tp=tp[at], pp=pp[at], cp=cp[at], ep=eps[ep])
@@ -95,7 +95,7 @@ class LayoutSearch:
     def _unusual_shapes(self, usual: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         """Return the other combinations, such as tp across nodes, for the largest spans."""
         call, spans = self.call, self.sizes[-THOROUGH_SPANS:].tolist()
-        factors = sorted({factor for size in spans for factor in _divisors(size, size)})
+        factors = sorted({factor for size in spans for factor in divisors(size, size)})
         shapes = self._shapes(
             [tp for tp in factors if call.model.heads % tp == 0],
             [pp for pp in factors if pp <= call.model.layers + 2],
@@ -144,11 +144,11 @@ class LayoutSearch:
             shallowest = of_degrees.pp[of_degrees.pp > 1].min(initial=call.model.layers)
             vpps = list(range(1, ceil(call.model.layers / shallowest) + 1))
             sequences = self._step_batch // int(of_degrees.dp.min())
-            sizes = _divisors(self._step_batch, min(max(sequences, 1), MOST_SEQUENCES))
+            sizes = divisors(self._step_batch, min(max(sequences, 1), MOST_SEQUENCES))
         elif call.kind == "train":
             vpps = [v for v in range(1, 9) if v in (1, 2, 4) or call.model.layers % v == 0]
             # Long sequences are cut by tp and cp, which leaves room for a few of them.
-            sizes = _divisors(self._step_batch, max(most, 4) if self.thorough else most)
+            sizes = divisors(self._step_batch, max(most, 4) if self.thorough else most)
             if len(sizes) > 8:
                 sizes = [size for size in sizes if size < 8 or size & size - 1 == 0]
             # Under ZeRO 3, a rank's whole batch in one pass gathers the weights least often.
@@ -195,10 +195,6 @@ class LayoutSearch:
 
 def _pinned_or(pinned: int | None, usual: Iterable[int]) -> list[int]:
     return list(usual) if pinned is None else [pinned]
-
-
-def _divisors(number: int, most: int) -> list[int]:
-    return [d for d in range(1, min(number, most) + 1) if number % d == 0]
 
 
 def _doubling(most: int) -> list[int]:

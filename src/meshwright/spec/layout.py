@@ -161,3 +161,8 @@ class Pin(LayoutKeys[int | None, Recompute | None]):
     def for_kind(self, kind: Kind) -> "Pin":
         """Return the pin without the keys that do not apply to this kind of call."""
         return replace(self, **{o.name: None for o in options_of(Pin) if kind not in o.kinds})
+
+
+def divisors(number: int, most: int) -> list[int]:
+    """Return the degrees up to `most` that split `number` evenly."""
+    return [each for each in range(1, min(number, most) + 1) if number % each == 0]

@@ -23,7 +23,7 @@ MOST_LAYERS = 4096
 _MLA = ("mla_kv_rank", "mla_nope_dim", "mla_rope_dim", "mla_v_dim")
 _OUTSIDE_PATTERN = {"name", "source", "layers", "vocab", "tied_embeddings", "vision", "pattern"}
 _OUTSIDE_PATTERN |= {"labels", "head_bias", "rope_theta", "rope_scaling", "norm_eps"}
-_MOE = ("top_k", "expert_ffn", "shared_experts", "dense_layers")
+EXPERT_KEYS = ("top_k", "expert_ffn", "shared_experts", "dense_layers")
 
 
 def model_from_shape(shape: Mapping[str, Any]) -> Model:
@@ -85,7 +85,7 @@ def pattern_from_shape(shape: object) -> list[Block]:
 def pattern_summary(pattern: Sequence[Block]) -> dict[str, int]:
     """Return the dimensions that the planner and the engines read in place of a pattern."""
     summary = {"layers": 0, "window_layers": 0}
-    summary |= dict.fromkeys(("experts", *_MOE), 0)
+    summary |= dict.fromkeys(("experts", *EXPERT_KEYS), 0)
     for block in pattern:
         summary["layers"] += block.repeats
         if (attention := _first(Attention, block)) and attention.windowed_share:
@@ -265,7 +265,7 @@ def _check(model: Model) -> None:
         _require(values, ("ffn",), "a model with dense layers")
     if model.experts:
         _require(values, ("top_k", "expert_ffn"), "a model with experts")
-    elif stray := [key for key in _MOE if values[key]]:
+    elif stray := [key for key in EXPERT_KEYS if values[key]]:
         raise InputError(f"the model has {stray[0]} but no experts")
     if kind.mla or model.mla_q_rank or any(values[key] for key in _MLA):
         _require(values, _MLA, "latent attention")

@@ -11,7 +11,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from meshwright.base.errors import InputError
-from meshwright.engines.builtin.data_rows import Row, shared_length
+from meshwright.base.similar import shared_length
+from meshwright.engines.builtin.data_rows import Row
 
 _PLACEHOLDER = "\ue000\ue001"
 _UNFINISHED_TAG = re.compile(r"[<\[][^>\]\s]*$")

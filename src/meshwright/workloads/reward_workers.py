@@ -13,7 +13,7 @@ from typing import Any
 
 from meshwright.agent.leases import Lender
 
-_PROGRAM = (sys.executable, "-P", "-m", "meshwright.workloads.rl.functions")
+_PROGRAM = (sys.executable, "-P", "-m", "meshwright.workloads.reward_program")
 _LOAD_TIMEOUT_S = 600
 # A worker ends itself at its time limit. One that fails to is killed this much later.
 _GRACE_S = 2

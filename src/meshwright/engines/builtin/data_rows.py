@@ -6,11 +6,12 @@ alone. Each of those but `text` is text, a list of messages or a list of token i
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeGuard
 
 from meshwright.base.errors import InputError
+from meshwright.base.similar import shared_length
 
 Row = dict[str, Any]
 Kind = Literal["text", "sft", "dpo", "prompts"]
@@ -53,12 +54,6 @@ def missing_column(column: str, found: Collection[str], kind: Kind) -> InputErro
 
 def is_chat(value: object) -> TypeGuard[list[Row]]:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Return the length of the start that two texts or chats have in common."""
-    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 @dataclass(frozen=True)

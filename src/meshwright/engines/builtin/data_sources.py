@@ -1,7 +1,6 @@
 """A setting that names data, and where it lies: in files, a folder, the Hub or a function."""
 
 import glob
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -13,8 +12,8 @@ from meshwright.engines.builtin.data_rows import COLUMNS
 from meshwright.engines.builtin.functions import names_function
 from meshwright.engines.interface import MissingInput
 from meshwright.recipe.fields import RecipeSection
+from meshwright.spec.catalogue import is_hub_id
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_PREFIX = "hf://datasets/"
 
 
@@ -100,7 +99,7 @@ def _is_hub_id(name: str, workdir: Path) -> bool:
     """Return whether this is OWNER/NAME, and not a mistyped path."""
     if name.startswith(_HUB_PREFIX):
         return True
-    if not _HUB_ID.fullmatch(name) or Path(name).suffix.lower() in DATA_SUFFIXES:
+    if not is_hub_id(name) or Path(name).suffix.lower() in DATA_SUFFIXES:
         return False
     return not (workdir / name).parent.exists()
 

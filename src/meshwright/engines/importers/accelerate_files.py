@@ -6,8 +6,8 @@ from typing import Any
 from meshwright.engines.importers.sheet import SettingSheet
 from meshwright.spec.cluster import Cluster
 
-_ZERO = "deepspeed.zero_optimization"
-_STAGE = f"{_ZERO}.stage"
+ZERO_SECTION = "deepspeed.zero_optimization"
+ZERO_STAGE = f"{ZERO_SECTION}.stage"
 _STAGE_IN_A_NAME = re.compile(r"(?:z|zero|stage|ds)[-_]?([0-3])(?!\d)")
 _FSDP_STAGES = {
     **dict.fromkeys(("full_shard", "hybrid_shard", "1", "4", "true"), 3),
@@ -123,12 +123,12 @@ def _guess_from_missing_file(sheet: SettingSheet, name: str) -> str:
     """Take what the name of a missing file says, and return the kind of sharding."""
     text = sheet.text(name).lower().rpartition("/")[2]
     if stage := _STAGE_IN_A_NAME.search(text):
-        sheet.put(_STAGE, int(stage[1]), name)
+        sheet.put(ZERO_STAGE, int(stage[1]), name)
         meaning = f"ZeRO stage {stage[1]}"
         if re.search("(?<!no.)(?<!no)offload", text):
             meaning += " with offloading"
-            sheet.put(f"{_ZERO}.offload_optimizer.device", "cpu", name)
-            sheet.put(f"{_ZERO}.offload_param.device", "cpu", name)
+            sheet.put(f"{ZERO_SECTION}.offload_optimizer.device", "cpu", name)
+            sheet.put(f"{ZERO_SECTION}.offload_param.device", "cpu", name)
     elif name != "deepspeed" and re.search("fsdp|ddp|multi.?gpu|single", text):
         meaning = "FSDP" if "fsdp" in text else "no sharding"
     else:
@@ -139,23 +139,23 @@ def _guess_from_missing_file(sheet: SettingSheet, name: str) -> str:
 
 
 def _translate_deepspeed(sheet: SettingSheet, usual_stage: int) -> None:
-    sheet.rename(_STAGE, "accelerate.zero_stage")
-    if sheet.get(_STAGE) == "auto":
-        sheet.derive(_STAGE, lambda stage: stage, "accelerate.zero_stage")
-    sheet.default(_STAGE, usual_stage)
+    sheet.rename(ZERO_STAGE, "accelerate.zero_stage")
+    if sheet.get(ZERO_STAGE) == "auto":
+        sheet.derive(ZERO_STAGE, lambda stage: stage, "accelerate.zero_stage")
+    sheet.default(ZERO_STAGE, usual_stage)
     for part in ("optimizer", "param"):
-        device = f"{_ZERO}.offload_{part}.device"
+        device = f"{ZERO_SECTION}.offload_{part}.device"
         sheet.rename(device, f"accelerate.offload_{part}_device")
         if sheet.get(device) == "nvme":
             sheet.ignore(device, "is priced as offloading to host memory.")
             sheet.put(device, "cpu", device)
     sheet.derive(
-        f"{_ZERO}.offload_optimizer.device",
+        f"{ZERO_SECTION}.offload_optimizer.device",
         lambda on: "cpu" if on else None,
-        f"{_ZERO}.cpu_offload",
+        f"{ZERO_SECTION}.cpu_offload",
     )
-    if sheet.get(_STAGE) != 3:
-        sheet.drop(f"{_ZERO}.offload_param.device")
+    if sheet.get(ZERO_STAGE) != 3:
+        sheet.drop(f"{ZERO_SECTION}.offload_param.device")
     for name, own_names in _REPEATED_IN_DEEPSPEED.items():
         own = sheet.first(*own_names)
         if isinstance(sheet.get(name), int) and sheet.get(own, sheet.get(name)) != sheet.get(name):

@@ -15,7 +15,7 @@ from meshwright.engines.shared.checked_plan import CheckedPlan
 from meshwright.engines.shared.rl import GENERATOR, is_served
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall, find_call, training_call
-from meshwright.spec.layout import DEGREE_KEYS, RECOMPUTE
+from meshwright.spec.layout import DEGREE_KEYS, RECOMPUTE, divisors
 from meshwright.spec.rules import Rule
 
 Choice = Mapping[str, Any]
@@ -52,10 +52,6 @@ class Alternative:
     """What to set, in the engine's words."""
     catch: str
     choice: Choice = field(default_factory=dict)
-
-
-def divisors(number: int, most: int) -> list[int]:
-    return [each for each in range(1, min(number, most) + 1) if number % each == 0]
 
 
 def holds(test: Callable[..., Any]) -> Rule:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from meshwright.engines.external.huggingface.axolotl import LIGER_LOSS, LIGER_PLUGIN
 from meshwright.engines.external.huggingface.family import has_liger_kernels
+from meshwright.engines.importers.accelerate_files import ZERO_SECTION, ZERO_STAGE
 from meshwright.engines.importers.sheet import SettingSource
 from meshwright.engines.knobs.base import (
     Alternative,
@@ -19,8 +20,6 @@ from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall
 from meshwright.spec.rules import Rule
 
-_ZERO = "deepspeed.zero_optimization"
-_STAGE = f"{_ZERO}.stage"
 _ACCUMULATION = "gradient_accumulation_steps"
 _FSDP_CHECKPOINTING = (
     "fsdp_config.activation_checkpointing",
@@ -89,12 +88,12 @@ class TrainerKnobs(EngineKnobs):
         return source if source and source.setting.key != "deepspeed" else None
 
     def _deepspeed_knobs(self) -> Iterator[Knob]:
-        if not (stage := self._in_deepspeed(_STAGE)):
+        if not (stage := self._in_deepspeed(ZERO_STAGE)):
             return
         # A frozen model and a rollout gather the weights in other ways at each stage.
         if len(self.flow.calls) == 1 and not self.actor.qlora:
             yield self.knob("zero", (1, 2, 3), write=self._write_stage, calls=self.trainers)
-        offload = {part: f"{_ZERO}.offload_{part}.device" for part in ("optimizer", "param")}
+        offload = {part: f"{ZERO_SECTION}.offload_{part}.device" for part in ("optimizer", "param")}
         if self.actor.offload and self._in_deepspeed(offload["optimizer"]):
             settings = {name: "none" for name in offload.values() if self.value(name)}
             also = {"offload_parameters": False}
@@ -107,7 +106,7 @@ class TrainerKnobs(EngineKnobs):
                 yield last_resort(self.switch("offload_optimizer", {in_accelerate: "cpu"}))
 
     def _write_stage(self, new: PlannedCall) -> Values:
-        found: Values = {_STAGE: new.layout.zero}
+        found: Values = {ZERO_STAGE: new.layout.zero}
         if self.stated(starts_sharded := "accelerate.zero3_init_flag"):
             found[starts_sharded] = new.layout.zero == 3
         if new.layout.zero == 3:
@@ -116,7 +115,7 @@ class TrainerKnobs(EngineKnobs):
             if self.stated("accelerate.zero_stage") and not has_file:
                 found["accelerate.deepspeed_config.zero3_save_16bit_model"] = True
             else:
-                found[f"{_ZERO}.stage3_gather_16bit_weights_on_model_save"] = True
+                found[f"{ZERO_SECTION}.stage3_gather_16bit_weights_on_model_save"] = True
         return found
 
     def _fsdp_knobs(self) -> Iterator[Knob]:

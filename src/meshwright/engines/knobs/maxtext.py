@@ -6,12 +6,12 @@ from meshwright.engines.knobs.base import (
     Alternative,
     EngineKnobs,
     Knob,
-    divisors,
     holds,
     layout_key,
 )
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall
+from meshwright.spec.layout import divisors
 from meshwright.spec.rules import Rule
 
 _POLICIES = {"selective": "minimal", "full": "full"}

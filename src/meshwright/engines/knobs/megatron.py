@@ -12,7 +12,6 @@ from meshwright.engines.knobs.base import (
     EngineKnobs,
     Knob,
     constant,
-    divisors,
     holds,
     last_resort,
 )
@@ -20,6 +19,7 @@ from meshwright.engines.shared import megatron_options, rules
 from meshwright.engines.shared.megatron_stages import ENDS_COUNT, VPP
 from meshwright.engines.shared.syntax import Values
 from meshwright.engines.shared.table import PlannedCall
+from meshwright.spec.layout import divisors
 from meshwright.spec.rules import Rule
 
 _DEGREES = {key: name.replace("_", "-") for key, name in megatron_options.DEGREES.items()}

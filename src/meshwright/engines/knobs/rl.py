@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from meshwright.engines.knobs.base import Alternative, EngineKnobs, Knob, Writer, divisors
+from meshwright.engines.knobs.base import Alternative, EngineKnobs, Knob, Writer
 from meshwright.engines.shared.rl_rows import MOST_SERVER_PERCENT
 from meshwright.engines.shared.table import PlannedCall
+from meshwright.spec.layout import divisors
 from meshwright.spec.regimes import ASYNCHRONOUS
 
 _MEMORY_PERCENTS = (30, 40, 50, 60, 70, 80, 85)

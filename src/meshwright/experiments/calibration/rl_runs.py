@@ -8,13 +8,13 @@ from meshwright.base.units import GIB
 from meshwright.cost.columns import Num
 from meshwright.cost.rl.constants import profile_scope
 from meshwright.cost.rl_step import RLStep, actor_of, estimate_step, whole_step_seconds
+from meshwright.measure.phases import MAIN_PHASES
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.flow import Flow
 from meshwright.spec.placement import Placement
 from meshwright.spec.profile import Profile
 
-PHASE_COLUMNS = ("generate_s", "logprob_s", "reference_s", "train_s", "sync_s")
-MEASURED_TIMES = ("step_s", *PHASE_COLUMNS, "critic_score_s", "critic_train_s")
+MEASURED_TIMES = ("step_s", *MAIN_PHASES, "critic_score_s", "critic_train_s")
 
 
 @dataclass(frozen=True)

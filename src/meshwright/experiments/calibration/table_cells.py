@@ -13,13 +13,12 @@ from meshwright.spec.cluster import Device
 from meshwright.spec.declaration import Option
 from meshwright.spec.devices import find_device
 from meshwright.spec.model import Model
-from meshwright.spec.shapes import model_from_shape, reshape
+from meshwright.spec.shapes import EXPERT_KEYS, model_from_shape, reshape
 
 Choice = TypeVar("Choice")
 LARGEST_COUNT = 2**31
-_MOE = ("top_k", "expert_ffn", "shared_experts", "dense_layers")
 SHAPE_COLUMNS = (
-    *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab", "experts", *_MOE),
+    *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab", "experts", *EXPERT_KEYS),
     *("mla_q_rank", "mla_kv_rank", "mla_nope_dim", "mla_rope_dim", "mla_v_dim"),
     *("window", "window_layers", "image_size", "patch_size"),
 )
@@ -135,7 +134,11 @@ class RowCells:
         if not shape:
             raise InputError("it has no model", remedy="Give model, or layers and hidden.")
         if shape.get("experts", 0) <= 1:
-            shape = {name: value for name, value in shape.items() if name not in ("experts", *_MOE)}
+            shape = {
+                name: value
+                for name, value in shape.items()
+                if name not in ("experts", *EXPERT_KEYS)
+            }
         if "hidden" in shape and "heads" not in shape:
             width = shape.get("head_dim") or gcd(shape["hidden"], 128)
             shape["heads"] = max(1, shape["hidden"] // width)

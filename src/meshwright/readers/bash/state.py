@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from meshwright.base.similar import shared_length
 from meshwright.readers.values import (
     Unknown,
     Value,
@@ -124,11 +125,6 @@ def _either_variable(
     return ShellVariable(items, attributes)
 
 
-def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
 def _either_list(first: Sequence[Value], second: Sequence[Value], cause: Unknown) -> list[Value]:
     if first is second:
         return list(first)
@@ -137,8 +133,8 @@ def _either_list(first: Sequence[Value], second: Sequence[Value], cause: Unknown
         return list(first)
     if len(mine) == len(theirs) and not any(map(may_split, [*first, *second])):
         return [either(a, b, cause) for a, b in zip(first, second, strict=True)]
-    head = _shared_start(mine, theirs)
-    tail = _shared_start(mine[head:][::-1], theirs[head:][::-1])
+    head = shared_length(mine, theirs)
+    tail = shared_length(mine[head:][::-1], theirs[head:][::-1])
     if head and mine[head - 1].startswith("-") and max(head, 1) < min(len(mine), len(theirs)):
         head -= 1  # The flag belongs with its values, which differ.
     middles = [joined(values[head : len(values) - tail]) for values in (first, second)]
@@ -151,7 +147,7 @@ def either(first: Value, second: Value, cause: Unknown) -> Value:
     if first is second or identity(first) == identity(second):
         return first
     mine, theirs = text_of(first), text_of(second)
-    head = _shared_start(mine, theirs)
+    head = shared_length(mine, theirs)
     while head and not all(_is_boundary(text, head) for text in (mine, theirs)):
         head -= 1
     if identity(part(first, 0, head)) != identity(part(second, 0, head)):

@@ -16,7 +16,7 @@ from meshwright.engines.builtin.data_formats import data_format
 from meshwright.engines.builtin.data_rows import Row, RowReader
 from meshwright.engines.builtin.data_sources import DataLocation, DataSource, choose_split, hub_id
 from meshwright.workloads.models import seed_of
-from meshwright.workloads.rl.functions import describe, load_object
+from meshwright.workloads.user_code import describe, load_object
 
 _MOST_STREAMED_ROWS = 10**7
 _HUB_REMEDY = (

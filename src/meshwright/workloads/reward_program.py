@@ -1,6 +1,6 @@
-"""Loading users' functions and data sets, and the worker process that calls rewards. No torch.
+"""The worker process that calls users' reward functions. It does not import torch.
 
-The worker first reports the signatures of its functions, then answers each pickled request with a
+It first reports the signatures of its functions, then answers each pickled request with a
 line of JSON.
 """
 
@@ -12,26 +12,19 @@ import os
 import pickle
 import signal
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, partial
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, BinaryIO, TextIO
 
 from meshwright.base.errors import InputError
 from meshwright.readers.python_functions import FunctionSignature, PythonReference, parse_python
-from meshwright.readers.training_script import uses_trl, without_training
+from meshwright.readers.training_script import uses_trl
+from meshwright.workloads.user_code import describe, load_objects
 
 Reward = tuple[Callable[..., Any], FunctionSignature]
-
-
-def load_object(reference: str) -> Any:
-    """Return what `FILE.py:NAME` or `MODULE:NAME` names. A training script does not train."""
-    return _load_all([PythonReference.parse(reference)])[0]
 
 
 def _function(label: object, found: Any) -> Callable[..., Any]:
@@ -40,58 +33,10 @@ def _function(label: object, found: Any) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def _load_all(references: Sequence[PythonReference]) -> list[Any]:
-    """Return the objects, running each file once."""
-    modules: dict[str, ModuleType] = {}
-    found = []
-    for reference in references:
-        place = reference.place
-        try:
-            if place not in modules:
-                names = [each.name for each in references if each.place == place]
-                modules[place] = _run_file(place, names) if reference.is_file else _import(place)
-            value = getattr(modules[place], reference.name)
-            args, keywords = reference.arguments()
-            found.append(value(*args, **keywords) if reference.call else value)
-        except InputError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise InputError(f"cannot load {reference}: {describe(error)}") from None
-    return found
-
-
-def _import(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))
-    return import_module(name)
-
-
-def _run_file(place: str, names: Sequence[str]) -> ModuleType:
-    path = Path(place).expanduser().absolute()
-    code = compile(without_training(parse_python(path), names), path, "exec")
-    module = module_from_spec(spec_from_file_location(path.stem, path))  # type: ignore[arg-type]
-    sys.modules.setdefault(path.stem, module)
-    sys.path.append(str(path.parent))
-    # A script that parses its command line must not see ours.
-    ours, sys.argv = sys.argv, [str(path)]
-    try:
-        exec(code, vars(module))
-    finally:
-        sys.argv = ours
-    return module
-
-
-def describe(error: BaseException) -> str:
-    """Return an exception of the user's code on one line, with where it was raised."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    theirs = [each for each in frames if not each.filename.startswith(("<frozen", __file__))]
-    place = f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}{place}"
-
-
 def _load_rewards(references: Sequence[PythonReference]) -> list[list[Reward]]:
     """Return the functions of each reference, which names one or a list of them."""
     rewards = []
-    for reference, found in zip(references, _load_all(references), strict=True):
+    for reference, found in zip(references, load_objects(references), strict=True):
         path = Path(reference.place).expanduser()
         for_trl = reference.is_file and uses_trl(parse_python(path))
         is_list = isinstance(found, list | tuple) and found

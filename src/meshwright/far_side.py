@@ -209,6 +209,13 @@ def main() -> None:
         kind = next(kind for kind in ERRORS if isinstance(error, kind))
         remedy, error.remedy = error.remedy, ""
         emit({"error": {"kind": kind.__name__, "message": str(error), "remedy": remedy}})
+    except ModuleNotFoundError as error:
+        from meshwright.remote.far_python import NOT_INSTALLED
+
+        # This environment borrows its parent Python's packages, which their owner may remove.
+        Path(sys.prefix, "ready").unlink(missing_ok=True)
+        print(error, file=sys.stderr)
+        sys.exit(NOT_INSTALLED)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -35,6 +35,15 @@ def test_our_own_copies_are_sent_to_a_python_like_ours(project):
     assert "memory" in project.log().lower()
 
 
+def test_a_package_that_has_gone_is_sent_again(project):
+    project.succeed()
+    (package,) = project.bed.home.glob(".meshwright/dependencies/*/lib/*/site-packages/ruamel")
+    for folder in package.parent.glob("ruamel*"):
+        shutil.rmtree(folder)
+    project.succeed()
+    assert "adding what its Python lacks: ruamel.yaml" in project.done.stderr
+
+
 def test_another_python_gets_wheels_from_either_side(project, tmp_path_factory):
     bed, wheels = project.bed, tmp_path_factory.mktemp("wheels")
     python = f"cluster.remote.python={bed.folder}/pythons/new/bin/python"

@@ -24,7 +24,11 @@ demo: .venv/.demo
 	$(BIN)/mw report
 
 test: .venv/.ready
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m 'not slow'
+
+.PHONY: check-slow
+check-slow: .venv/.ready
+	$(BIN)/pytest -n 2 -m slow
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

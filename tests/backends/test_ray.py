@@ -42,6 +42,7 @@ def test_a_private_cluster_stays_on_loopback_and_ends_with_the_job(loopback, tmp
     assert not ray_processes(loopback)
 
 
+@pytest.mark.slow
 def test_agents_start_through_ray_across_an_allocation(slurm, tmp_path):
     role = {"gpus": 4, "run": shell('echo "$(hostname) $CUDA_VISIBLE_DEVICES $HUB_TOKEN"')}
     cluster = {"ray": True, "device": "h100", "nodes": 2, "gpus_per_node": 2}

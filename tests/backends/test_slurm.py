@@ -50,6 +50,7 @@ def attempt_kinds(project):
     return [result["failure"] and result["failure"]["kind"] for result in results]
 
 
+@pytest.mark.slow
 def test_a_preempted_trainer_is_requeued_and_resumes_to_the_same_losses(project, local, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "alone").mkdir()

@@ -146,6 +146,7 @@ def test_a_table_without_measurements_is_refused(tmp_path):
         calibrate_from([tmp_path / "runs.csv"])
 
 
+@pytest.mark.slow
 def test_a_real_run_of_each_engine_teaches_each_of_its_calls(mw, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "one"}\n{"prompt": "two"}\n')
     recipes = {
@@ -165,6 +166,7 @@ def test_a_real_run_of_each_engine_teaches_each_of_its_calls(mw, tmp_path):
     assert error(rows, found.profile) < error(rows)
 
 
+@pytest.mark.slow
 def test_the_probe_sets_this_machines_rates(mw, tmp_path):
     done = mw("calibrate", "--probe", "--device", "cpu", "--out", "p.json", "--json")
     rates, profile = json.loads(done.stdout)["probe"], load_profile(tmp_path / "p.json")

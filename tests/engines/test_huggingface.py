@@ -45,6 +45,7 @@ def test_the_real_argument_classes_accept_random_exports(tmp_path):
     assert_accepted(plans, ask(sys.executable, "huggingface", plans, settings, tmp_path))
 
 
+@pytest.mark.slow
 def test_trl_trains_under_fsdp_on_two_ranks(loopback, tmp_path):
     result = hf_runs.train(Project(loopback, tmp_path), "trl", "sft", 3, sharding="fsdp")
     assert result["library"] == "FSDP"

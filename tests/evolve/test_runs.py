@@ -162,6 +162,7 @@ def test_a_model_folder_with_only_its_config_fails_the_run(project):
     assert "cannot load the weights" in project.log() and project.done.returncode == 1
 
 
+@pytest.mark.slow
 def test_the_advisor_learns_on_one_rank_answers_on_others_and_resumes(project):
     # One random byte in 28 is a digit from 1 to 9, and only high ones are rewarded.
     (project.folder / TASK / "initial_program.py").write_text(PROGRAM.replace("10", "1"))
@@ -217,6 +218,7 @@ def test_the_example_task_has_room_to_improve():
         assert judge.evaluate(task.program.replace("+= a[", "= a[")).status == "error"
 
 
+@pytest.mark.slow
 def test_a_search_runs_against_transformers_serve(loopback, project, tmp_path):
     import transformers
 

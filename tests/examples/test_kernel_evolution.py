@@ -121,6 +121,7 @@ def test_a_missing_key_is_never_replaced_by_a_placeholder(home):
     assert "GEMINI_API_KEY is not set" in refusal(line)
 
 
+@pytest.mark.slow
 def test_the_small_one_evolves_trimul_with_an_implementer(home, local):
     code = block_texts(load_task("trimul").program)[0]
 
@@ -145,6 +146,7 @@ def test_the_small_one_evolves_trimul_with_an_implementer(home, local):
     assert set((home / "examples").rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_slime_gets_six_gpus_converted_weights_and_pkpos_advantages(home, loopback, on_slime):
     require_ray()
     write(PROGRAM, "examples/task/initial_program.py")

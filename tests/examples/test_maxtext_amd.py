@@ -114,6 +114,7 @@ def test_a_node_that_fails_its_check_is_named_and_keeps_its_other_processes(home
     ("mode", "share"),
     [("roles.train.per=node", 2), ("roles.train.per=gpu", 1), ("cluster.ray=true", 2)],
 )
+@pytest.mark.slow
 def test_the_small_one_trains_alike_in_each_mode_under_slurm(home, slurm, mode, share):
     if "ray" in mode:
         require_ray()

@@ -1,6 +1,7 @@
 import json
 import re
 
+import pytest
 from examples.using import document, refusal, rehearsal, role
 
 RECIPE = "examples/vit-frontier.yaml"
@@ -53,6 +54,7 @@ def test_deepspeed_can_take_the_trainers_place(home):
     assert (config["train_batch_size"], config["train_micro_batch_size_per_gpu"]) == (64, 1)
 
 
+@pytest.mark.slow
 def test_the_small_one_finds_a_larger_model_for_more_nodes_in_one_job_each(home, pbs):
     done = pbs.mw(
         "fit", "examples/small/vit-frontier.yaml", "cluster.backend=pbs", "--json", cwd=home

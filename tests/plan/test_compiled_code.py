@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import meshwright
 
 WITHOUT_A_PLACEMENT_SEARCH = [
@@ -44,6 +46,7 @@ def test_a_plan_without_a_placement_search_never_imports_numba(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_planning_needs_no_writable_home_and_mends_damaged_code(mw, tmp_path):
     # A file in a folder's place stops root from writing there too.
     package = tmp_path / "site" / "meshwright"

@@ -64,6 +64,8 @@ def test_a_reported_time_is_believed_only_as_far_as_the_judge_saw_it():
     assert verified_seconds([CallTiming(2, 3, 6)] * 4 + [CallTiming(2, 300, 600)], reference) == 2
     # On a busy host, a device's clock may show more than the judge's.
     assert verified_seconds([CallTiming(2, 1, 1)] * 5, [CallTiming(20, 1, 1)] * 5) == 2
+    waited = [CallTiming(2, 3, 7), CallTiming(20, 3, 7), CallTiming(20, 3, 7)]
+    assert verified_seconds([CallTiming(2, 3, 8)] * 3, waited) == 2
     with pytest.raises(EvaluationFailed, match="but took"):
         verified_seconds([CallTiming(0.1, 11, 14)] * 5, reference)
 
@@ -88,9 +90,10 @@ def test_tensors_cross_in_chunks(monkeypatch):
 
 def on_emulated_gpu(task, monkeypatch, **options):
     monkeypatch.setenv("PYTHONPATH", cuda.python_path())
-    return Evaluator(task, Evaluation(trials=3, timings=3, **options), listed_devices(["0"]))
+    return Evaluator(task, Evaluation(trials=3, **options), listed_devices(["0"]))
 
 
+@pytest.mark.slow
 def test_the_reference_is_exact_on_a_gpu_and_cheats_still_fail(tmp_path, monkeypatch):
     # The emulated device has no TF32, so the reference shows the switch in its result.
     rounded = "x * (1 + 1e-3 * torch.backends.cudnn.allow_tf32)"
@@ -101,6 +104,7 @@ def test_the_reference_is_exact_on_a_gpu_and_cheats_still_fail(tmp_path, monkeyp
         assert judge.evaluate(unary("(x + 0, x.zero_())[0]")).status == "cheat"
 
 
+@pytest.mark.slow
 def test_on_a_gpu_each_sandbox_draws_trimuls_inputs(monkeypatch):
     task = load_task("trimul", sizes={"max_n": 5, "max_dim": 8, "hidden": 6})
 

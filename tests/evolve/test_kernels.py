@@ -29,6 +29,7 @@ def test_a_cheating_or_broken_candidate_has_no_score(judge, name):
     assert reason in verdict.message
 
 
+@pytest.mark.slow
 def test_scores_follow_the_work_that_a_candidate_saves(judge):
     sources = (
         PROBLEM,

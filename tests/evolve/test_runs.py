@@ -51,6 +51,7 @@ def lines(project, attempt=1):
     return [json.loads(line[13:]) for line in found if line.startswith("[meshwright] {")]
 
 
+@pytest.mark.slow
 def test_a_search_on_a_flaky_endpoint_leaves_everything_in_its_own_run(project, tmp_path):
     faults = itertools.cycle(["429", None, None, "not json", None, None, None, "500", None])
     with (
@@ -194,6 +195,7 @@ def test_the_advisor_learns_on_one_rank_answers_on_others_and_resumes(project):
 
 
 @pytest.mark.parametrize("part", ["advisor", "implementer"])
+@pytest.mark.slow
 def test_a_local_model_works_with_an_endpoint(project, part):
     with stand_in() as server:
         settings = {key: {"url": server.url, "model": "m"} for key in ("advisor", "implementer")}

@@ -146,6 +146,7 @@ def test_a_killed_run_spoils_neither_the_sources_nor_a_run_beside_it(gated, loca
     assert len(list(home.glob("runs/*/port"))) == 3 and contents(gated.site) == before
 
 
+@pytest.mark.slow
 def test_the_small_one_trains_and_is_gated(home, loopback):
     run(loopback, "small/kimi-gate")
     assert call("gate latest --save baseline.json")[0] == 0

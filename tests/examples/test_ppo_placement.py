@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from examples.using import call, document, log, rehearsal, role, run, steps
 
 RECIPE = "examples/ppo-placement.yaml"
@@ -26,6 +27,7 @@ def test_the_allocation_list_is_the_stored_plan(home):
     assert row["parallel"]["use_sequence_parallel"] == (wanted["tp"] > 1)
 
 
+@pytest.mark.slow
 def test_the_small_one_executes_its_placement_and_learns(home, loopback):
     run_dir, _ = run(loopback, "small/ppo-placement")
     found = steps(log(run_dir, "rl.0"))

@@ -84,6 +84,7 @@ def test_the_trials_share_one_allocation(request, backend, tmp_path):
     assert len(set((tmp_path / "jobs").read_text().split())) == 1
 
 
+@pytest.mark.slow
 def test_real_ooms_of_the_built_in_trainer(loopback, tmp_path):
     recipe = {
         "model": {"layers": 1, "hidden": 256, "heads": 4, "vocab": 256},

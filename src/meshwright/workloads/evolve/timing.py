@@ -58,9 +58,12 @@ def verified_seconds(candidate: Sequence[CallTiming], reference: Sequence[CallTi
     The overhead is taken from the reference's calls, whose reported times can be trusted.
     """
     seconds = claimed_s = usual_seconds(candidate)
+    # A device's clock also counts the host's waits for a core, which the judge's leaves out.
+    usual_s = usual_seconds(reference)
     for window in ("run_s", "turn_s"):
-        # A device's clock also counts the host's waits for a core, which the judge's leaves out.
-        overheads = [max(getattr(each, window) - each.claimed_s, 0) for each in reference]
+        overheads = [
+            max(getattr(each, window) - min(each.claimed_s, usual_s), 0) for each in reference
+        ]
         unclaimed_s = min(getattr(each, window) - each.claimed_s for each in candidate)
         if unclaimed_s > _FORGERY * median(overheads) + claimed_s and unclaimed_s > max(overheads):
             raise EvaluationFailed(

@@ -34,21 +34,28 @@ def is_sharded(setup: CallSetup) -> Num:
     return 1.0 * ((setup.layout.zero > 0) & (setup.layout.dp > 1))
 
 
+def trains_all(setup: CallSetup) -> Num:
+    return 1.0 * setup.work.trains * (setup.work.lora_rank == 0)
+
+
+def shards_weights(setup: CallSetup) -> Num:
+    """Return whether FSDP shards the model's own weights. A frozen base needs ZeRO 3 for that."""
+    return is_sharded(setup) * np.maximum(trains_all(setup), setup.layout.zero == 3)
+
+
 def with_padded_experts(setup: CallSetup, held: RankWeights) -> RankWeights:
     """FSDP gives each rank whole experts, and pads their number to a multiple of the ranks."""
     if not setup.has_experts:
         return held
     routings = [shard.routing for shard in setup.shards if shard.routing]
     experts = np.maximum(largest([each.experts for each in routings]), 1)
-    trains_all = setup.work.trains * (setup.work.lora_rank == 0)
-    shards = is_sharded(setup) * np.maximum(trains_all, setup.layout.zero == 3)
-    ranks = pick(shards, setup.layout.dp, 1)
+    ranks = pick(shards_weights(setup), setup.layout.dp, 1)
     padding = np.ceil(experts / ranks) * ranks / experts - 1
     return replace(
         held,
         routed=held.routed * (1 + padding),
         stored_routed=held.stored_routed * (1 + padding),
-        trained_routed=held.trained_routed * (1 + padding * trains_all),
+        trained_routed=held.trained_routed * (1 + padding * trains_all(setup)),
         block=held.block + padding * largest([each.weights for each in routings]),
     )
 
@@ -102,16 +109,14 @@ class StepMoments:
 
     @cached_property
     def _trains_all(self) -> Num:
-        return 1.0 * self.setup.work.trains * (self.setup.work.lora_rank == 0)
+        return trains_all(self.setup)
 
     @cached_property
     def _gathered_itemsize(self) -> Num:
         """Bytes per weight in the copy that FSDP gathers or casts for a pass, if it makes one."""
         setup = self.setup
         casts = self._trains_all * (setup.work.itemsize < FP32_BYTES)
-        # A frozen base is sharded only at ZeRO 3, or to offload it.
-        shards = is_sharded(setup) * np.maximum(self._trains_all, setup.layout.zero == 3)
-        return setup.work.itemsize * (casts + shards + setup.optimizer_on_host > 0)
+        return setup.work.itemsize * (casts + shards_weights(setup) + setup.optimizer_on_host > 0)
 
     @cached_property
     def _sent_itemsize(self) -> Num:

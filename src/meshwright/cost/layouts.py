@@ -72,7 +72,8 @@ class Layouts(LayoutKeys[Ints, Ints]):
         return len(self.dp)
 
     def take(self, rows: Ints | Mask) -> "Layouts":
-        rows = np.arange(len(self))[rows]  # Positions are faster than a mask, for many columns.
+        if np.asarray(rows).dtype == np.bool_:
+            rows = np.flatnonzero(rows)  # Positions are faster than a mask, for many columns.
         return Layouts(**{key: getattr(self, key).take(rows) for key in LAYOUT_KEYS})
 
     def distinct(self) -> tuple["Layouts", Ints]:
